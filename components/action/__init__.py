@@ -1,0 +1,1 @@
+"""Saying what each person is doing: Context-Aware RCNN."""

@@ -1,0 +1,81 @@
+"""An action model on disk: safetensors weights, and a card that says how to use them."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from safetensors.torch import load_file, save
+from torch import nn
+
+from actorlab.components.action.batches import People
+from actorlab.components.action.model import ActionSettings, ContextAwareRCNN
+from actorlab.components.action.scoring import action_scores
+from actorlab.components.atomic import replacing
+from actorlab.components.errors import UserError, require_format
+from actorlab.components.hardware import Hardware
+from actorlab.components.progress import progress_bar
+from actorlab.components.section import Section
+from actorlab.components.video.clips import ClipSettings
+from actorlab.components.video.ingest import StoreSettings
+
+FORMAT_VERSION = 1
+CARD, WEIGHTS = "model.json", "model.safetensors"
+
+
+class ModelCard(Section):
+    format_version: int = FORMAT_VERSION
+    classes: tuple[str, ...]
+    multi_label: bool
+    store: StoreSettings
+    clip: ClipSettings
+    action: ActionSettings
+
+    def build(self, download: bool) -> ContextAwareRCNN:
+        return ContextAwareRCNN(self.action, self.clip.frames, len(self.classes), download)
+
+    def save_with(self, network: nn.Module, folder: Path) -> None:
+        # Cloned, because under ZeRO the parameters are views of one flat tensor.
+        weights = {name: tensor.cpu().contiguous().clone() for name, tensor in network.state_dict().items()}
+        with replacing(folder) as draft:
+            draft.mkdir()
+            (draft / WEIGHTS).write_bytes(save(weights))
+            (draft / CARD).write_text(self.model_dump_json(indent=2), encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: Path) -> "ModelCard":
+        if not (folder / CARD).is_file() or not (folder / WEIGHTS).is_file():
+            raise UserError(f"{folder} is not an action model: it lacks {CARD} or {WEIGHTS}.")
+        fields = json.loads((folder / CARD).read_bytes())
+        require_format(fields.get("format_version"), FORMAT_VERSION, folder)
+        return cls.model_validate(fields)
+
+
+def model_hash(folder: Path) -> str:
+    """Names a model by its weights and its card."""
+    return hashlib.sha256((folder / WEIGHTS).read_bytes() + (folder / CARD).read_bytes()).hexdigest()
+
+
+@dataclass(frozen=True)
+class ActionModel:
+    card: ModelCard
+    network: nn.Module
+    hardware: Hardware
+
+    @classmethod
+    def load(cls, folder: Path) -> "ActionModel":
+        card, hardware = ModelCard.load(folder), Hardware.find()
+        network = card.build(download=False)
+        network.load_state_dict(load_file(folder / WEIGHTS))
+        return cls(card, network.to(hardware.device).eval(), hardware)
+
+    def score(self, table: pd.DataFrame, entries: dict[str, Path], labelled: np.ndarray | None = None) -> np.ndarray:
+        """(people, classes): the chance that each box is a person, who is doing each action."""
+        if labelled is None:
+            labelled = np.ones((len(table), len(self.card.classes)), bool)
+        people = People(table, entries, self.card.clip, self.card.action.scene)
+        with progress_bar("Scoring actions", len(table), "person") as bar:
+            scores = action_scores(self.network, people, labelled, self.card.multi_label, self.hardware, bar.update)
+        return scores * table.score.to_numpy(float)[:, None]

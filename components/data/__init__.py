@@ -1,0 +1,1 @@
+"""Dataset tables, importers, checks, splits and the generated sample."""

@@ -1,0 +1,57 @@
+"""Where a model runs, and how it is fed."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import cv2
+import torch
+from torch.utils.data import DataLoader
+
+Key = TypeVar("Key")
+Loaded = TypeVar("Loaded")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    bf16: bool
+    loaders: int
+
+    @classmethod
+    def find(cls, precision: str = "auto", loaders: int | None = None) -> "Hardware":
+        """This process's GPU if it has one, and otherwise the CPU."""
+        cores, gpu = torch.get_num_threads(), torch.cuda.is_available()
+        device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
+        native_bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+        if loaders is None:
+            loaders = min(cores - 1, 16) if gpu else cores // 8  # on the CPU, the model needs the cores more
+        return cls(device, native_bf16 if precision == "auto" else precision == "bf16", loaders)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+
+    def prefetch(self, load: Callable[[Key], Loaded], keys: Sequence[Key]) -> Iterator[Loaded]:
+        """`load(key)` for each key in order, made ahead of use by the loader processes."""
+        cv2.setNumThreads(1)  # crops are too small to gain from threads, and its pool does not survive a fork
+        loader = DataLoader(
+            _Lookup(load),
+            sampler=keys,
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=self.loaders,
+            pin_memory=self.device.type == "cuda",
+        )
+        return iter(loader)
+
+
+@dataclass
+class _Lookup(torch.utils.data.Dataset):
+    load: Callable[[Any], Any]
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.load(key)
+
+
+def _unchanged(loaded: Loaded) -> Loaded:
+    return loaded

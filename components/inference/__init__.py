@@ -1,0 +1,1 @@
+"""Video in, people and actions out."""

@@ -1,0 +1,58 @@
+"""The model registry: a version holds the action model, its detector, and the code to run them."""
+
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import requires
+from pathlib import Path
+
+import mlflow
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+from mlflow.models import ModelSignature
+from mlflow.types import ColSpec, Schema
+
+import actorlab
+from actorlab.components.errors import UserError
+from actorlab.components.platform.mlflow_store import connect
+from actorlab.components.platform.versioning import find_workspace
+
+ALIAS = "candidate"
+BUNDLE = "bundle"
+
+
+def find_version(client: MlflowClient, name: str, tags: dict[str, str]) -> str | None:
+    conditions = [f"name = '{name}'", *(f"tags.`{key}` = '{value}'" for key, value in tags.items())]
+    return next((str(found.version) for found in client.search_model_versions(" and ".join(conditions))), None)
+
+
+def add_version(name: str, bundle: Path, tags: dict[str, str]) -> str:
+    """Log the folder `bundle` under the active run, and register it."""
+    assert bundle.name == BUNDLE
+    warnings.filterwarnings("ignore", ".*An input example was not provided")  # it would have to be a whole video
+    logged = mlflow.pyfunc.log_model(
+        name=name.replace(".", "_"),
+        python_model=str(Path(__file__).with_name("served.py")),
+        artifacts={BUNDLE: str(bundle)},
+        code_paths=[str(Path(actorlab.__file__).parent)],
+        pip_requirements=[needed for needed in requires("actorlab") or [] if "extra ==" not in needed],
+        signature=ModelSignature(Schema([ColSpec("binary", "video")])),
+    )
+    return str(mlflow.register_model(logged.model_uri, name, tags=tags).version)
+
+
+@contextmanager
+def downloaded(uri: str) -> Iterator[Path]:
+    """The bundle of a model such as `models:/action@candidate`."""
+    root = find_workspace(Path.cwd())
+    if root is None and not mlflow.is_tracking_uri_set():
+        raise UserError(f"To load {uri}, go to its workspace or set MLFLOW_TRACKING_URI.")
+    if not mlflow.is_tracking_uri_set():
+        connect(root or Path.cwd())
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            folder = mlflow.artifacts.download_artifacts(uri, dst_path=scratch)
+        except MlflowException as error:
+            raise UserError(f"Cannot load {uri}: {error.message}") from error
+        yield Path(folder, "artifacts", BUNDLE)

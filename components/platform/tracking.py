@@ -1,0 +1,76 @@
+"""A flow's run in MLflow."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlflow
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Run
+from mlflow.utils.time import get_current_time_millis
+
+from actorlab.components.platform.mlflow_store import connect, tracking_uri
+from actorlab.components.platform.versioning import code_version, git_state
+from actorlab.components.platform.workspace import Workspace
+
+MODEL_HASH = "actorlab.model_hash"
+FLOW = "actorlab.flow"
+
+
+@dataclass(frozen=True)
+class TrackedRun:
+    client: MlflowClient
+    id: str
+
+    def report(self, step: int, metrics: Mapping[str, float]) -> None:
+        now = get_current_time_millis()
+        self.client.log_batch(self.id, [Metric(key, value, now, step) for key, value in metrics.items()])
+
+    def tag(self, key: str, value: str) -> None:
+        self.client.set_tag(self.id, key, value)
+
+    def attach(self, folder: Path, name: str) -> None:
+        self.client.log_artifacts(self.id, str(folder), name)
+
+
+@contextmanager
+def tracked(workspace: Workspace, flow: str) -> Iterator[TrackedRun]:
+    """A run with the settings, the commit and the data's hash. Under `mlflow run`, it is that command's run."""
+    git = git_state(workspace.root)
+    tags = {
+        FLOW: flow,
+        "mlflow.source.git.commit": git["commit"],
+        "git.dirty": git["dirty"],
+        "dvc.data_hash": workspace.data_version.hash,
+        "actorlab.version": code_version(),
+    }
+    client = connect(workspace.root)
+    experiment = None if "MLFLOW_RUN_ID" in os.environ else _experiment_id(client, workspace.root)
+    with mlflow.start_run(experiment_id=experiment, run_name=f"{flow}-{workspace.settings.name}") as run:
+        mlflow.set_tags(tags)
+        given = run.data.params  # `mlflow run -P` has logged these, and MLflow refuses another spelling
+        mlflow.log_params({key: value for key, value in workspace.settings.flat().items() if key not in given})
+        yield TrackedRun(client, run.info.run_id)
+
+
+def training_run(client: MlflowClient, model_hash: str) -> Run | None:
+    """The latest run that made this model. DVC's outputs hold no run id, so the weights are the link."""
+    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    query = f"tags.`{MODEL_HASH}` = '{model_hash}' and tags.`{FLOW}` = 'train-action'"
+    return next(iter(client.search_runs(experiments, query, max_results=1)), None)
+
+
+def metric_name(text: str) -> str:
+    """MLflow refuses commas, brackets and `@`, and reads slashes and dots as a path."""
+    return "".join(letter if letter.isalnum() or letter in " -" else "_" for letter in text)[:200]
+
+
+def _experiment_id(client: MlflowClient, root: Path) -> str:
+    name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "actorlab")
+    if experiment := client.get_experiment_by_name(name):
+        return experiment.experiment_id
+    # With SQLite, MLflow would otherwise put artefacts under whichever folder is current.
+    on_disk = tracking_uri(root).startswith("sqlite:")
+    return client.create_experiment(name, (root / "mlruns" / "artifacts").as_uri() if on_disk else None)

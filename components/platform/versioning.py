@@ -1,0 +1,88 @@
+"""What git and DVC know about a workspace."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from ruamel.yaml import YAML
+
+import actorlab
+from actorlab.components.errors import UserError
+
+DATA = "data"
+# DVC deletes a stage's outputs before it runs, so what is costly to rebuild lives here.
+CACHE = Path(".actorlab")
+STORE = CACHE / "store"
+VERSION_FILE = "actorlab.version"
+
+
+def find_workspace(start: Path) -> Path | None:
+    """The nearest folder, from `start` upwards, that is a workspace."""
+    start = start.resolve()
+    marks = ("params.yaml", "dvc.yaml", "flows")
+    return next((root for root in (start, *start.parents) if all((root / mark).exists() for mark in marks)), None)
+
+
+def run_tool(root: Path, *command: str) -> None:
+    """Run a tool in a workspace with this Python's programs on the PATH, whether or not it is activated."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    if subprocess.run(command, cwd=root, env=os.environ | {"PATH": path}).returncode:
+        raise UserError(f"`{' '.join(command)}` failed in {root}; its own message is above.")
+
+
+def track_data(root: Path) -> None:
+    run_tool(root, "dvc", "add", "--quiet", DATA)
+
+
+def tracked_hash(root: Path) -> str | None:
+    """The hash of the data that data.dvc points to."""
+    pointer = root / f"{DATA}.dvc"
+    return YAML(typ="safe").load(pointer)["outs"][0]["md5"] if pointer.exists() else None
+
+
+@dataclass(frozen=True)
+class DataVersion:
+    hash: str  # as in data.dvc
+    files: dict[Path, str]  # each file's MD5
+
+    @classmethod
+    def of(cls, root: Path) -> "DataVersion":
+        """Of data/ as it is now, tracked or not. DVC remembers the hashes of unchanged files."""
+        from dvc.repo import Repo
+        from dvc_data.hashfile.build import build
+        from dvc_data.hashfile.tree import Tree
+
+        with Repo(str(root)) as repo:
+            _, _, tree = build(repo.cache.local, str(root / DATA), repo.fs, "md5", dry_run=True, ignore=repo.dvcignore)
+        assert isinstance(tree, Tree)
+        return cls(str(tree.oid), {root.joinpath(DATA, *key): str(info.value) for key, _, info in tree if info})
+
+
+def git_state(root: Path) -> dict[str, str]:
+    """The commit, and whether tracked files differ from it."""
+
+    def git(*arguments: str) -> str:
+        return subprocess.run(["git", *arguments], cwd=root, capture_output=True, text=True).stdout.strip()
+
+    changed = git("status", "--porcelain", "--untracked-files=no", "--", ":!dvc.lock")
+    return {"commit": git("rev-parse", "--verify", "--quiet", "HEAD") or "none", "dirty": str(bool(changed)).lower()}
+
+
+@cache
+def code_version() -> str:
+    """The release, with a hash that tells apart two installs from git."""
+    package = Path(actorlab.__file__).parent
+    sources = sorted(path for part in ("components", "flows") for path in (package / part).rglob("*.py"))
+    return f"{version('actorlab')}+{hashlib.sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()[:12]}"
+
+
+def note_code_version(root: Path) -> None:
+    """Outside the checkout, stages depend on this file, so an upgrade reruns them."""
+    path = root / VERSION_FILE
+    if path.exists() and path.read_text().strip() != code_version():
+        path.write_text(code_version() + "\n")

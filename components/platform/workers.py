@@ -1,0 +1,109 @@
+"""Running the training loop on Ray Train's workers."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+import ray.train
+import torch
+from ray.train.torch import TorchTrainer
+from ray.util.queue import Queue
+
+from actorlab.components.errors import UserError
+from actorlab.components.platform.cluster import ray_cluster
+from actorlab.components.platform.rendezvous import FileRendezvous
+from actorlab.components.progress import progress_bar
+from actorlab.components.training.settings import TrainSettings
+from actorlab.components.training.task import Reporter, Task
+
+
+def train_on_cluster(task: Task[Any], settings: TrainSettings, seed: int, folder: Path, reporter: Reporter) -> Path:
+    """Returns the best model's folder. `reporter` is called in this process, so workers need no MLflow."""
+    # Ray Train polls its workers every 2 s by default, and waits that long between its own steps.
+    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
+    with ray_cluster() as private, tempfile.TemporaryDirectory() as ray_files:
+        scaling = _scaling(settings)
+        by_file = FileRendezvous("nccl" if scaling.use_gpu else "gloo", Path(ray_files, "rendezvous").as_uri())
+        with _relay(reporter, settings.steps) as queue:
+            trainer = TorchTrainer(
+                _work,
+                train_loop_config={"job": _Job(ray.put(task), settings, seed, folder, queue)},
+                scaling_config=scaling,
+                torch_config=by_file if private else None,
+                # A fresh place, or Ray would resume whichever run last had this name.
+                run_config=ray.train.RunConfig(name="actorlab", storage_path=ray_files),
+            )
+            try:
+                return trainer.fit().return_value
+            except ray.train.WorkerGroupError as error:
+                for failure in error.worker_failures.values():
+                    if isinstance(failure, UserError):
+                        raise UserError(str(failure)) from None
+                raise
+
+
+@dataclass(frozen=True)
+class _Job:
+    task: ray.ObjectRef
+    settings: TrainSettings
+    seed: int
+    folder: Path
+    queue: Queue
+
+    def report(self, step: int, metrics: dict[str, float]) -> None:
+        self.queue.put((step, metrics))
+
+
+def _work(config: dict[str, _Job]) -> Path:
+    from actorlab.components.training.loop import train  # here, so that only workers wait for DeepSpeed
+
+    job = config["job"]
+    torch.set_num_threads(max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))))
+    return train(ray.get(job.task), job.settings, job.seed, job.folder, job)
+
+
+def _scaling(settings: TrainSettings) -> ray.train.ScalingConfig:
+    """A worker for each GPU, or CPU workers, with the cores of each machine shared out among them."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    gpus = int(sum(node.get("GPU", 0) for node in nodes))
+    workers = settings.workers or min(max(gpus, 1), settings.batch)
+    if gpus:
+        room, cores = gpus, min(node.get("CPU", 0) // node["GPU"] for node in nodes if node.get("GPU"))
+    else:
+        sizes = [int(node.get("CPU", 0)) for node in nodes]
+        room = sum(sizes)
+        cores = max((n for n in range(1, max(sizes) + 1) if sum(size // n for size in sizes) >= workers), default=0)
+    if workers > room:
+        raise UserError(f"train.workers is {workers}, but the cluster has {room} {'GPUs' if gpus else 'cores'}.")
+    logging.getLogger(__name__).info("Training on %d x %s.", workers, "GPU" if gpus else f"{cores} cores")
+    return ray.train.ScalingConfig(num_workers=workers, use_gpu=bool(gpus), resources_per_worker={"CPU": cores})
+
+
+@contextmanager
+def _relay(reporter: Reporter, steps: int) -> Iterator[Queue]:
+    """A queue whose reports reach `reporter` and a progress bar."""
+    queue = Queue(actor_options={"num_cpus": 0})
+
+    def pass_on() -> None:
+        shown: dict[str, str] = {}
+        with progress_bar("Training", steps, "step") as bar:
+            for step, metrics in iter(queue.get, None):
+                shown |= {key[6:]: f"{metrics[key]:.3f}" for key in ("train/loss", "train/val_map") if key in metrics}
+                bar.set_postfix(shown, refresh=False)
+                bar.update(step - bar.n)
+                reporter.report(step, metrics)
+
+    with ThreadPoolExecutor(1) as thread:
+        passing = thread.submit(pass_on)
+        try:
+            yield queue
+        finally:
+            queue.put(None)
+    passing.result()

@@ -1,0 +1,44 @@
+# A start for your own data on one or more GPUs: Context-Aware RCNN's clips, on an ImageNet ResNet-50.
+seed: 0
+name: action
+
+data:
+  validation: 0.15
+
+store:
+  max_short_side: null
+
+propose:
+  boxes: detector
+  every: 1
+  detector:
+    model: facebook/detr-resnet-50
+    threshold: 0.8
+
+clip:
+  frames: 16
+  stride: 4
+  size: 224
+  test_size: 256
+  expand: 1.5
+  flip: true
+  flip_swaps: []
+
+action:
+  backbone:
+    name: resnet50.a1_in1k
+    dilate: true
+  scene: true
+  dropout: 0.3
+  backbone_lr: 0.03
+
+train:
+  steps: 10000
+  batch: 16
+  micro_batch: 4
+  lr: 0.002
+  max_grad_norm: 1
+  warmup_steps: 500
+
+evaluate:
+  protocol: ava-uncapped

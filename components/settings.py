@@ -1,0 +1,106 @@
+"""The whole settings tree: `params.yaml`, with `key=value` arguments on top."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, ValidationError
+from ruamel.yaml import YAML, YAMLError
+
+from actorlab.components.action.model import ActionSettings
+from actorlab.components.action.saved import ModelCard
+from actorlab.components.data.dataset import Manifest
+from actorlab.components.data.splits import DataSettings, Split
+from actorlab.components.detection.proposals import ProposeSettings
+from actorlab.components.errors import UserError
+from actorlab.components.metrics.protocols import EvaluateSettings
+from actorlab.components.section import Section
+from actorlab.components.training.settings import TrainSettings
+from actorlab.components.video.clips import ClipSettings
+from actorlab.components.video.ingest import StoreSettings
+
+
+class Settings(Section):
+    seed: int = Field(0, ge=0, description="Of the first weights, the sampling and the augmentation")
+    data: DataSettings = DataSettings()
+    store: StoreSettings = StoreSettings()
+    propose: ProposeSettings = ProposeSettings()
+    clip: ClipSettings = ClipSettings()
+    action: ActionSettings = ActionSettings()
+    train: TrainSettings = TrainSettings()
+    evaluate: EvaluateSettings = EvaluateSettings()
+    name: str = Field("action", pattern=r"^[\w.-]+$", description="Of the registered model")
+    split: Split = Field("val", description="What `propose` and `evaluate` work on")
+    model: str | None = Field(None, description="A folder to evaluate or register; null finds these settings' model")
+
+    def model_card(self, manifest: Manifest) -> ModelCard:
+        """Describes the model that these settings train on that dataset."""
+        return ModelCard(
+            classes=tuple(manifest.classes),
+            multi_label=manifest.multi_label,
+            store=self.store,
+            clip=self.clip,
+            action=self.action,
+        )
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting by its dotted key."""
+        return dict(_flatten(self.model_dump(mode="json")))
+
+
+def load_settings(path: Path, arguments: Sequence[str] = ()) -> Settings:
+    tree = _parse_yaml(path, str(path)) or {}
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} should hold `key: value` lines.")
+    for key, text in _pairs(arguments):
+        *sections, last = key.split(".")
+        section = tree
+        for name in sections:
+            if not isinstance(section.get(name), dict):
+                section[name] = {}
+            section = section[name]
+        section[last] = _parse_yaml(text, f"{key}={text}")
+    try:
+        return Settings.model_validate(tree)
+    except ValidationError as error:
+        faults = [f"  {line}" for fault in error.errors() for line in _explain(fault)]
+        raise UserError("\n".join([f"The settings ({path.name} and the arguments) are not valid:", *faults])) from error
+
+
+def _pairs(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """`key=value`, and `--key value` as `mlflow run` passes its parameters."""
+    remaining = iter(arguments)
+    for argument in remaining:
+        key, equals, inline = argument.removeprefix("--").partition("=")
+        value = inline if equals else next(remaining, None) if argument.startswith("--") else None
+        if value is None:
+            raise UserError(f"Write settings as key=value, such as train.steps=100, not as {argument!r}.")
+        yield key, value
+
+
+def _parse_yaml(source: Path | str, name: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(source)
+    except YAMLError as error:
+        raise UserError(f"{name} is not valid YAML: {error}") from error
+
+
+def _explain(fault: Any) -> Iterator[str]:
+    key = ".".join(map(str, fault["loc"]))
+    if fault["type"] != "extra_forbidden":
+        yield f"{key}: {fault['msg']}, not {fault['input']!r}"
+        return
+    known = list(Settings().flat())
+    for unknown in dict(_flatten({key: fault["input"]})) or [key]:
+        same_name = [name for name in known if name.rpartition(".")[2] == unknown.rpartition(".")[2]]
+        nearest = get_close_matches(unknown, same_name or known, n=1, cutoff=0)[0]
+        yield f"{unknown}: no such setting. Did you mean {nearest}?"
+
+
+def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

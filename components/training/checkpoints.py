@@ -1,0 +1,57 @@
+"""Saving a training in progress, and picking it up again."""
+
+import json
+import math
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch.distributed as dist
+
+from actorlab.components.atomic import replacing
+from actorlab.components.errors import require_format
+from actorlab.components.training.engine import Engine
+
+FORMAT_VERSION = 1
+LATEST = "latest.json"
+
+
+@dataclass
+class Position:
+    """With the engine's state, this is all there is: samples, rates and dropout follow from the step."""
+
+    step: int = 0
+    best_score: float = -math.inf
+    best_step: int = 0
+
+
+class Checkpoints:
+    """A folder that holds the latest whole checkpoint, and the best model so far."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def model_folder(self, step: int) -> Path:
+        return self._folder / f"model-{step}"
+
+    def save(self, engine: Engine, position: Position) -> None:
+        """Every worker calls this. The checkpoint counts only once all of them have written their part."""
+        state = f"state-{position.step}"
+        engine.save_checkpoint(self._folder, tag=state, save_latest=False)
+        if dist.get_rank() == 0:
+            with replacing(self._folder / LATEST) as draft:
+                draft.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(position)}))
+            for old in [*self._folder.glob("state-*"), *self._folder.glob("model-*")]:
+                if old not in (self._folder / state, self.model_folder(position.best_step)):
+                    shutil.rmtree(old)
+        dist.barrier()
+
+    def restore(self, engine: Engine) -> Position:
+        if not (self._folder / LATEST).exists():
+            return Position()
+        fields = json.loads((self._folder / LATEST).read_text())
+        require_format(fields.pop("format_version"), FORMAT_VERSION, self._folder)
+        position = Position(**fields)
+        loaded, _ = engine.load_checkpoint(self._folder, tag=f"state-{position.step}")
+        assert loaded, "DeepSpeed only warns when the files are missing"
+        return position

@@ -1,0 +1,49 @@
+"""DeepSpeed, set up from the training settings."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+
+import deepspeed
+import torch
+from torch import nn
+
+from actorlab.components.hardware import Hardware
+from actorlab.components.training.settings import TrainSettings
+
+Engine = deepspeed.DeepSpeedEngine
+
+
+def start_engine(
+    model: nn.Module, lr_scale: Callable[[str], float], settings: TrainSettings, passes: int, hardware: Hardware
+) -> Engine:
+    """The process group must exist already."""
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # On a CPU, DeepSpeed would first compile a shared-memory operator, which needs a compiler and 40 s.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    config = {
+        "train_micro_batch_size_per_gpu": settings.micro_batch,
+        "gradient_accumulation_steps": passes,
+        "gradient_clipping": settings.max_grad_norm,  # DeepSpeed's own default is 1.0
+        "zero_optimization": {"stage": settings.zero, "reduce_bucket_size": 25_000_000},
+        "zero_allow_untested_optimizer": True,
+        "torch_autocast": {"enabled": hardware.bf16, "dtype": "bfloat16"},
+    }
+    model.to(hardware.device)
+    return deepspeed.initialize(model=model, optimizer=_optimizer(model, lr_scale, settings), config=config)[0]
+
+
+def set_learning_rate(engine: Engine, rate: float) -> None:
+    for group in engine.optimizer.param_groups:
+        group["lr"] = rate * group["lr_scale"]
+
+
+def _optimizer(model: nn.Module, lr_scale: Callable[[str], float], settings: TrainSettings) -> torch.optim.Optimizer:
+    alike: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            alike[lr_scale(name), settings.weight_decay if parameter.ndim > 1 else 0.0].append(parameter)
+    groups = [{"params": group, "lr_scale": scale, "weight_decay": decay} for (scale, decay), group in alike.items()]
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(groups, settings.lr, momentum=0.9, nesterov=True, fused=True)
+    return torch.optim.AdamW(groups, settings.lr, fused=True)

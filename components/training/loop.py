@@ -1,0 +1,91 @@
+"""The one training loop. Every worker runs it, inside a process group that its caller set up."""
+
+import math
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from actorlab.components.errors import UserError
+from actorlab.components.hardware import Hardware
+from actorlab.components.training.checkpoints import Checkpoints, Position
+from actorlab.components.training.engine import Engine, set_learning_rate, start_engine
+from actorlab.components.training.meter import Meter
+from actorlab.components.training.sampling import Sampler
+from actorlab.components.training.schedule import learning_rate
+from actorlab.components.training.settings import TrainSettings
+from actorlab.components.training.task import Reporter, Task
+
+
+class MicroBatch(NamedTuple):
+    batch: Any
+    boxes: int
+    weight: float  # turns its summed loss into its part of the global batch's mean
+
+
+def train(task: Task[Any], settings: TrainSettings, seed: int, folder: Path, reporter: Reporter) -> Path:
+    """Train, going on from the checkpoint in `folder` if there is one. Returns the best model's folder."""
+    rank = dist.get_rank()
+    hardware = Hardware.find(settings.precision, settings.loaders)
+    sampler = Sampler(len(task.boxes_per_sample), settings.batch, settings.micro_batch, dist.get_world_size(), seed)
+    torch.manual_seed(seed)
+    engine = start_engine(task.build_model(), task.lr_scale, settings, sampler.passes, hardware)
+    checkpoints = Checkpoints(folder)
+    position = checkpoints.restore(engine)
+    remaining = range(position.step * sampler.passes, settings.steps * sampler.passes)
+    micro_batches = hardware.prefetch(partial(_load, task, sampler, rank), remaining)
+    meter = Meter(hardware.device)
+
+    for step in range(position.step, settings.steps):
+        torch.manual_seed(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0])
+        rate = learning_rate(settings, step)
+        set_learning_rate(engine, rate)
+        for _ in range(sampler.passes):
+            batch, boxes, weight = meter.wait_for(micro_batches)
+            loss = task.summed_loss(engine, batch, hardware.device)
+            engine.backward(loss * weight)
+            engine.step()
+            meter.add(loss * bool(boxes), boxes)
+
+        position.step = step + 1
+        validating = position.step % settings.validate_every == 0 or position.step == settings.steps
+        saving = position.step % settings.checkpoint_every == 0 and position.step < settings.steps
+        if validating or saving or position.step % settings.log_every == 0:
+            metrics = meter.read() | {"train/lr": rate}
+            if not math.isfinite(metrics["train/loss"]):
+                raise UserError(f"The loss stopped being finite by step {position.step}. Try a lower train.lr.")
+            if validating:
+                metrics["train/val_map"] = _validate(task, engine, hardware, position, checkpoints)
+            if saving:
+                checkpoints.save(engine, position)
+            if rank == 0:
+                reporter.report(position.step, metrics)
+            meter.restart()
+    return checkpoints.model_folder(position.best_step)
+
+
+def _load(task: Task[Any], sampler: Sampler, rank: int, number: int) -> MicroBatch:
+    step, forward_pass = divmod(number, sampler.passes)
+    everyone, mine = sampler.global_batch(step), sampler.share(step, rank, forward_pass)
+    # Workers must keep in step, so one with nothing to do runs a sample that counts for nothing.
+    batch = task.load(mine if len(mine) else everyone[:1], [sampler.seed, step])
+    boxes = int(task.boxes_per_sample[mine].sum())
+    # DeepSpeed averages over workers and passes, which would favour those with few boxes.
+    weight = sampler.workers * sampler.passes / int(task.boxes_per_sample[everyone].sum())
+    return MicroBatch(batch, boxes, weight if boxes else 0.0)
+
+
+def _validate(
+    task: Task[Any], engine: Engine, hardware: Hardware, position: Position, checkpoints: Checkpoints
+) -> float:
+    """Score the model, and keep it if it is the best so far."""
+    score = task.validate(engine.module.eval(), hardware)
+    engine.module.train()
+    if score >= position.best_score:
+        position.best_score, position.best_step = score, position.step
+        if dist.get_rank() == 0:
+            task.save(engine.module, checkpoints.model_folder(position.step))
+    return score

@@ -1,0 +1,45 @@
+"""The figures behind the training curves."""
+
+import time
+from collections.abc import Iterator
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+Item = TypeVar("Item")
+
+
+class Meter:
+    """Sums over the steps since `restart`. The loss stays on its device until it is read."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.restart()
+
+    def restart(self) -> None:
+        self._loss = torch.zeros((), device=self._device)
+        self._boxes, self._waited, self._began = 0, 0.0, time.perf_counter()
+
+    def wait_for(self, items: Iterator[Item]) -> Item:
+        asked = time.perf_counter()
+        item = next(items)
+        self._waited += time.perf_counter() - asked
+        return item
+
+    def add(self, summed_loss: torch.Tensor, boxes: int) -> None:
+        self._loss += summed_loss.detach()
+        self._boxes += boxes
+
+    def read(self) -> dict[str, float]:
+        """Over all workers, each of which must call this."""
+        totals = torch.cat([self._loss[None], torch.tensor([self._boxes, self._waited], device=self._device)])
+        dist.all_reduce(totals)
+        loss, boxes, waited = totals.tolist()
+        elapsed, waited = time.perf_counter() - self._began, waited / dist.get_world_size()
+        return {
+            "train/loss": loss / boxes,
+            "speed/boxes_per_second": boxes / elapsed,
+            "speed/data_wait_seconds": waited,
+            "speed/data_wait_share": waited / elapsed,
+        }

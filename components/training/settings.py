@@ -1,0 +1,34 @@
+"""What the training loop is told."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from actorlab.components.section import Section
+
+
+class TrainSettings(Section):
+    steps: int = Field(10_000, ge=1, description="Optimiser steps")
+    batch: int = Field(16, ge=1, description="The global batch, whatever the number of workers")
+    batch_of: Literal["boxes", "clips"] = Field("boxes", description="What `batch` counts")
+    micro_batch: int = Field(8, ge=1, description="The most of them in one forward pass; the rest accumulate")
+
+    optimizer: Literal["adamw", "sgd"] = Field("adamw", description="sgd has Nesterov momentum of 0.9")
+    lr: float = Field(1e-3, gt=0, description="The peak learning rate")
+    weight_decay: float = Field(0.01, ge=0, description="On weights; never on biases and scales")
+    max_grad_norm: float = Field(0, ge=0, description="Clip gradients to this norm; 0 does not clip")
+
+    schedule: Literal["cosine", "steps"] = Field("cosine", description="How the rate falls after warm-up")
+    warmup_steps: int = Field(200, ge=0, description="Steps over which the rate rises")
+    warmup_from: float = Field(0, ge=0, le=1, description="The share of `lr` that it rises from")
+    drop_at: tuple[int, ...] = Field((), description="Where the `steps` schedule divides the rate by 10")
+
+    workers: int | None = Field(None, ge=1, description="null: one for each GPU, or one on the CPU")
+    loaders: int | None = Field(None, ge=0, description="Processes that read clips for a worker; null fits its cores")
+    zero: Literal[0, 1, 2] = Field(0, description="DeepSpeed's ZeRO stage")
+    precision: Literal["auto", "bf16", "fp32"] = Field("auto", description="auto: bf16 on a GPU that has it")
+
+    log_every: int = Field(10, ge=1, description="Steps between points on the curves")
+    checkpoint_every: int = Field(500, ge=1, description="Steps between checkpoints")
+    validate_every: int = Field(1000, ge=1, description="Steps between validations; the best weights are kept")
+    validation_keyframes: int = Field(2000, ge=1, description="The most keyframes that each validation scores")

@@ -1,0 +1,41 @@
+"""What the training loop needs from a task, and whom it tells how things go."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from actorlab.components.hardware import Hardware
+
+Batch = TypeVar("Batch")
+
+
+class Task(Protocol[Batch]):
+    """A model with its samples, loss and validation. It is pickled to each worker."""
+
+    @property
+    def boxes_per_sample(self) -> np.ndarray:
+        """The loss is averaged over the boxes of the global batch."""
+
+    def build_model(self) -> nn.Module: ...
+
+    def lr_scale(self, parameter_name: str) -> float: ...
+
+    def load(self, samples: np.ndarray, seed: list[int]) -> Batch:
+        """Read and augment. How a sample looks depends on `seed`, never on the samples beside it."""
+
+    def summed_loss(self, model: Callable[..., Any], batch: Batch, device: torch.device) -> torch.Tensor:
+        """The sum of the losses of the batch's boxes."""
+
+    def validate(self, model: nn.Module, hardware: Hardware) -> float:
+        """Higher is better. Every worker calls this, and gets the same answer."""
+
+    def save(self, model: nn.Module, folder: Path) -> None: ...
+
+
+class Reporter(Protocol):
+    def report(self, step: int, metrics: dict[str, float]) -> None:
+        """Called on the first worker, with the number of steps done."""

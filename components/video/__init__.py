@@ -1,0 +1,1 @@
+"""Source videos, the clip store, and the clips cut from it."""

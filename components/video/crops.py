@@ -1,0 +1,51 @@
+"""Cutting rectangles out of a run of frames."""
+
+import cv2
+import numpy as np
+
+from actorlab.components.video.reader import StoredVideo
+
+
+def expand(boxes: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """Scale both sides of each (x1, y1, x2, y2) box about its centre."""
+    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+    reach = (boxes[:, 2:] - boxes[:, :2]) / 2 * factors[:, None]
+    return np.hstack([centres - reach, centres + reach])
+
+
+def to_pixels(boxes: np.ndarray, width: int, height: int) -> np.ndarray:
+    """Fractional boxes as rectangles inside the picture, widened to even pixels so that chroma lines up."""
+    half_size = np.array([width, height]) / 2
+    limit = np.ceil(half_size)
+    corners = np.round(boxes * np.tile(half_size, 2), 6)  # so that float error cannot add two pixels
+    start = np.clip(np.floor(corners[:, :2]), 0, limit - 1)
+    end = np.clip(np.ceil(corners[:, 2:]), start + 1, limit)
+    return 2 * np.hstack([start, end]).astype(int)
+
+
+def cut(video: StoredVideo, seconds: np.ndarray, boxes: np.ndarray, size: int, flip: bool) -> np.ndarray:
+    """Crop each box from the frames shown at `seconds`, as uint8 RGB of (boxes, frames, size, size, 3).
+
+    Frames are decoded once for all boxes. Turning whole frames into RGB would cost as much as
+    decoding them, so the planes are cropped and resized first.
+    """
+    rectangles = to_pixels(boxes, video.width, video.height)
+    windows = [[np.s_[y1:y2, x1:x2] for x1, y1, x2, y2 in (rectangles // step).tolist()] for step in (1, 2, 2)]
+    # The crops of a box are stacked into one tall I420 picture, to be converted in one call.
+    count, rows = len(boxes), len(seconds) * size
+    stacked = np.empty((count, 6, rows * size // 4), np.uint8)
+    resized = [
+        part.reshape(count, len(seconds), side, side, copy=False)
+        for part, side in zip(np.split(stacked, [4, 5], axis=1), (size, size // 2, size // 2), strict=True)
+    ]
+    for i, planes in video.planes(seconds):
+        for plane, plane_windows, targets in zip(planes, windows, resized, strict=True):
+            for window, target in zip(plane_windows, targets[:, i], strict=True):
+                cv2.resize(plane[window], target.shape, dst=target, interpolation=cv2.INTER_LINEAR)
+                if flip:
+                    cv2.flip(target, 1, dst=target)
+
+    crops = np.empty((count, rows, size, 3), np.uint8)
+    for picture, crop in zip(stacked, crops, strict=True):
+        cv2.cvtColor(picture.reshape(-1, size), cv2.COLOR_YUV2RGB_I420, dst=crop)
+    return crops.reshape(count, len(seconds), size, size, 3)

@@ -1,0 +1,51 @@
+"""How one video lies in the clip store.
+
+`KEY.mp4` holds every frame as H.264, in runs that each begin with a keyframe. Each block of
+2 x RUN frames is stored as its even frames and then its odd frames, so a clip with an even stride
+never decodes the other half. `KEY.index` says when each frame is shown and where its bytes are.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from actorlab.components.video.timeline import Timeline
+
+FORMAT_VERSION = 1
+RUN = 16
+BLOCK = 2 * RUN
+
+
+def locate(frames: np.ndarray, frame_count: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each frame, the position in the file of its run's keyframe, and of the frame itself."""
+    block = frames // BLOCK * BLOCK
+    even_frames = (np.minimum(BLOCK, frame_count - block) + 1) // 2
+    run = block + frames % 2 * even_frames
+    return run, run + (frames - block) // 2
+
+
+@dataclass(frozen=True)
+class Index:
+    timeline: Timeline
+    width: int
+    height: int
+    offsets: np.ndarray  # where each position's bytes begin, and where the last one's end
+    decoder_setup: bytes
+
+    def save(self, path: Path) -> None:
+        arrays = {
+            "times": np.append(self.timeline.starts, self.timeline.duration),
+            "size": np.array([self.width, self.height]),
+            "offsets": self.offsets,
+            "decoder_setup": np.frombuffer(self.decoder_setup, np.uint8),
+        }
+        save_file(arrays, path, metadata={"format_version": str(FORMAT_VERSION)})
+
+    @classmethod
+    def load(cls, path: Path) -> "Index":
+        arrays = load_file(path)
+        timeline = Timeline(arrays["times"][:-1], float(arrays["times"][-1]))
+        width, height = arrays["size"].tolist()
+        return cls(timeline, width, height, arrays["offsets"], arrays["decoder_setup"].tobytes())

@@ -1,0 +1,45 @@
+# Each stage depends on the settings that it reads, and on its code.
+stages:
+  prepare:
+    cmd: actorlab prepare
+    deps: [data, flows/prepare.py, components/data, components/video]
+    params: [data, store]
+    outs: [prepared]
+  propose:
+    cmd: actorlab propose split=val
+    deps: [prepared, flows/propose.py, components/data, components/video, components/detection]
+    params: [propose]
+    outs: [proposals]
+  train-action:
+    cmd: actorlab train-action
+    deps:
+      - prepared
+      - flows/train_action.py
+      - components/data
+      - components/video
+      - components/action
+      - components/training
+      - components/metrics
+      - components/hardware.py
+    params: [seed, clip, action, train]
+    outs: [models/action]
+  evaluate:
+    cmd: actorlab evaluate split=val model=models/action
+    deps:
+      - prepared
+      - proposals
+      - models/action
+      - flows/evaluate.py
+      - components/data
+      - components/video
+      - components/action
+      - components/metrics
+      - components/reports
+      - components/hardware.py
+    params: [evaluate]
+    outs: [reports/val/index.html]
+    metrics: [reports/val/metrics.json]
+  register:
+    cmd: actorlab register model=models/action
+    deps: [models/action, reports/val/metrics.json, flows/register.py, components/inference]
+    params: [name, propose]

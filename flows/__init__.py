@@ -1,0 +1,1 @@
+"""One executable file for each job; `cli.py` lists them."""

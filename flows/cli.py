@@ -1,0 +1,39 @@
+"""The `actorlab` command. Only the flow that is asked for is imported, which keeps `--help` instant."""
+
+import sys
+from importlib import import_module
+from importlib.metadata import version
+
+import typer
+
+from actorlab.flows.launch import launch
+
+# The command, the name of its file and function, and what it does.
+FLOWS = {
+    "demo": ("demo", "Generate the sample and run the whole pipeline on it."),
+    "init": ("init", "Make a workspace."),
+    "import": ("import_labels", "Convert labels and their videos into a dataset."),
+    "check": ("check", "List everything that is wrong with a dataset."),
+    "preview": ("preview", "Draw a keyframe's labels on it."),
+    "prepare": ("prepare", "Check and split the dataset, and fill the clip store."),
+    "propose": ("propose", "Find the people that evaluation scores."),
+    "train-action": ("train_action", "Train the action model."),
+    "evaluate": ("evaluate", "Compute frame-mAP and write the report."),
+    "register": ("register", "Add the model and its detector to the registry."),
+    "predict": ("predict", "Find people and their actions in videos."),
+    "ui": ("ui", "Open this workspace's runs and models in MLflow."),
+}
+
+
+def main() -> None:
+    command, *arguments = sys.argv[1:] or ["--help"]
+    if command in FLOWS:
+        flow = FLOWS[command][0]
+        launch(getattr(import_module(f"actorlab.flows.{flow}"), flow), arguments, f"actorlab {command}")
+    elif command == "--version":
+        print(version("actorlab"))
+    else:
+        listing = typer.Typer(help="Labelled videos in, a registered action model out.", add_completion=False)
+        for name, (_, summary) in FLOWS.items():
+            listing.command(name, help=summary)(lambda: None)
+        listing([command], prog_name="actorlab")

@@ -1,0 +1,63 @@
+#!/usr/bin/env python3
+"""Nothing in, a registered model out."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from actorlab.components.atomic import replacing
+from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.sample import generate_sample
+from actorlab.components.errors import UserError
+from actorlab.components.platform.scaffold import create_workspace
+from actorlab.components.platform.stages import EVALUATE, TRAIN_ACTION
+from actorlab.components.platform.versioning import (
+    DATA,
+    DataVersion,
+    find_workspace,
+    run_tool,
+    track_data,
+    tracked_hash,
+)
+from actorlab.flows.launch import launch
+
+
+def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]", file_okay=False)] = Path("actorlab-demo")) -> None:
+    """Generate the sample in a workspace, made if need be, and run `dvc repro` on it."""
+    root = folder.resolve()
+    if find_workspace(root) != root:
+        create_workspace(root, "sample")
+    _place_sample(root)
+    run_tool(root, "dvc", "repro")
+
+    metrics = json.loads((root / EVALUATE.output / "metrics.json").read_text())
+    video = f"{DATA}/videos/test-00.mkv"
+    print(
+        f"\nFrame-mAP {metrics['map']:.3f} on {metrics['videos']} held-out videos, with boxes from {metrics['boxes']}."
+    )
+    print(f"  Model:   {root / TRAIN_ACTION.output}, registered as models:/action@candidate")
+    print(f"  Report:  {root / EVALUATE.output / 'index.html'}")
+    print(f"  UI:      http://127.0.0.1:5000, after `actorlab ui` in {root}")
+    print(f"  Predict: actorlab predict models:/action@candidate {video} --boxes {DATA} --out runs/predicted")
+
+
+def _place_sample(root: Path) -> None:
+    """The demo never replaces anyone's data, whether it is here or only tracked."""
+    data, tracked = root / DATA, tracked_hash(root)
+    if data.exists():
+        is_sample = Dataset.load(data).manifest.source == "sample"
+    else:
+        with replacing(data) as draft:
+            generate_sample(draft)
+        if not (is_sample := tracked in (None, DataVersion.of(root).hash)):
+            shutil.rmtree(data)
+    if not is_sample:
+        raise UserError(f"{root} has data of its own. Give the demo a new folder: `actorlab demo DIR`.")
+    track_data(root)
+
+
+if __name__ == "__main__":
+    launch(demo)

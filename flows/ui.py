@@ -1,0 +1,32 @@
+#!/usr/bin/env python3
+"""MLflow's pages for this workspace."""
+
+import os
+import sys
+from pathlib import Path
+
+from actorlab.components.errors import UserError
+from actorlab.components.platform.mlflow_store import tracking_uri
+from actorlab.components.platform.versioning import find_workspace
+from actorlab.flows.launch import launch
+
+
+def ui(port: int = 5000) -> None:
+    """Serve this workspace's runs and models, to this machine only."""
+    root = find_workspace(Path.cwd())
+    if root is None:
+        raise UserError(f"{Path.cwd()} is not in a workspace.")
+    uri = tracking_uri(root)
+    if uri.startswith(("http:", "https:")):
+        print("The runs are on the server that MLFLOW_TRACKING_URI names. Open that address in a browser.")
+        return
+    print(f"Starting MLflow at http://127.0.0.1:{port}", flush=True)
+    os.chdir(root)
+    # MLflow's background jobs are for language models, and would start a further process for each kind.
+    os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+    options = ["--backend-store-uri", uri, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    os.execv(sys.executable, [sys.executable, "-m", "mlflow", "server", *options])
+
+
+if __name__ == "__main__":
+    launch(ui)

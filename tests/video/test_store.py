@@ -1,0 +1,176 @@
+"""The frame read for a time is the frame that a player shows then."""
+
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from painted import RED, copy_stream, number_in, paint, write_video
+
+from actorlab.components.video import layout
+from actorlab.components.video.crops import cut
+from actorlab.components.video.source import UnreadableVideo, read_timeline
+
+WHOLE = np.array([[0.0, 0.0, 1.0, 1.0]])
+OPEN_GOP = {"x264-params": "open-gop=1:keyint=12:min-keyint=12:bframes=3:b-adapt=0:scenecut=0"}
+
+
+def assert_shows(video, seconds, numbers):
+    """Both readers, asked in a shuffled order."""
+    order = np.random.default_rng(0).permutation(len(seconds))
+    seconds, numbers = np.asarray(seconds)[order], np.asarray(numbers)[order].tolist()
+    assert [number_in(frame) for frame in cut(video, seconds, WHOLE, 64, flip=False)[0]] == numbers
+    assert [number_in(picture) for picture in video.pictures(seconds)] == numbers
+
+
+def assert_plays(video, numbers, rate=25):
+    """Each frame is there from its first moment until just before the next."""
+    starts = np.arange(len(numbers)) / rate
+    assert_shows(video, np.concatenate([starts, starts + 0.9 / rate]), [*numbers, *numbers])
+    assert video.timeline.duration == pytest.approx(len(numbers) / rate, abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        ("h264.mp4", {}),
+        ("open-gop.mp4", {"options": OPEN_GOP}),
+        ("hevc.mp4", {"codec": "libx265", "options": {"x265-params": "keyint=12:log-level=none"}}),
+        ("vp9.webm", {"codec": "libvpx-vp9", "options": {"cpu-used": "8"}}),
+        ("mpeg4-b-frames.avi", {"codec": "mpeg4", "options": {"bf": "2", "g": "12"}}),
+        ("h264-b-frames.avi", {"options": OPEN_GOP}),
+        ("h264.ts", {"options": OPEN_GOP, "container_options": {"output_ts_offset": "1000"}}),
+        ("mpeg2.ts", {"codec": "mpeg2video", "options": {"bf": "2"}}),
+        ("ntsc.mkv", {"rate": Fraction(30000, 1001)}),
+        ("ten-bits.mkv", {"pix_fmt": "yuv420p10le"}),
+        ("odd.mkv", {"codec": "ffv1", "size": (131, 97), "pix_fmt": "yuv444p"}),
+        ("odd.webm", {"codec": "libvpx-vp9", "size": (129, 95), "options": {"cpu-used": "8"}}),
+    ],
+)
+def test_every_frame_is_found_by_time(tmp_path, store, name, encoding):
+    video = store(write_video(tmp_path / name, **encoding))
+    assert_plays(video, range(70), float(encoding.get("rate", 25)))
+    width, height = encoding.get("size", (128, 96))
+    assert next(video.pictures([0])).shape == (height, width, 3)
+
+
+@pytest.mark.parametrize("count", [1, 2, 31, 32, 33, 34])
+def test_any_length(tmp_path, store, count):
+    assert_plays(store(write_video(tmp_path / "short.mp4", count)), range(count))
+
+
+def test_trimmed_by_stream_copy(tmp_path, store):
+    whole = write_video(tmp_path / "whole.mp4")
+    assert_plays(store(copy_stream(whole, tmp_path / "trimmed.mp4", start_seconds=17 / 25)), range(17, 70))
+
+
+def test_recording_that_begins_between_keyframes(tmp_path, store):
+    whole = write_video(tmp_path / "whole.ts", options={"x264-params": "keyint=12:bframes=0:scenecut=0"})
+    assert_plays(store(copy_stream(whole, tmp_path / "late.ts", skip_packets=5)), range(12, 70))
+
+
+def test_recordings_joined_end_to_end(tmp_path, store):
+    joined = tmp_path / "joined.ts"
+    joined.write_bytes(write_video(tmp_path / "part.ts", 30).read_bytes() * 2)
+    assert_plays(store(joined), [*range(30), *range(30)])
+
+
+@pytest.mark.parametrize("name", ["variable.mp4", "variable.mkv"])
+def test_variable_rate(tmp_path, store, name):
+    millis = np.cumsum([0, *np.random.default_rng(1).choice([10, 33, 40, 500], 69)])
+    video = store(write_video(tmp_path / name, millis=millis.tolist()))
+    assert_shows(video, millis / 1000, range(70))
+    assert_shows(video, (millis[1:] - 3) / 1000, range(69))
+
+
+def test_the_clock_starts_with_the_sound(tmp_path, store):
+    path = tmp_path / "late-picture.mkv"
+    with av.open(write_video(tmp_path / "silent.mp4")) as silent, av.open(path, "w") as both:
+        picture = both.add_stream_from_template(silent.streams.video[0])
+        sound = both.add_stream("pcm_s16le", rate=8000, layout="mono")
+        samples = av.AudioFrame.from_ndarray(np.zeros((1, 8000), np.int16), format="s16", layout="mono")
+        samples.sample_rate, samples.pts = 8000, 0
+        both.mux(sound.encode(samples))
+        for packet in filter(lambda packet: packet.size, silent.demux()):
+            second = round(1 / packet.time_base)
+            packet.pts, packet.dts, packet.stream = packet.pts + second, packet.dts + second, picture
+            both.mux(packet)
+    assert_shows(store(path), [0.5, 1.0, 1.2], [0, 0, 5])
+
+
+@pytest.mark.parametrize(("quarter_turns", "mirror"), [(1, False), (2, False), (3, False), (0, True), (1, True)])
+def test_rotation(tmp_path, store, quarter_turns, mirror):
+    path = write_video(
+        tmp_path / "phone.mp4",
+        8,
+        transform=lambda picture: np.rot90(picture[:, ::-1] if mirror else picture, -quarter_turns),
+        configure=lambda stream: stream.set_display_rotation(90 * quarter_turns, hflip=mirror),
+    )
+    video = store(path)
+    assert (video.width, video.height) == (128, 96)
+    assert_plays(video, range(8))
+
+
+def test_pixels_become_square(tmp_path, store):
+    def widen(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(3, 2)
+
+    video = store(write_video(tmp_path / "anamorphic.mp4", 4, configure=widen))
+    assert (video.width, video.height) == (192, 96)
+
+
+def test_only_larger_videos_shrink(tmp_path, store):
+    path = write_video(tmp_path / "large.mp4", 4)
+    assert store(path, max_short_side=48).width == 64
+    assert store(path, max_short_side=480).width == 128
+
+
+@pytest.mark.parametrize("colorspace", ["ITU601", "ITU709"])
+@pytest.mark.parametrize("color_range", ["MPEG", "JPEG"])
+def test_colours(tmp_path, store, colorspace, color_range):
+    tags = f"colormatrix={'bt709' if colorspace == 'ITU709' else 'smpte170m'}"
+    tags += f":fullrange={'on' if color_range == 'JPEG' else 'off'}"
+    colours = {"dst_colorspace": colorspace, "dst_color_range": color_range}
+    video = store(write_video(tmp_path / "red.mp4", 2, colours=colours, options={"x264-params": tags}))
+    assert next(video.pictures([0]))[72, 32].tolist() == pytest.approx(RED, abs=4)
+    assert cut(video, np.zeros(1), WHOLE, 64, flip=False)[0, 0, 48, 16].tolist() == pytest.approx(RED, abs=4)
+
+
+@pytest.mark.parametrize("side", [96, 100, 128, 144])
+def test_the_two_readers_give_the_same_pixels(tmp_path, store, side):
+    video = store(write_video(tmp_path / "square.mp4", 40, size=(side, side)))
+    seconds = video.timeline.starts
+    fast = cut(video, seconds, WHOLE, side, flip=False)[0].astype(int)
+    assert np.abs(fast - np.stack(list(video.pictures(seconds)))).max() <= 3
+    assert np.abs(fast - np.stack([paint(n, side, side) for n in range(40)])).mean() < 3
+
+
+def test_times_outside_the_video_give_its_ends(tmp_path, store):
+    assert_shows(store(write_video(tmp_path / "short.mp4", 10)), [-1, 99], [0, 9])
+
+
+@given(st.integers(1, 200))
+def test_every_frame_has_its_own_position(count):
+    runs, positions = layout.locate(np.arange(count), count)
+    assert sorted(positions) == list(range(count))
+    assert ((positions - runs >= 0) & (positions - runs < layout.RUN)).all()
+
+
+@pytest.mark.parametrize("container_options", [{}, {"movflags": "faststart"}])
+@pytest.mark.parametrize("kept", [0, 0.3, 0.8])
+def test_truncated_file_is_named_and_leaves_nothing(tmp_path, store, container_options, kept):
+    path = write_video(tmp_path / "cut.mp4", container_options=container_options)
+    path.write_bytes(path.read_bytes()[: int(path.stat().st_size * kept)])
+    with pytest.raises(UnreadableVideo, match=r"cut\.mp4.*cut short"):
+        store(path)
+    assert not list(tmp_path.glob("store/*"))
+
+
+def test_playlist_cannot_open_other_files(tmp_path):
+    write_video(tmp_path / "private.mp4", 2)
+    playlist = tmp_path / "upload.mp4"
+    playlist.write_text("ffconcat version 1.0\nfile private.mp4\n")
+    with pytest.raises(UnreadableVideo, match="not a video"):
+        read_timeline(playlist)
