@@ -1,11 +1,18 @@
+import logging
 import os
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 
+from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.prepared import Prepared
+from actorlab.components.data.sample import generate_sample
 from actorlab.components.video.ingest import StoreSettings, ingest
 from actorlab.components.video.reader import StoredVideo
+from actorlab.flows.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -17,6 +24,38 @@ def shared():
     if "ACTORLAB_TEST_DATA" not in os.environ:
         pytest.skip("ACTORLAB_TEST_DATA does not name the folder of real data")
     return Path(os.environ["ACTORLAB_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def small_sample(tmp_path_factory):
+    """A dataset folder with a few of the sample's videos. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("sample")
+    generate_sample(folder, train_videos=6, test_videos=2)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def prepared(small_sample, tmp_path_factory):
+    store, dataset = tmp_path_factory.mktemp("store"), Dataset.load(small_sample)
+    for video, path in dataset.video_files(small_sample).items():
+        ingest(path, store / video, StoreSettings())
+    videos = dataset.videos.assign(split=["train"] * 4 + ["val"] * 2 + ["test"] * 2)
+    return Prepared(replace(dataset, videos=videos), {video: store / video for video in videos.video})
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `actorlab ...` in this process."""
+
+    def command(*arguments):
+        monkeypatch.setattr("sys.argv", ["actorlab", *map(str, arguments)])
+        monkeypatch.setattr(logging.getLogger("actorlab"), "handlers", [])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=stopped.value.code, out=out, err=err)
+
+    return command
 
 
 @pytest.fixture

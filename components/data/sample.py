@@ -20,7 +20,6 @@ CLASSES = (*MOTION_CLASSES, "stargaze", "keep company", "wave")
 WIDTH, HEIGHT, SKY = 160, 120, 24
 FIGURE_WIDTH, FIGURE_HEIGHT = 12, 24
 FPS, SECONDS = 10, 6
-VIDEOS = {"train": 96, "test": 24}
 JUMP_HEIGHTS = (0, 3, 5, 6, 5, 3)
 
 Colour = tuple[int, ...]
@@ -44,10 +43,10 @@ class Figure:
         return self.y - (JUMP_HEIGHTS[self.phase % len(JUMP_HEIGHTS)] if self.motion == "jump" else 0)
 
 
-def generate_sample(folder: Path, seed: int = 0) -> None:
-    rng = random.Random(seed)
+def generate_sample(folder: Path, train_videos: int = 96, test_videos: int = 24) -> None:
+    rng = random.Random(0)
     videos, keyframes, boxes = [], [], []
-    for split, count in VIDEOS.items():
+    for split, count in (("train", train_videos), ("test", test_videos)):
         for number in range(count):
             name = f"{split}-{number:02}"
             path = f"videos/{name}.mkv"

@@ -33,7 +33,7 @@ def train_on_cluster(task: Task[Any], settings: TrainSettings, seed: int, folder
         by_file = FileRendezvous("nccl" if scaling.use_gpu else "gloo", Path(ray_files, "rendezvous").as_uri())
         with _relay(reporter, settings.steps) as queue:
             trainer = TorchTrainer(
-                _work,
+                _work,  # type: ignore[arg-type]  # Ray's hints are those of its first Train API
                 train_loop_config={"job": _Job(ray.put(task), settings, seed, folder, queue)},
                 scaling_config=scaling,
                 torch_config=by_file if private else None,
@@ -41,7 +41,7 @@ def train_on_cluster(task: Task[Any], settings: TrainSettings, seed: int, folder
                 run_config=ray.train.RunConfig(name="actorlab", storage_path=ray_files),
             )
             try:
-                return trainer.fit().return_value
+                return trainer.fit().return_value  # type: ignore[attr-defined]
             except ray.train.WorkerGroupError as error:
                 for failure in error.worker_failures.values():
                     if isinstance(failure, UserError):

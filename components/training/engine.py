@@ -6,12 +6,11 @@ from collections.abc import Callable
 
 import deepspeed
 import torch
+from deepspeed import DeepSpeedEngine as Engine
 from torch import nn
 
 from actorlab.components.hardware import Hardware
 from actorlab.components.training.settings import TrainSettings
-
-Engine = deepspeed.DeepSpeedEngine
 
 
 def start_engine(

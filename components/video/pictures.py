@@ -19,7 +19,7 @@ class Planes(NamedTuple):
         """Views of a yuv420p frame, without a copy."""
         return cls(
             *(
-                np.ndarray((plane.height, plane.width), np.uint8, plane, strides=(plane.line_size, 1))
+                np.ndarray((plane.height, plane.width), np.uint8, plane, strides=(plane.line_size, 1))  # type: ignore[arg-type]
                 for plane in frame.planes
             )
         )

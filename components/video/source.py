@@ -63,7 +63,7 @@ class Source:
 
     def _packets(self) -> Iterator[av.Packet]:
         entries = self._stream.index_entries
-        if len(entries) and entries[len(entries) - 1].pos >= self._container.size:
+        if len(entries) and entries[len(entries) - 1].pos >= self._path.stat().st_size:
             raise UnreadableVideo(self._path, "the file is cut short")
         # A recording may begin between keyframes; nothing before the first one can be shown.
         return dropwhile(lambda packet: not packet.is_keyframe, self._container.demux(self._stream))
@@ -91,7 +91,7 @@ def open_source(path: Path) -> Iterator[Source]:
     try:
         with av.open(path.absolute(), options={"format_whitelist": CONTAINERS}) as container:
             # Made-up timestamps follow decoding order, which is wrong for B-frames in AVI.
-            container.flags &= ~av.container.Flags.gen_pts.value
+            container.flags &= ~av.container.Flags.gen_pts.value  # type: ignore[operator]
             yield Source(path, container)
     except av.FFmpegError as error:
         raise UnreadableVideo(path, f"it is damaged, cut short or not a video ({error.strerror})") from error

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV := .venv
+READY := $(VENV)/installed
+# Puts the environment's programs first, as activating it would.
+RUN := env PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
+
+.PHONY: install demo test test-quick lint bench lock
+
+install: $(READY)
+
+$(READY): requirements.lock pyproject.toml
+	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --no-deps --requirement requirements.lock
+	$(VENV)/bin/python -m pip install --no-deps --editable .
+	touch $@
+
+demo: $(READY)
+	$(RUN) actorlab demo .
+
+test: $(READY)
+	$(RUN) pytest
+
+test-quick: $(READY)
+	$(RUN) pytest -m "not slow"
+
+lint: $(READY)
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	$(RUN) lint-imports
+
+NAME ?= clips
+bench: $(READY)
+	@$(RUN) python -m benchmarks.$(NAME)
+
+# Needs uv. Versions already in the lock are kept where they still fit.
+lock:
+	uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 --no-header --no-annotate \
+		--output-file requirements.lock

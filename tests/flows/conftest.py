@@ -1,0 +1,75 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+
+
+class Shell:
+    """Runs commands in a folder as a user would, with the environment activated and nothing else set."""
+
+    def __init__(self, root, **environment):
+        self.root = root
+        self.environment = {
+            **{name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "MLFLOW_"))},
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "HF_HUB_OFFLINE": "1",  # the demo downloads no weights
+            "MLFLOW_DISABLE_TELEMETRY": "true",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            **environment,
+        }
+
+    def start(self, *command):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(list(map(str, command)), cwd=self.root, env=self.environment, **options)
+
+    def __call__(self, *command, code=0):
+        with self.start(*command) as process:
+            try:
+                output, _ = process.communicate(timeout=1200)
+            finally:
+                process.kill()
+        assert process.returncode == code, output
+        return output
+
+    def repro(self):
+        """The stages that ran."""
+        return re.findall(r"Running stage '(.*)'", self("dvc", "repro"))
+
+    def edit(self, name, old, new):
+        text = (self.root / name).read_text()
+        assert old in text
+        (self.root / name).write_text(text.replace(old, new))
+
+    @property
+    def mlflow(self):
+        return MlflowClient(f"sqlite:///{self.root}/mlflow.db")
+
+    def runs(self, flow):
+        """Latest first."""
+        experiments = [experiment.experiment_id for experiment in self.mlflow.search_experiments()]
+        return self.mlflow.search_runs(experiments, f"tags.`actorlab.flow` = '{flow}'")
+
+
+@pytest.fixture(scope="session")
+def shell_in():
+    return Shell
+
+
+@pytest.fixture(scope="session")
+def new_workspace(small_sample, tmp_path_factory):
+    """Makes workspaces that hold the small sample and train for a few steps."""
+
+    def new_workspace():
+        shell = Shell(tmp_path_factory.mktemp("a workspace"))
+        shell("actorlab", "init", ".", "--recipe", "sample")
+        shell("cp", "-r", small_sample, "data")
+        shell("dvc", "add", "data")
+        shell.edit("params.yaml", "steps: 1000", "steps: 20")
+        shell.edit("params.yaml", "validation: 0.2", "validation: 0.5")
+        return shell
+
+    return new_workspace

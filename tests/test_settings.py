@@ -1,0 +1,56 @@
+import pytest
+from ruamel.yaml import YAML
+from tiny import ROOT, sample_settings
+
+from actorlab.components.errors import UserError
+from actorlab.components.platform import stages
+from actorlab.components.platform.scaffold import RECIPES, recipe_names
+from actorlab.components.settings import Settings, load_settings
+
+PIPELINE = YAML(typ="safe").load(ROOT / "dvc.yaml")["stages"]
+
+
+def test_overrides_in_both_spellings():
+    settings = sample_settings("train.lr=1e-4", "--clip.flip", "false", "--train.drop_at=[3, 5]", "name=2024")
+    assert (settings.train.lr, settings.clip.flip, settings.train.drop_at) == (1e-4, False, (3, 5))
+    assert (settings.name, settings.train.batch_of) == ("2024", "clips")
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("train.stpes=3", "train.stpes: no such setting. Did you mean train.steps"),
+        ("lr=3", "Did you mean train.lr"),
+        ("trian.steps=3", "Did you mean train.steps"),
+        ("train.steps=many", "train.steps: .*integer.* not 'many'"),
+        ("train.lr=.nan", "train.lr: .*finite"),
+        ("clip.size=33", "clip.size: .*multiple of 2"),
+        ("train.steps", "key=value"),
+        ("clip.flip_swaps=[[a", "not valid YAML"),
+    ],
+)
+def test_mistakes(argument, message):
+    with pytest.raises(UserError, match=message):
+        sample_settings(argument)
+
+
+@pytest.mark.parametrize("recipe", recipe_names())
+def test_recipes_are_valid_and_have_every_section_that_dvc_reads(recipe):
+    load_settings(RECIPES / f"{recipe}.yaml")
+    written = YAML(typ="safe").load(RECIPES / f"{recipe}.yaml")
+    assert set(written) == {section for stage in PIPELINE.values() for section in stage["params"]}
+
+
+@pytest.mark.parametrize("stage", [stages.PREPARE, stages.PROPOSE, stages.TRAIN_ACTION, stages.EVALUATE])
+def test_dvc_and_the_flows_agree_on_what_decides_a_result(stage):
+    def sections(name):
+        makers = [other for other in PIPELINE if set(PIPELINE[other].get("outs", [])) & set(PIPELINE[name]["deps"])]
+        return set(PIPELINE[name]["params"]).union(*map(sections, makers))
+
+    assert sections(stage.name) == set(stage.sections) - {"split", "model"}
+    assert all((ROOT / path).exists() for path in PIPELINE[stage.name]["deps"] if path.startswith(("comp", "flows")))
+
+
+def test_every_setting_is_documented():
+    page = (ROOT / "docs/settings.md").read_text()
+    assert [key for key in Settings().flat() if f"`{key}`" not in page] == []

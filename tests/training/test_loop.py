@@ -1,0 +1,125 @@
+"""The loop on real DeepSpeed: alone in this process, and on Ray Train's workers."""
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from tiny import Recorder, action_task
+
+from actorlab.components.errors import UserError
+from actorlab.components.platform.workers import train_on_cluster
+from actorlab.components.training.loop import train
+from actorlab.components.training.sampling import Sampler
+
+SHORT = ("train.steps=10", "train.warmup_steps=0", "train.log_every=1", "train.batch=5")
+SGD = (*SHORT, "train.optimizer=sgd", "train.lr=0.2", "train.max_grad_norm=0")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def process_group(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}.items():
+            patch.setenv(name, value)
+        dist.init_process_group("gloo", (tmp_path_factory.mktemp("group") / "file").as_uri(), rank=0, world_size=1)
+        yield
+        dist.destroy_process_group()
+
+
+@pytest.fixture
+def trained(prepared, tmp_path_factory):
+    def trained(*overrides, runner=train, folder=None, reporter=None):
+        task, settings = action_task(prepared, *overrides)
+        reporter = Recorder() if reporter is None else reporter
+        best = runner(task, settings, 0, folder or tmp_path_factory.mktemp("training"), reporter)
+        return load_file(best / "model.safetensors"), reporter
+
+    return trained
+
+
+def distance(first, second):
+    assert first.keys() == second.keys()
+    return max((first[name] - second[name]).abs().max().item() for name in first)
+
+
+@pytest.mark.parametrize("unit", ["clips", "boxes"])
+def test_accumulation_is_plain_sgd_on_the_mean_over_boxes(prepared, trained, unit):
+    overrides = (*SGD, f"train.batch_of={unit}", "train.schedule=steps", "train.weight_decay=0", "train.micro_batch=2")
+    task, _ = action_task(prepared, *overrides)
+    torch.manual_seed(0)
+    model = task.build_model()
+    start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    optimizer = torch.optim.SGD(model.parameters(), 0.2, momentum=0.9, nesterov=True)
+    for step in range(10):
+        batch = task.load(Sampler(len(task.boxes_per_sample), 5, 5, 1, 0).global_batch(step), [0, step])
+        optimizer.zero_grad()
+        (task.summed_loss(model, batch, torch.device("cpu")) / len(batch.actions)).backward()
+        optimizer.step()
+    weights, _ = trained(*overrides)
+    assert distance(weights, model.state_dict()) < 1e-5 < 0.1 < distance(weights, start)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("zero", "micro_batch"), [(0, 6), (1, 2), (2, 1)])
+def test_two_workers_match_one(prepared, trained, zero, micro_batch):
+    """Five clips do not divide between two workers, and with a micro-batch of one, one worker idles."""
+    assert len(set(action_task(prepared)[0].boxes_per_sample)) > 1
+    alone, alone_reports = trained(*SGD)
+    options = "train.workers=2", f"train.zero={zero}", f"train.micro_batch={micro_batch}"
+    together, reports = trained(*SGD, *options, runner=train_on_cluster)
+    assert distance(alone, together) < 1e-5
+    for metric in ("train/loss", "train/val_map"):
+        assert reports[10][metric] == pytest.approx(alone_reports[10][metric], abs=1e-3)
+
+
+@pytest.mark.parametrize("zero", [0, 2])
+def test_an_interrupted_training_ends_with_the_same_weights(trained, tmp_path, zero):
+    class Interrupting(Recorder):
+        def report(self, step, metrics):
+            if step == 6:
+                raise KeyboardInterrupt
+
+    overrides = (*SHORT, "train.checkpoint_every=4", "action.dropout=0.5", f"train.zero={zero}")
+    with pytest.raises(KeyboardInterrupt):
+        trained(*overrides, folder=tmp_path, reporter=Interrupting())
+    resumed, reports = trained(*overrides, folder=tmp_path)
+    assert min(reports) == 5
+    assert distance(resumed, trained(*overrides)[0]) == 0
+
+
+def test_the_best_weights_are_kept(prepared, tmp_path):
+    task, settings = action_task(prepared, *SHORT, "train.validate_every=3", "train.checkpoint_every=2")
+    scores = iter([0.2, 0.9, 0.5, 0.4])
+    task.validate = lambda model, hardware: next(scores)
+    assert train(task, settings, 0, tmp_path, Recorder()) == tmp_path / "model-6"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["latest.json", "model-6", "state-8"]
+
+
+def test_loader_processes_change_nothing(trained):
+    assert distance(trained(*SHORT, "train.loaders=2")[0], trained(*SHORT, "train.loaders=0")[0]) == 0
+
+
+def test_bf16_computes_in_bf16_and_keeps_fp32_weights(trained):
+    (weights, low), (_, full) = trained(*SGD, "train.precision=bf16"), trained(*SGD)
+    assert {tensor.dtype for tensor in weights.values()} == {torch.float32}
+    assert 0 < abs(low[10]["train/loss"] - full[10]["train/loss"]) < 0.02
+
+
+def test_reports(trained):
+    _, reports = trained(*SHORT, "train.log_every=4", "train.validate_every=5")
+    assert list(reports) == [4, 5, 8, 10]
+    assert [step for step in reports if "train/val_map" in reports[step]] == [5, 10]
+    assert all(np.isfinite(list(metrics.values())).all() for metrics in reports.values())
+    assert reports[10]["train/loss"] < reports[4]["train/loss"]
+
+
+@pytest.mark.parametrize("runner", [train, pytest.param(train_on_cluster, marks=pytest.mark.slow)])
+def test_a_loss_that_blows_up_stops_training(trained, runner):
+    with pytest.raises(UserError, match=r"^The loss stopped being finite by step"):
+        trained(*SGD, "train.lr=1e12", runner=runner)
+
+
+@pytest.mark.slow
+def test_more_workers_than_the_cluster_has(trained):
+    with pytest.raises(UserError, match=r"train\.workers is 9999"):
+        trained("train.workers=9999", runner=train_on_cluster)
