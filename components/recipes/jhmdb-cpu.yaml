@@ -20,7 +20,7 @@ propose:
 clip:
   frames: 4
   stride: 8
-  size: 128
+  size: 160
   expand: 1.5
 
 action:
@@ -31,12 +31,12 @@ action:
     frozen_stages: 3
   scene: false
   dropout: 0.5
-  backbone_lr: 0.03
+  backbone_lr: 0.015
 
 train:
   steps: 300
   batch: 16
-  micro_batch: 4
+  micro_batch: 8
   lr: 0.005
   max_grad_norm: 1
   warmup_steps: 30
