@@ -2,9 +2,9 @@
 stages:
   prepare:
     cmd: actorlab prepare
-    deps: [data, flows/prepare.py, components/data, components/video]
+    deps: [data, flows/prepare.py, components/data, components/video, components/reports]
     params: [data, store]
-    outs: [prepared]
+    outs: [prepared, reports/data]
   propose:
     cmd: actorlab propose split=val
     deps: [prepared, flows/propose.py, components/data, components/video, components/detection]
@@ -19,6 +19,8 @@ stages:
       - components/video
       - components/action
       - components/training
+      - components/platform/workers.py
+      - components/settings.py
       - components/metrics
       - components/hardware.py
     params: [seed, clip, action, train]
@@ -34,6 +36,7 @@ stages:
       - components/video
       - components/action
       - components/metrics
+      - components/detection
       - components/reports
       - components/hardware.py
     params: [evaluate]

@@ -14,18 +14,15 @@ import numpy as np
 import pandas as pd
 
 from actorlab.components.action.batches import People, Pick
-from actorlab.components.data.dataset import BOX
+from actorlab.components.data.tables import BOX
 from actorlab.components.video.clips import ClipSettings, View
 from actorlab.components.video.crops import to_pixels
 from actorlab.components.video.ingest import StoreSettings, ingest
+from actorlab.components.video.media import Media
 from actorlab.components.video.reader import open_stored
 from benchmarks.footage import videos
-from benchmarks.harness import processor, race, use_peer
+from benchmarks.harness import processor, race, use_mmaction2
 
-MMACTION2 = [
-    *("mmaction2==1.2.0", "mmcv-lite==2.1.0", "mmengine==0.10.7"),
-    *("addict", "importlib-metadata", "termcolor", "yapf", "zipp"),
-]
 FRAMES, STRIDE, SIZE, CLIPS = 32, 2, 224, 30
 # Two lossy copies of the same frames agree this well; neighbouring frames do not.
 LEAST_PSNR = 35
@@ -35,7 +32,7 @@ class PeerPipeline:
     """MMAction2's training transforms, with the crop given to them and not drawn at random."""
 
     def __init__(self, folder: Path) -> None:
-        use_peer("mmaction2", MMACTION2)
+        sys.path.append(str(use_mmaction2()))
         from mmaction.datasets.transforms import Flip, FormatShape, RandomCrop, RawFrameDecode, Resize
 
         self._folder = str(folder)
@@ -62,7 +59,7 @@ def dump_jpegs(source: Path, folder: Path, width: int, height: int) -> None:
 def measure(source: Path, folder: Path) -> dict[str, float]:
     folder.mkdir()
     entry = folder / "stored"
-    ingest(source, entry, StoreSettings(max_short_side=480))
+    ingest(Media(source), entry, StoreSettings(max_short_side=480))
     video = open_stored(entry)
     dump_jpegs(source, folder, video.width, video.height)
 

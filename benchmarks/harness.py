@@ -7,19 +7,24 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 PEERS = Path(__file__).with_name(".peers")
+MMACTION2 = [
+    *("mmaction2==1.2.0", "mmcv-lite==2.1.0", "mmengine==0.10.7"),
+    *("addict", "importlib-metadata", "termcolor", "yapf", "zipp"),
+]
 
 
-def use_peer(name: str, packages: list[str]) -> None:
-    """Install a peer apart from our environment. It shares our torch, NumPy and OpenCV, which keeps the race even."""
-    folder = PEERS / name
+def use_mmaction2() -> Path:
+    """Install the peer apart from our environment. It shares our torch, NumPy and OpenCV, to keep the race even."""
+    folder = PEERS / "mmaction2"
     if not (folder / "ready").exists():
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target"]
-        subprocess.run([*install, str(folder), *packages], check=True, stdout=sys.stderr)
+        subprocess.run([*install, str(folder), *MMACTION2], check=True, stdout=sys.stderr)
         (folder / "ready").touch()
-    sys.path.append(str(folder))
+    return folder
 
 
 def race(ours: Callable[[], object], peer: Callable[[], object], items: int, repeats: int = 7) -> dict[str, float]:
@@ -45,3 +50,27 @@ def _seconds(work: Callable[[], object]) -> float:
     began = time.perf_counter()
     work()
     return time.perf_counter() - began
+
+
+@dataclass(frozen=True)
+class Cost:
+    output: str
+    wall_seconds: float
+    cpu_seconds: float  # with its child processes
+    peak_gb: float  # of its largest process
+
+
+def cost_of(*command: object) -> Cost:
+    """Run a command as a user would, start-up included."""
+    # Through a small process of its own, because Linux starts a child's peak memory at its parent's.
+    measure = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
+        "used = resource.getrusage(resource.RUSAGE_CHILDREN); print(used.ru_utime + used.ru_stime, used.ru_maxrss)"
+    )
+    began = time.perf_counter()
+    done = subprocess.run([sys.executable, "-c", measure, *map(str, command)], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    output, _, usage = done.stdout.strip().rpartition("\n")
+    cpu, kibibytes = map(float, usage.split())
+    return Cost(output, round(time.perf_counter() - began, 2), round(cpu, 2), round(kibibytes * 1024 / 1e9, 2))

@@ -10,11 +10,11 @@ from ruamel.yaml import YAML, YAMLError
 
 from actorlab.components.action.model import ActionSettings
 from actorlab.components.action.saved import ModelCard
-from actorlab.components.data.dataset import Manifest
+from actorlab.components.data.prepared import Prepared
 from actorlab.components.data.splits import DataSettings, Split
 from actorlab.components.detection.proposals import ProposeSettings
 from actorlab.components.errors import UserError
-from actorlab.components.metrics.protocols import EvaluateSettings
+from actorlab.components.metrics.frame_map import EvaluateSettings
 from actorlab.components.section import Section
 from actorlab.components.training.settings import TrainSettings
 from actorlab.components.video.clips import ClipSettings
@@ -34,14 +34,16 @@ class Settings(Section):
     split: Split = Field("val", description="What `propose` and `evaluate` work on")
     model: str | None = Field(None, description="A folder to evaluate or register; null finds these settings' model")
 
-    def model_card(self, manifest: Manifest) -> ModelCard:
-        """Describes the model that these settings train on that dataset."""
+    def model_card(self, prepared: Prepared) -> ModelCard:
+        """Describes the model that these settings train on that data."""
         return ModelCard(
-            classes=tuple(manifest.classes),
-            multi_label=manifest.multi_label,
+            classes=tuple(prepared.dataset.classes),
+            multi_label=prepared.dataset.manifest.multi_label,
             store=self.store,
             clip=self.clip,
             action=self.action,
+            full_precision=self.train.precision == "fp32",
+            training_videos=prepared.identities("train"),
         )
 
     def flat(self) -> dict[str, Any]:
@@ -89,7 +91,7 @@ def _parse_yaml(source: Path | str, name: str) -> Any:
 def _explain(fault: Any) -> Iterator[str]:
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] != "extra_forbidden":
-        yield f"{key}: {fault['msg']}, not {fault['input']!r}"
+        yield f"{key}: {fault['msg']}" + ("" if fault["type"] == "value_error" else f", not {fault['input']!r}")
         return
     known = list(Settings().flat())
     for unknown in dict(_flatten({key: fault["input"]})) or [key]:

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""A dataset in, everything that is wrong with it out."""
+"""A dataset in, a picture of it and everything that is wrong with it out."""
 
 import json
 from dataclasses import asdict
@@ -8,37 +8,44 @@ from typing import Annotated
 
 import typer
 
-from actorlab.components.data.checks import find_problems, find_schema_problems, note_divided_groups
+from actorlab.components.data.checks.rules import find_problems, find_schema_problems
 from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.profile import Profile
 from actorlab.components.errors import Problem, UserError, refuse_if_any
-from actorlab.components.video.survey import survey
+from actorlab.components.reports.dataset import print_profile
+from actorlab.components.video.survey import EVERY_FRAME, survey
 from actorlab.flows.launch import launch
 
 
 def check(
     folder: Annotated[Path, typer.Argument(metavar="DATASET")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, with every bad row.")] = False,
+    decode: Annotated[bool, typer.Option(help="Decode every frame, as `prepare` does, not only each end.")] = False,
 ) -> None:
-    """Validate a dataset's tables and videos. The exit code is 2 if anything is wrong."""
-    counts: dict[str, object] = {"videos": 0, "keyframes": 0, "boxes": 0, "classes": {}}
+    """Describe a dataset, and validate its tables and videos. The exit code is 2 if anything is wrong."""
+    profile, problems = _examine(folder, decode)
+    if as_json:
+        counts = asdict(profile) if profile else {"videos": 0, "keyframes": 0, "boxes": 0, "classes": {}}
+        print(json.dumps(counts | {"errors": [vars(problem) for problem in problems]}))
+    elif profile:
+        print_profile(profile)
+    refuse_if_any(problems, f"{folder} has problems.")
+    if not as_json:
+        print(f"{folder} is sound.")
+
+
+def _examine(folder: Path, decode: bool) -> tuple[Profile | None, list[Problem]]:
     try:
         dataset = Dataset.load(folder)
     except UserError as error:
-        problems = [Problem(str(folder), None, str(error), "The dataset cannot be opened", "import it again.")]
-    else:
-        counts |= {name: len(getattr(dataset, name)) for name in ("videos", "keyframes", "boxes")}
-        if not (problems := find_schema_problems(dataset)):
-            counts["classes"] = dataset.instances()
-            timelines, problems = survey(dataset.video_files(folder))
-            problems += find_problems(dataset, {name: timeline.duration for name, timeline in timelines.items()})
-            note_divided_groups(dataset)
-
-    if as_json:
-        print(json.dumps(counts | {"errors": [asdict(problem) for problem in problems]}))
-    refuse_if_any(problems, f"{folder} has problems.")
-    if not as_json:
-        print(f"{folder} is sound: {dataset.summary()}.")
-        print("\n".join(f"{count:>9,}  {name}" for name, count in dataset.instances().items()))
+        return None, [Problem(str(folder), None, str(error), "The dataset cannot be opened", "import it again.")]
+    if problems := find_schema_problems(dataset):
+        return None, problems
+    media = dataset.media(folder)
+    last_labels = dataset.keyframes.groupby("video").seconds.max().to_dict()
+    footage, unreadable = survey(media, dict.fromkeys(media, EVERY_FRAME) if decode else last_labels)
+    problems = find_problems(dataset, {name: one.duration for name, one in footage.items()})
+    return Profile.of(dataset), [*(error.as_problem() for error in unreadable.values()), *problems]
 
 
 if __name__ == "__main__":

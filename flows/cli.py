@@ -12,15 +12,17 @@ from actorlab.flows.launch import launch
 FLOWS = {
     "demo": ("demo", "Generate the sample and run the whole pipeline on it."),
     "init": ("init", "Make a workspace."),
-    "import": ("import_labels", "Convert labels and their videos into a dataset."),
-    "check": ("check", "List everything that is wrong with a dataset."),
+    "import": ("import_labels", "Convert labels and their videos into a dataset, or add them to one."),
+    "check": ("check", "Describe a dataset, and list everything that is wrong with it."),
     "preview": ("preview", "Draw a keyframe's labels on it."),
+    "export-labels": ("export_labels", "Write a dataset as AVA or COCO labels."),
     "prepare": ("prepare", "Check and split the dataset, and fill the clip store."),
     "propose": ("propose", "Find the people that evaluation scores."),
     "train-action": ("train_action", "Train the action model."),
     "evaluate": ("evaluate", "Compute frame-mAP and write the report."),
     "register": ("register", "Add the model and its detector to the registry."),
     "predict": ("predict", "Find people and their actions in videos."),
+    "score": ("score", "Score any tool's predictions by a benchmark's rules."),
     "ui": ("ui", "Open this workspace's runs and models in MLflow."),
 }
 

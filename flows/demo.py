@@ -31,7 +31,10 @@ def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]", file_okay=False
     if find_workspace(root) != root:
         create_workspace(root, "sample")
     _place_sample(root)
+    repeated = (root / "dvc.lock").exists()
     run_tool(root, "dvc", "repro")
+    if repeated:  # DVC cannot tell whether the registry still has the model
+        run_tool(root, "actorlab", "register", f"model={TRAIN_ACTION.output}")
 
     metrics = json.loads((root / EVALUATE.output / "metrics.json").read_text())
     video = f"{DATA}/videos/test-00.mkv"
@@ -48,7 +51,7 @@ def _place_sample(root: Path) -> None:
     """The demo never replaces anyone's data, whether it is here or only tracked."""
     data, tracked = root / DATA, tracked_hash(root)
     if data.exists():
-        is_sample = Dataset.load(data).manifest.source == "sample"
+        is_sample = Dataset.load(data).manifest.sources == ("sample",)
     else:
         with replacing(data) as draft:
             generate_sample(draft)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from actorlab.components.action.saved import ActionModel, model_hash
 from actorlab.components.atomic import replacing
+from actorlab.components.data.profile import left_out_notes
 from actorlab.components.errors import UserError
-from actorlab.components.metrics.protocols import frame_map
+from actorlab.components.metrics.frame_map import frame_map
 from actorlab.components.platform.stages import EVALUATE
 from actorlab.components.platform.tracking import MODEL_HASH, TrackedRun, metric_name, tracked, training_run
 from actorlab.components.platform.workspace import Workspace
@@ -21,12 +22,11 @@ def evaluate(overrides: Overrides = None) -> Path:
     workspace = Workspace(overrides)
     settings, folder = workspace.settings, workspace.model_folder()
     model, prepared = ActionModel.load(folder), prepared_data(workspace)
-    if list(model.card.classes) != prepared.dataset.classes:
-        raise UserError(f"The model knows {list(model.card.classes)}, but the dataset has {prepared.dataset.classes}.")
+    model.card.require_fair_test(prepared, settings.store, settings.split)
     proposals = proposals_for(workspace, prepared)
     truth, people = prepared.dataset.of_split(settings.split).at(proposals.keyframes), proposals.people
-    if truth.boxes.empty:
-        raise UserError(f"No one is labelled on the {settings.split} keyframes, so there is nothing to score.")
+    if not truth.action_matrix().any():
+        raise UserError(f"No action is labelled on the {settings.split} keyframes, so there is nothing to score.")
 
     with tracked(workspace, "evaluate") as run:
         action_scores = model.score(people, prepared.entries, truth.labelled_matrix(people.video))
@@ -44,14 +44,15 @@ def evaluate(overrides: Overrides = None) -> Path:
         on_validation = settings.split == "val"
         report = workspace.destination(EVALUATE) if on_validation else workspace.root / "reports" / settings.split
         with replacing(report) as draft:
-            write_report(draft, scores, method)
+            write_report(draft, scores, method, truth.manifest.left_out)
 
-        per_class = {f"ap/{metric_name(name)}": ap for name, ap in scores.per_class.items() if ap is not None}
+        per_class = {f"ap/{metric_name(name)}": ap for name, ap in scores.per_class.items()}
         run.report(0, {f"{settings.split}/{key}": value for key, value in {"map": scores.map, **per_class}.items()})
         run.tag(MODEL_HASH, identity)
         run.attach(report, "report")
         if report == workspace.root / EVALUATE.output and (trained := training_run(run.client, identity)):
             TrackedRun(run.client, trained.info.run_id).report(0, {"val/map": scores.map})  # to sort trainings by
+    print(*left_out_notes(truth.manifest.left_out), f"Scored the model in {folder}.", sep="\n")
     print(f"Frame-mAP {scores.map:.4f} on {settings.split}, with boxes from {method['boxes']}: {report / 'index.html'}")
     return report
 

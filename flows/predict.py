@@ -15,7 +15,7 @@ from actorlab.components.data.video_files import bare_name
 from actorlab.components.errors import UserError, refuse_if_any
 from actorlab.components.inference.export import append_csv
 from actorlab.components.inference.predictor import COLUMNS
-from actorlab.components.video.source import UnreadableVideo
+from actorlab.components.video.media import UnreadableVideo
 from actorlab.flows.launch import launch
 
 
@@ -43,6 +43,8 @@ def predict(
                 continue
             append_csv(predictions.assign(video=name), file)
             rows += len(predictions)
+        if len(unreadable) == len(named):
+            refuse_if_any(unreadable, "No video could be read, and nothing was written.")
     print(f"Wrote the actions of {rows // len(predictor.classes):,} boxes to {path}.")
     refuse_if_any(unreadable, "Some videos were left out.")
     return path
@@ -59,7 +61,7 @@ def _named(videos: list[Path]) -> dict[str, Path]:
 
 def _labelled_people(folder: Path, videos: list[Path]) -> dict[Path, pd.DataFrame]:
     dataset = Dataset.load(folder)
-    name_of = {path.resolve(): name for name, path in dataset.video_files(folder).items()}
+    name_of = {media.path.resolve(): name for name, media in dataset.media(folder).items()}
     if strangers := [str(video) for video in videos if video.resolve() not in name_of]:
         raise UserError(f"--boxes works on the videos inside {folder}, and these are not: {', '.join(strangers)}.")
     return {video: dataset.boxes[dataset.boxes.video == name_of[video.resolve()]] for video in videos}

@@ -1,47 +1,68 @@
 #!/usr/bin/env python3
-"""The dataset in, checked tables and a clip store out."""
+"""The dataset in; checked tables, a clip store and a page about the data out."""
 
 from pathlib import Path
 
+from actorlab.components.atomic import replacing
 from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.prepared import Prepared
+from actorlab.components.data.profile import Profile
 from actorlab.components.data.splits import assign_splits, split_units
-from actorlab.components.errors import Problem, refuse_if_any
+from actorlab.components.errors import refuse_if_any
 from actorlab.components.platform.ingesting import fill_store
 from actorlab.components.platform.stages import PREPARE
 from actorlab.components.platform.workspace import Workspace
-from actorlab.components.video.ingest import is_stored
+from actorlab.components.reports.dataset import write_dataset_page
+from actorlab.components.video.media import UnreadableVideo
 from actorlab.components.video.reader import open_stored
-from actorlab.components.video.source import UnreadableVideo
 from actorlab.flows.launch import Overrides, launch
+
+REPORT = "reports/data"
+REPLACE_OR_SKIP = "replace the file with a whole copy, or set data.skip_bad_videos to true."
 
 
 def prepare(overrides: Overrides = None) -> Path:
-    """Check the dataset, choose its validation videos, and put every video in the clip store."""
-    return _prepare(Workspace(overrides))
+    """Check the dataset, choose its validation videos, fill the clip store, and write a page about the data."""
+    from actorlab.components.platform.tracking import tracked  # here, so that `propose` does not wait for MLflow
+
+    workspace = Workspace(overrides)
+    destination = _prepare(workspace)
+    prepared = Prepared.load(destination, workspace.store)
+    profile = Profile.of(prepared.dataset)
+    report = workspace.root / REPORT if destination == workspace.root / PREPARE.output else destination / "report"
+    with tracked(workspace, "prepare") as run:
+        with replacing(report) as draft:
+            write_dataset_page(draft, prepared, profile)
+        run.report(0, {f"data/{name}": getattr(profile, name) for name in ("videos", "keyframes", "boxes")})
+        run.attach(report, "report")
+    print(*profile.cautions(), f"A picture of the data is in {report / 'index.html'}", sep="\n")
+    return destination
 
 
 def prepared_data(workspace: Workspace) -> Prepared:
     """For the later flows: what `prepare` makes, made now if any of it is missing."""
     prepared = Prepared.load(workspace.find(PREPARE) or _prepare(workspace), workspace.store)
-    refuse_if_any(_store_videos(workspace, prepared.dataset)[1], "Some videos cannot be read.")
+    _, unreadable = _store_videos(workspace, prepared.dataset)
+    refuse_if_any([error.as_problem() for error in unreadable.values()], "Some videos cannot be read.")
     return prepared
 
 
 def _prepare(workspace: Workspace) -> Path:
-    from actorlab.components.data import checks  # here, so that later flows do not wait for Great Expectations
+    from actorlab.components.data.checks import rules  # here, so that later flows do not wait for Great Expectations
 
     dataset, settings = Dataset.load(workspace.dataset_folder), workspace.settings.data
     heading = f"{workspace.dataset_folder} has problems. `actorlab check --json` lists every row."
-    refuse_if_any(checks.find_schema_problems(dataset), heading)
+    refuse_if_any(rules.find_schema_problems(dataset), heading)
     entries, unreadable = _store_videos(workspace, dataset)
-    durations = {video: open_stored(entry).timeline.duration for video, entry in entries.items() if is_stored(entry)}
-    refuse_if_any([*unreadable, *checks.find_problems(dataset, durations)], heading)
-    checks.note_divided_groups(dataset)
+    if settings.skip_bad_videos:
+        dataset, unreadable = dataset.leaving_out({video: error.reason for video, error in unreadable.items()}), {}
+    durations = {video: open_stored(entry).timeline.duration for video, entry in entries.items()}
+    problems = [error.as_problem(REPLACE_OR_SKIP) for error in unreadable.values()]
+    refuse_if_any([*problems, *rules.find_problems(dataset, durations)], heading)
 
     split = assign_splits(dataset, settings)
     if not (dataset.videos.split == "val").any():
-        refuse_if_any(checks.find_split_problems(split.videos, split_units(split.videos, settings)), heading)
+        refuse_if_any(rules.find_split_problems(split.videos, split_units(split.videos, settings)), heading)
 
     destination = workspace.destination(PREPARE)
     with workspace.writing(PREPARE, destination) as draft:
@@ -51,15 +72,19 @@ def _prepare(workspace: Workspace) -> Path:
     return destination
 
 
-def _store_videos(workspace: Workspace, dataset: Dataset) -> tuple[dict[str, Path], list[Problem]]:
-    """Each video's entry in the store, and the videos that could not be put there."""
-    files, hashes = dataset.video_files(workspace.dataset_folder), workspace.data_version.files
-    settings = workspace.settings.store
-    entries = {video: workspace.store / settings.key(hashes[path]) for video, path in files.items() if path in hashes}
-    absent = [
-        UnreadableVideo(path, "it is not under data/").as_problem() for path in files.values() if path not in hashes
-    ]
-    return entries, absent + fill_store({entry: files[video] for video, entry in entries.items()}, settings)
+def _store_videos(workspace: Workspace, dataset: Dataset) -> tuple[dict[str, Path], dict[str, UnreadableVideo]]:
+    """The entry in the store of each sound video, and what is wrong with the others."""
+    media, hashes = dataset.media(workspace.dataset_folder), workspace.data_version.files
+    settings, entries, unreadable = workspace.settings.store, {}, {}
+    for video, one in media.items():
+        if all(path in hashes for path in one.files()):
+            entries[video] = workspace.store / settings.key(one, [hashes[path] for path in one.files()])
+        else:
+            unreadable[video] = UnreadableVideo(one.path, "there is no such file under data/")
+    failures = fill_store({entry: media[video] for video, entry in entries.items()}, settings)
+    for video in [video for video, entry in entries.items() if entry in failures]:
+        unreadable[video] = UnreadableVideo(media[video].path, failures[entries.pop(video)].reason)
+    return entries, unreadable
 
 
 if __name__ == "__main__":

@@ -1,20 +1,20 @@
 #!/usr/bin/env python3
 """A keyframe in, a picture of its labels out."""
 
-import hashlib
 import tempfile
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
+import pandas as pd
 import typer
 
 from actorlab.components.data.dataset import Dataset
 from actorlab.components.errors import UserError
-from actorlab.components.platform.versioning import STORE, find_workspace
+from actorlab.components.platform.versioning import store_for
 from actorlab.components.reports.drawing import draw_people
-from actorlab.components.video.ingest import StoreSettings, ingest, is_stored
+from actorlab.components.video.ingest import stored_now
 from actorlab.components.video.reader import StoredVideo
 from actorlab.flows.launch import launch
 
@@ -25,30 +25,20 @@ def preview(
     seconds: float,
     out: Annotated[Path, typer.Option(dir_okay=False, help="The PNG file to write.")],
 ) -> None:
-    """Draw the labels of the keyframe shown at a time, at full size and as training sees it."""
+    """Draw the labels of the keyframe shown at a time, at full size, through the clip store."""
     dataset = Dataset.load(folder)
-    files = dataset.video_files(folder)
+    files = dataset.media(folder)
     if video not in files:
         raise UserError(f"{folder} has no video {video}. Nearest: {', '.join(get_close_matches(video, files, 3, 0))}.")
-    root = find_workspace(folder)
     with tempfile.TemporaryDirectory() as scratch:
-        stored = _store(files[video], root / STORE if root else Path(scratch))
+        stored = stored_now(files[video], store_for(folder) or Path(scratch))
         keyframe = _keyframe_shown(stored, dataset.keyframes.seconds[dataset.keyframes.video == video], seconds)
         picture = next(stored.pictures([keyframe]))
-    people = dataset.boxes[(dataset.boxes.video == video) & (dataset.boxes.seconds == keyframe)]
+    shown = dataset.at(pd.DataFrame({"video": [video], "seconds": [keyframe]}))
+    regions = shown.ignored.assign(actions=[["(ignored)"]] * len(shown.ignored))
     out.parent.mkdir(parents=True, exist_ok=True)
-    draw_people(picture, people).save(out, "PNG")
-    print(f"Drew {len(people)} people at {keyframe:g} s in {out}.")
-
-
-def _store(path: Path, store: Path) -> StoredVideo:
-    if not path.is_file():
-        raise UserError(f"{path} is missing.")
-    with path.open("rb") as file:
-        entry = store / StoreSettings().key(hashlib.file_digest(file, "md5").hexdigest())
-    if not is_stored(entry):
-        ingest(path, entry, StoreSettings())
-    return StoredVideo(entry)
+    draw_people(picture, pd.concat([shown.boxes, regions])).save(out, "PNG")
+    print(f"Drew {len(shown.boxes)} people at {keyframe:g} s in {out}.")
 
 
 def _keyframe_shown(video: StoredVideo, keyframes: np.ndarray, seconds: float) -> float:

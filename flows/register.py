@@ -7,7 +7,7 @@ from pathlib import Path
 from actorlab.components.action.saved import ModelCard, model_hash
 from actorlab.components.detection.hub import detector_identity
 from actorlab.components.inference.predictor import make_bundle
-from actorlab.components.platform.mlflow_store import connect
+from actorlab.components.platform.mlflow_store import connected
 from actorlab.components.platform.registry import ALIAS, BUNDLE, add_version, find_version
 from actorlab.components.platform.tracking import MODEL_HASH, tracked, training_run
 from actorlab.components.platform.workspace import Workspace
@@ -23,16 +23,16 @@ def register(overrides: Overrides = None) -> str:
         MODEL_HASH: model_hash(folder),
         "actorlab.detector": f"{settings.propose.boxes}-{detector_identity(settings.propose.detector)}",
     }
-    client = connect(workspace.root)
-    version = find_version(client, settings.name, identity)
-    if version is None:
-        trained = training_run(client, identity[MODEL_HASH])
-        lineage = {"actorlab.training_run": trained.info.run_id} if trained else {}
-        with tracked(workspace, "register"), tempfile.TemporaryDirectory() as scratch:
-            make_bundle(folder, settings.propose, Path(scratch, BUNDLE))
-            version = add_version(settings.name, Path(scratch, BUNDLE), identity | lineage)
-    client.set_registered_model_alias(settings.name, ALIAS, version)
-    print(f"Version {version} of {settings.name} is models:/{settings.name}@{ALIAS}.")
+    with connected(workspace.root) as client:
+        version = find_version(client, settings.name, identity)
+        if version is None:
+            trained = training_run(client, identity[MODEL_HASH])
+            lineage = {"actorlab.training_run": trained.info.run_id} if trained else {}
+            with tracked(workspace, "register"), tempfile.TemporaryDirectory() as scratch:
+                make_bundle(folder, settings.propose, Path(scratch, BUNDLE))
+                version = add_version(settings.name, Path(scratch, BUNDLE), identity | lineage)
+        client.set_registered_model_alias(settings.name, ALIAS, version)
+    print(f"Version {version} of {settings.name}, from {folder}, is models:/{settings.name}@{ALIAS}.")
     return f"models:/{settings.name}/{version}"
 
 

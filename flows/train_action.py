@@ -19,7 +19,7 @@ def train_action(overrides: Overrides = None) -> Path:
     workspace = Workspace(overrides)
     settings = workspace.settings
     prepared = prepared_data(workspace)
-    task = ActionTask(prepared, settings.model_card(prepared.dataset.manifest), settings.train)
+    task = ActionTask(prepared, settings.model_card(prepared), settings.train)
 
     with workspace.checkpoints(TRAIN_ACTION) as checkpoints, tracked(workspace, "train-action") as run:
         best = train_on_cluster(task, settings.train, settings.seed, checkpoints, run)

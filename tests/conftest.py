@@ -11,11 +11,21 @@ from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.prepared import Prepared
 from actorlab.components.data.sample import generate_sample
 from actorlab.components.video.ingest import StoreSettings, ingest
+from actorlab.components.video.media import Media
 from actorlab.components.video.reader import StoredVideo
 from actorlab.flows.cli import main
 
+# Tests compare weights bit for bit and count cores, so they run on the CPU wherever they are.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "shared" in item.fixturenames:
+            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session")
@@ -37,8 +47,8 @@ def small_sample(tmp_path_factory):
 @pytest.fixture(scope="session")
 def prepared(small_sample, tmp_path_factory):
     store, dataset = tmp_path_factory.mktemp("store"), Dataset.load(small_sample)
-    for video, path in dataset.video_files(small_sample).items():
-        ingest(path, store / video, StoreSettings())
+    for video, media in dataset.media(small_sample).items():
+        ingest(media, store / video, StoreSettings())
     videos = dataset.videos.assign(split=["train"] * 4 + ["val"] * 2 + ["test"] * 2)
     return Prepared(replace(dataset, videos=videos), {video: store / video for video in videos.video})
 
@@ -63,8 +73,8 @@ def store(tmp_path):
     """Ingests a video and opens it."""
 
     def store(path, **settings):
-        entry = tmp_path / "store" / path.stem
-        ingest(path, entry, StoreSettings(**settings))
+        entry = tmp_path / "store" / getattr(path, "path", path).stem
+        ingest(path if isinstance(path, Media) else Media(path), entry, StoreSettings(**settings))
         return StoredVideo(entry)
 
     return store

@@ -11,7 +11,9 @@ PIPELINE = YAML(typ="safe").load(ROOT / "dvc.yaml")["stages"]
 
 
 def test_overrides_in_both_spellings():
-    settings = sample_settings("train.lr=1e-4", "--clip.flip", "false", "--train.drop_at=[3, 5]", "name=2024")
+    settings = sample_settings(
+        "train.lr=1e-4", "--clip.flip", "false", "--train.drop_at=[3, 5]", "train.schedule=steps", "name=2024"
+    )
     assert (settings.train.lr, settings.clip.flip, settings.train.drop_at) == (1e-4, False, (3, 5))
     assert (settings.name, settings.train.batch_of) == ("2024", "clips")
 
@@ -25,6 +27,7 @@ def test_overrides_in_both_spellings():
         ("train.steps=many", "train.steps: .*integer.* not 'many'"),
         ("train.lr=.nan", "train.lr: .*finite"),
         ("clip.size=33", "clip.size: .*multiple of 2"),
+        ("train.drop_at=[5]", "only with `schedule: steps`"),
         ("train.steps", "key=value"),
         ("clip.flip_swaps=[[a", "not valid YAML"),
     ],

@@ -14,7 +14,7 @@ def sample_settings(*overrides):
 
 def action_task(prepared, *overrides):
     settings = sample_settings(*overrides)
-    return ActionTask(prepared, settings.model_card(prepared.dataset.manifest), settings.train), settings.train
+    return ActionTask(prepared, settings.model_card(prepared), settings.train), settings.train
 
 
 class Recorder(dict):

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from actorlab.components.data.dataset import BOX, KEYFRAME
+from actorlab.components.data.tables import BOX, KEYFRAME
 from actorlab.components.video.clips import ClipSettings, View, read_clip
 from actorlab.components.video.reader import open_stored
 

@@ -35,4 +35,5 @@ class ContextAwareRCNN(nn.Module):
         sources = (actor_crops, scene_crops) if self.scene else (actor_crops,)
         # Unlike features[rows], index_select sums its gradient in a fixed order on the CPU.
         joined = torch.cat([features.index_select(0, rows) for rows in sources], dim=1)
-        return self.classifier(self.dropout(joined)).float()
+        with torch.autocast(crops.device.type, enabled=False):  # in bf16, many scores would tie
+            return self.classifier(self.dropout(joined.float()))

@@ -14,6 +14,7 @@ from actorlab.components.action.batches import People
 from actorlab.components.action.model import ActionSettings, ContextAwareRCNN
 from actorlab.components.action.scoring import action_scores
 from actorlab.components.atomic import replacing
+from actorlab.components.data.prepared import Prepared
 from actorlab.components.errors import UserError, require_format
 from actorlab.components.hardware import Hardware
 from actorlab.components.progress import progress_bar
@@ -32,9 +33,25 @@ class ModelCard(Section):
     store: StoreSettings
     clip: ClipSettings
     action: ActionSettings
+    full_precision: bool  # or bf16, on a GPU that has it
+    training_videos: dict[str, str]
 
     def build(self, download: bool) -> ContextAwareRCNN:
         return ContextAwareRCNN(self.action, self.clip.frames, len(self.classes), download)
+
+    def require_fair_test(self, prepared: Prepared, store: StoreSettings, split: str) -> None:
+        """A model that is named by its folder may come from other data, or from another split of it."""
+        if list(self.classes) != prepared.dataset.classes:
+            raise UserError(f"The model knows {list(self.classes)}, but the dataset has {prepared.dataset.classes}.")
+        if self.store != store:
+            raise UserError(
+                f"The model was trained on other pixels. Evaluate it with its store settings: {self.store}."
+            )
+        if split != "train" and (seen := prepared.identities(split).items() & self.training_videos.items()):
+            raise UserError(
+                f"The model was trained on {len(seen)} of the {split} videos, such as {min(seen)[0]}. "
+                "Evaluate it with the `data` settings that it was trained with."
+            )
 
     def save_with(self, network: nn.Module, folder: Path) -> None:
         # Cloned, because under ZeRO the parameters are views of one flat tensor.
@@ -66,7 +83,8 @@ class ActionModel:
 
     @classmethod
     def load(cls, folder: Path) -> "ActionModel":
-        card, hardware = ModelCard.load(folder), Hardware.find()
+        card = ModelCard.load(folder)
+        hardware = Hardware.find("fp32" if card.full_precision else "auto")
         network = card.build(download=False)
         network.load_state_dict(load_file(folder / WEIGHTS))
         return cls(card, network.to(hardware.device).eval(), hardware)

@@ -15,11 +15,12 @@ from actorlab.components.action.batches import Batch, People, Pick
 from actorlab.components.action.mirroring import mirrored_classes
 from actorlab.components.action.saved import ModelCard
 from actorlab.components.action.scoring import action_scores
-from actorlab.components.data.dataset import KEYFRAME, Dataset
+from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.prepared import Prepared
+from actorlab.components.data.tables import KEYFRAME
 from actorlab.components.errors import UserError
 from actorlab.components.hardware import Hardware
-from actorlab.components.metrics.protocols import frame_map
+from actorlab.components.metrics.frame_map import frame_map
 from actorlab.components.training.settings import TrainSettings
 from actorlab.components.video.clips import View
 
@@ -35,9 +36,9 @@ class ActionTask:
 
     def __init__(self, prepared: Prepared, card: ModelCard, train: TrainSettings) -> None:
         self.card = card
-        card.build(download=False)  # so that bad settings are refused before any worker starts
         dataset, clip, action = prepared.dataset, card.clip, card.action
-        training = _with_people(dataset, "train")
+        training = _with_actions(dataset, "train")
+        training = replace(training, boxes=training.boxes[training.boxes.actions.notna()])
         self._people = People(training.boxes, prepared.entries, clip, action.scene)
         self._actions, self._labelled = (training.action_matrix(), training.labelled_matrix(training.boxes.video))
         self._mirrored = mirrored_classes(dataset.classes, clip)
@@ -46,10 +47,11 @@ class ActionTask:
             np.ones(len(training.boxes), int) if self._by_box else np.minimum(self._people.counts, action.max_people)
         )
 
-        validation = _with_people(dataset, "val")
+        validation = _with_actions(dataset, "val")
         count = min(len(validation.keyframes), train.validation_keyframes)
         self._validation = validation.at(validation.keyframes.sample(count, random_state=0))
         self._entries = prepared.entries
+        card.build(download=False)  # so that bad settings are refused before any worker starts
 
     def build_model(self) -> nn.Module:
         return self.card.build(download=True)
@@ -111,8 +113,9 @@ def action_loss(logits: torch.Tensor, actions: torch.Tensor, labelled: torch.Ten
     return functional.cross_entropy(logits.masked_fill(~labelled, -torch.inf), actions.int().argmax(1), reduction="sum")
 
 
-def _with_people(dataset: Dataset, split: str) -> Dataset:
+def _with_actions(dataset: Dataset, split: str) -> Dataset:
+    """The keyframes of a split on which someone's actions were labelled."""
     part = dataset.of_split(split)
-    if part.boxes.empty:
-        raise UserError(f"No one is labelled in the {split} videos. Add labels, or change data.split_seed.")
-    return part.at(part.boxes[KEYFRAME].drop_duplicates())
+    if not part.action_matrix().any():
+        raise UserError(f"No action is labelled in the {split} videos. Import some, or change data.split_seed.")
+    return part.at(part.boxes.loc[part.boxes.actions.notna(), KEYFRAME].drop_duplicates())

@@ -1,7 +1,8 @@
-"""A dataset: three Parquet tables and a small manifest."""
+"""A dataset: Parquet tables and a small manifest."""
 
 import json
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,39 +11,22 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import ValidationError
 
+from actorlab.components.data.name_lists import flatten, multi_hot
+from actorlab.components.data.tables import KEYFRAME, SCHEMAS, empty, to_frame, to_table
 from actorlab.components.errors import UserError, require_format
 from actorlab.components.section import Section
+from actorlab.components.video.media import Media
 
 FORMAT_VERSION = 1
 MANIFEST = "dataset.json"
-KEYFRAME = ["video", "seconds"]
-BOX = ["x1", "y1", "x2", "y2"]
-
-_TEXT, _NAMES = pa.string(), pa.list_(pa.string())
-SCHEMAS = {
-    "videos": pa.schema(
-        {
-            "video": _TEXT,
-            "path": _TEXT,  # from the dataset's folder
-            "width": pa.int64(),  # of the picture that was labelled, for protocols that count pixels
-            "height": pa.int64(),
-            "group": _TEXT,  # null: a group of its own
-            "split": _TEXT,  # null: ours to choose
-            "labelled": _NAMES,  # the classes that were looked for in this video
-        }
-    ),
-    "keyframes": pa.schema({"video": _TEXT, "seconds": pa.float64()}),
-    "boxes": pa.schema(
-        {"video": _TEXT, **dict.fromkeys(["seconds", *BOX], pa.float64()), "track": pa.int64(), "actions": _NAMES}
-    ),
-}
 
 
 class Manifest(Section):
     format_version: int = FORMAT_VERSION
-    source: str  # the format that it was imported from
+    sources: tuple[str, ...]  # the formats that it was imported from
     classes: dict[str, int | None]  # name to the source's id
     multi_label: bool
+    left_out: dict[str, str] = {}  # noqa: RUF012  # labelled videos that could not be read, and why
 
 
 @dataclass(frozen=True)
@@ -53,34 +37,53 @@ class Dataset:
     videos: pd.DataFrame
     keyframes: pd.DataFrame
     boxes: pd.DataFrame
+    ignored: pd.DataFrame = field(default_factory=lambda: empty("ignored"))  # regions where nothing is scored
+    proposals: pd.DataFrame = field(default_factory=lambda: empty("proposals"))  # another tool's detections
 
     @property
     def classes(self) -> list[str]:
         return list(self.manifest.classes)
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {name: getattr(self, name) for name in SCHEMAS}
 
     def summary(self) -> str:
         return f"{len(self.videos):,} videos, {len(self.keyframes):,} keyframes and {len(self.boxes):,} boxes"
 
     def instances(self) -> dict[str, int]:
         """How many boxes have each class."""
-        counts = self.boxes.actions.explode().value_counts()
+        counts = flatten(self.boxes.actions)[1].value_counts()
         return {name: int(counts.get(name, 0)) for name in self.classes}
 
-    def video_files(self, folder: Path) -> dict[str, Path]:
-        """Each video's file, given the dataset's folder."""
-        return {video: folder / path for video, path in self.videos[["video", "path"]].dropna().to_numpy()}
+    def media(self, folder: Path) -> dict[str, Media]:
+        """Each video, given the dataset's folder."""
+        rows = self.videos.dropna(subset=["video", "path"])[["video", "path", "fps", "start", "end"]]
+        return {
+            video: Media(folder / path, *(None if pd.isna(number) else float(number) for number in numbers))
+            for video, path, *numbers in rows.itertuples(index=False)
+        }
+
+    def of_videos(self, videos: Collection[str]) -> "Dataset":
+        tables = {name: rows[rows.video.isin(videos)].reset_index(drop=True) for name, rows in self.tables().items()}
+        return replace(self, **tables)
+
+    def leaving_out(self, reasons: Mapping[str, str]) -> "Dataset":
+        """Without these videos, which the manifest then names."""
+        manifest = self.manifest.model_copy(update={"left_out": self.manifest.left_out | dict(reasons)})
+        return replace(self.of_videos(set(self.videos.video) - set(reasons)), manifest=manifest)
 
     def of_split(self, split: str) -> "Dataset":
-        videos = self.videos[self.videos.split == split].reset_index(drop=True)
-        if videos.empty:
+        part = self.of_videos(self.videos.video[self.videos.split == split])
+        if part.videos.empty:
             present = ", ".join(sorted(self.videos.split.dropna().unique()))
             raise UserError(f"The dataset has no {split} split. It has: {present}.")
-        return replace(self, videos=videos).at(self.keyframes[self.keyframes.video.isin(videos.video)])
+        return part.at(part.keyframes)
 
     def at(self, keyframes: pd.DataFrame) -> "Dataset":
-        """The labels of these keyframes alone."""
+        """The labels of these keyframes alone, in order of video and time."""
         keyframes = keyframes[KEYFRAME].sort_values(KEYFRAME, ignore_index=True)
-        return replace(self, keyframes=keyframes, boxes=keyframes.merge(self.boxes, on=KEYFRAME))
+        placed = {name: keyframes.merge(getattr(self, name), on=KEYFRAME) for name in ("boxes", "ignored", "proposals")}
+        return replace(self, keyframes=keyframes, **placed)
 
     def thinned(self, every: int) -> "Dataset":
         """The middle one of every `every` keyframes in each video; of a shorter video, its middle one."""
@@ -91,24 +94,17 @@ class Dataset:
 
     def action_matrix(self) -> np.ndarray:
         """(boxes, classes): who does what."""
-        return self._multi_hot(self.boxes.actions)
+        return multi_hot(self.boxes.actions, self.classes)
 
     def labelled_matrix(self, videos: pd.Series) -> np.ndarray:
         """(len(videos), classes): where an absent action really is absent, and not merely unlabelled."""
-        return self._multi_hot(self.videos.labelled)[pd.Index(self.videos.video).get_indexer(videos)]
-
-    def _multi_hot(self, name_lists: pd.Series) -> np.ndarray:
-        names = name_lists.reset_index(drop=True).explode().dropna()
-        matrix = np.zeros((len(name_lists), len(self.classes)), bool)
-        matrix[names.index, pd.Index(self.classes).get_indexer(names)] = True
-        return matrix
+        return multi_hot(self.videos.labelled, self.classes)[pd.Index(self.videos.video).get_indexer(videos)]
 
     def save(self, folder: Path) -> None:
         """The manifest goes last, so a folder that has one is whole."""
         folder.mkdir(parents=True, exist_ok=True)
-        for name, schema in SCHEMAS.items():
-            table = pa.Table.from_pandas(getattr(self, name), schema, preserve_index=False)
-            pq.write_table(table.replace_schema_metadata(), folder / f"{name}.parquet")
+        for name, rows in self.tables().items():
+            pq.write_table(to_table(name, rows).combine_chunks(), folder / f"{name}.parquet")
         (folder / MANIFEST).write_bytes(self.manifest.model_dump_json(indent=2).encode() + b"\n")
 
     @classmethod
@@ -130,6 +126,6 @@ def _read_manifest(path: Path) -> Manifest:
 
 def _read_table(path: Path) -> pd.DataFrame:
     try:
-        return pq.read_table(path).to_pandas().reset_index(drop=True)
+        return to_frame(pq.ParquetFile(path).read())
     except (OSError, pa.ArrowInvalid) as error:
         raise UserError(f"{path} is missing or is not a Parquet table: {error}") from error

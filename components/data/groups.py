@@ -5,18 +5,15 @@ import io
 from collections.abc import Collection
 from pathlib import Path
 
+from actorlab.components.data.reading.dialect import SEPARATORS
+from actorlab.components.data.reading.documents import read_text
 from actorlab.components.data.video_files import bare_name
-from actorlab.components.errors import Problem, UserError, refuse_if_any
-
-SEPARATORS = ",;\t| "
+from actorlab.components.errors import Problem, refuse_if_any
 
 
 def read_groups(path: Path, videos: Collection[str]) -> dict[str, str]:
     """Each video's group, from a table of `video,group`. Rows about anything else are passed over."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it as CSV in UTF-8.") from error
+    text = read_text(path)
     wanted = {bare_name(video): video for video in videos}
     rows = max((_rows_about(wanted, text, separator) for separator in SEPARATORS), key=len)
 

@@ -14,6 +14,12 @@ class Prepared:
     dataset: Dataset
     entries: dict[str, Path]  # each video's place in the store
 
+    def identities(self, split: str) -> dict[str, str]:
+        """The videos of a split, each with a name for its content."""
+        return {
+            video: self.entries[video].name for video in self.dataset.videos.video[self.dataset.videos.split == split]
+        }
+
     def save(self, folder: Path) -> None:
         keys = {video: entry.name for video, entry in self.entries.items()}
         self.dataset.save(folder)

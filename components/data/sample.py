@@ -13,7 +13,8 @@ import av
 import numpy as np
 import pandas as pd
 
-from actorlab.components.data.dataset import SCHEMAS, Dataset, Manifest
+from actorlab.components.data.dataset import Dataset, Manifest
+from actorlab.components.data.tables import BOX, KEYFRAME
 
 MOTION_CLASSES = ("walk left", "walk right", "jump", "stand")
 CLASSES = (*MOTION_CLASSES, "stargaze", "keep company", "wave")
@@ -55,9 +56,13 @@ def generate_sample(folder: Path, train_videos: int = 96, test_videos: int = 24)
             videos.append((name, path, WIDTH, HEIGHT, f"{split}-park-{number // 2}", split, CLASSES))
             keyframes += [(name, second + 0.5) for second in range(SECONDS)]
             boxes += [(name, *person) for person in people]
-    manifest = Manifest(source="sample", classes=dict.fromkeys(CLASSES), multi_label=True)
-    tables = zip((videos, keyframes, boxes), SCHEMAS.values(), strict=True)
-    Dataset(manifest, *(pd.DataFrame(rows, columns=schema.names) for rows, schema in tables)).save(folder)
+    manifest = Manifest(sources=("sample",), classes=dict.fromkeys(CLASSES), multi_label=True)
+    Dataset(
+        manifest,
+        pd.DataFrame(videos, columns=["video", "path", "width", "height", "group", "split", "labelled"]),
+        pd.DataFrame(keyframes, columns=KEYFRAME),
+        pd.DataFrame(boxes, columns=[*KEYFRAME, *BOX, "track", "actions"]),
+    ).save(folder)
 
 
 def _film(rng: random.Random) -> tuple[list[np.ndarray], list[tuple[object, ...]]]:

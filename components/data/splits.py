@@ -17,6 +17,7 @@ class DataSettings(Section):
     dataset: str | None = Field(None, description="A folder under data/; null takes the only dataset there")
     validation: float = Field(0.15, gt=0, lt=1, description="Share of training groups held out, if none was imported")
     split_by: Literal["group", "video"] = Field("group", description="What stays on one side of that split")
+    skip_bad_videos: bool = Field(False, description="Leave out missing and damaged videos; reports name them")
     split_seed: int = Field(0, description="Draws another validation split; `seed` does not")
 
 
@@ -25,7 +26,7 @@ def assign_splits(dataset: Dataset, settings: DataSettings) -> Dataset:
 
     Each group's side follows from its name alone, so adding videos never moves an old one.
     """
-    videos = dataset.videos.assign(split=dataset.videos.split.fillna("train"))
+    videos = dataset.videos.assign(split=dataset.videos.split.fillna(_side_of_group(dataset.videos, settings)))
     if (videos.split == "val").any():
         return replace(dataset, videos=videos)
     units = split_units(videos, settings)[videos.split == "train"]
@@ -39,6 +40,14 @@ def assign_splits(dataset: Dataset, settings: DataSettings) -> Dataset:
 
 def split_units(videos: pd.DataFrame, settings: DataSettings) -> pd.Series:
     return videos.group.fillna(videos.video) if settings.split_by == "group" else videos.video
+
+
+def _side_of_group(videos: pd.DataFrame, settings: DataSettings) -> pd.Series:
+    """A video that came with no split follows the rest of its group, out of training if any of them is."""
+    units, sides = split_units(videos, settings), pd.Series("train", videos.index)
+    for side in ("val", "test"):
+        sides[units.isin(units[videos.split == side])] = side
+    return sides
 
 
 def _explain_empty_side(draws: list[float], settings: DataSettings) -> str:

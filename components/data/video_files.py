@@ -2,53 +2,52 @@
 
 import os
 import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
-from actorlab.components.errors import Problem, refuse_if_any
+from actorlab.components.video.media import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS, is_image
 
-EXTENSIONS = frozenset(
-    {".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv"}
-)
+# What MOTChallenge calls the folder of a sequence's frames.
+FRAMES_FOLDER = "img1"
 
 
 def bare_name(name: str) -> str:
     """A video's name with forward slashes, no extension, and accents spelled one way (macOS has another)."""
     path = PurePosixPath(unicodedata.normalize("NFC", name).replace("\\", "/"))
-    return str(path.with_suffix("") if path.suffix.lower() in EXTENSIONS else path)
+    return str(path.with_suffix("") if path.suffix.lower() in VIDEO_EXTENSIONS | IMAGE_EXTENSIONS else path)
 
 
-def find_videos(names: Collection[str], folder: Path) -> dict[str, Path]:
-    """The file under `folder` for each name: of those called so, the one whose folders agree best."""
-    by_stem: dict[str, list[Path]] = defaultdict(list)
-    for parent, _, files in os.walk(folder, followlinks=True):
-        for file in sorted(files):
-            if Path(file).suffix.lower() in EXTENSIONS:
-                by_stem[bare_name(file)].append(Path(parent, file))
-    named_folders = {PurePosixPath(bare_name(name)).parent.name for name in names} - {""}
-    candidates = {name: _best_files(PurePosixPath(bare_name(name)), by_stem, named_folders) for name in names}
-    claims = Counter(path for paths in candidates.values() for path in paths)
-
-    problems = []
-    for name, paths in candidates.items():
-        if not paths:
-            fix = "point --videos at the folder that holds them; subfolders are searched."
-            problems.append(Problem(str(folder), None, name, "No file for a labelled video", fix))
-        elif len(paths) > 1 or claims[paths[0]] > 1:
-            found = f"{name} could be {' or '.join(map(str, paths))}"
-            fix = "keep one file for each video, in the folders that its name gives."
-            problems.append(Problem(str(folder), None, found, "Names and files do not pair up", fix))
-    refuse_if_any(problems, "Some labelled videos were not found.")
-    return {name: paths[0] for name, paths in candidates.items()}
+def find_candidates(names: Collection[str], folder: Path, stills: bool) -> dict[str, list[Path]]:
+    """For each name, what under `folder` is called so and lies in the folders that agree best with it."""
+    by_name: dict[str, list[tuple[Path, Path]]] = defaultdict(list)
+    for path, known_as in _walk(folder, stills):
+        by_name[bare_name(known_as.name)].append((path, known_as.parent))
+    wanted = {name: PurePosixPath(bare_name(name)) for name in names}
+    named_folders = {name.parent.name for name in wanted.values()} - {""}
+    return {name: _best(parts, by_name[parts.name], named_folders) for name, parts in wanted.items()}
 
 
-def _best_files(name: PurePosixPath, by_stem: dict[str, list[Path]], named_folders: set[str]) -> list[Path]:
-    agreement = {}
-    for path in by_stem[name.name]:
-        pairs = zip(reversed(name.parent.parts), reversed(path.parent.parts), strict=False)
+def _walk(folder: Path, stills: bool) -> Iterator[tuple[Path, Path]]:
+    """Each image, or each video and folder of frames, and the path that names it."""
+    for parent, subfolders, files in os.walk(folder, followlinks=True):
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        here, paths = Path(parent), [Path(parent, file) for file in sorted(files)]
+        if stills:
+            yield from ((path, path) for path in paths if is_image(path))
+            continue
+        yield from ((path, path) for path in paths if path.suffix.lower() in VIDEO_EXTENSIONS)
+        if any(map(is_image, paths)):
+            yield here, here.absolute().parent if here.name == FRAMES_FOLDER else here.absolute()
+
+
+def _best(name: PurePosixPath, options: list[tuple[Path, Path]], named_folders: set[str]) -> list[Path]:
+    """A video file beats the frames that were dumped from it."""
+    merit = {}
+    for path, parent in options:
+        pairs = zip(reversed(name.parent.parts), reversed(parent.parts), strict=False)
         shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-        if shared or path.parent.name not in named_folders:  # sit/01.mp4 never stands in for run/01
-            agreement[path] = shared
-    return [path for path, shared in agreement.items() if shared == max(agreement.values())]
+        if shared or parent.name not in named_folders:  # sit/01.mp4 never stands in for run/01
+            merit[path] = shared, bool(path.suffix.lower() in VIDEO_EXTENSIONS)
+    return [path for path, points in merit.items() if points == max(merit.values())]

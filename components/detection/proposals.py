@@ -11,8 +11,10 @@ import pandas as pd
 from pydantic import Field
 
 from actorlab.components.atomic import replacing
-from actorlab.components.data.dataset import BOX, KEYFRAME, Dataset
+from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.tables import BOX, KEYFRAME
 from actorlab.components.detection.hub import DetectorSettings, HubDetector, detector_identity
+from actorlab.components.errors import UserError
 from actorlab.components.progress import progress_bar
 from actorlab.components.section import Section, fingerprint
 from actorlab.components.video.reader import open_stored
@@ -22,13 +24,13 @@ COLUMNS = ["seconds", *BOX, "score"]
 
 
 class ProposeSettings(Section):
-    boxes: Literal["detector", "truth"] = Field("detector", description="Where the boxes to score come from")
+    boxes: Literal["detector", "imported", "truth"] = Field("detector", description="`detector`, `imported` or `truth`")
     every: int = Field(1, ge=1, description="Score one keyframe in this many")
     detector: DetectorSettings = DetectorSettings()
 
     @property
     def origin(self) -> str:
-        return "ground truth" if self.boxes == "truth" else self.detector.model
+        return {"truth": "ground truth", "imported": "imported proposals"}.get(self.boxes, self.detector.model)
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,21 @@ def detected_people(detector: HubDetector, entry: Path, seconds: np.ndarray) -> 
     return pd.DataFrame(np.column_stack([times, np.concatenate(found)]), columns=COLUMNS)
 
 
+def _best(people: pd.DataFrame, settings: DetectorSettings) -> pd.DataFrame:
+    confident = people[people.score > settings.threshold].sort_values("score", ascending=False, kind="stable")
+    return confident.groupby(KEYFRAME).head(settings.max_people).sort_index(ignore_index=True)
+
+
 def make_proposals(dataset: Dataset, entries: dict[str, Path], settings: ProposeSettings, kept: Path) -> Proposals:
     """Each video's detections stay in the folder `kept`, so only new videos cost anything."""
+    never_run = sorted(set(dataset.videos.video) - set(dataset.proposals.video.unique()))
     dataset = dataset.thinned(settings.every)
     if settings.boxes == "truth":
         return Proposals(dataset.keyframes, true_people(dataset))
+    if settings.boxes == "imported":
+        if never_run:
+            raise UserError(f"No proposals were imported for {', '.join(never_run)}. Import them with --proposals.")
+        return Proposals(dataset.keyframes, _best(dataset.proposals, settings.detector))
     get_detector: Callable[[], HubDetector] = cache(lambda: HubDetector(settings.detector))
     identity, tables = detector_identity(settings.detector), []
     with progress_bar("Finding people", len(dataset.keyframes), "keyframe") as bar:

@@ -10,12 +10,13 @@ import numpy as np
 import pandas as pd
 
 from actorlab.components.action.saved import CARD, WEIGHTS, ActionModel
-from actorlab.components.data.dataset import BOX
+from actorlab.components.data.tables import BOX
 from actorlab.components.detection.hub import DetectorSettings, HubDetector
 from actorlab.components.detection.proposals import ProposeSettings, detected_people
 from actorlab.components.errors import UserError
 from actorlab.components.inference.tracks import link_tracks
 from actorlab.components.video.ingest import ingest
+from actorlab.components.video.media import Media
 from actorlab.components.video.reader import open_stored
 
 DETECTOR_SETTINGS, DETECTOR_WEIGHTS = "detector.json", "detector"
@@ -62,7 +63,7 @@ class Predictor:
         with tempfile.TemporaryDirectory() as scratch:
             # Through the store, so that the model sees the pixels that it was trained and scored on.
             entry = Path(scratch, "video")
-            ingest(Path(video), entry, self._model.card.store)
+            ingest(Media(Path(video)), entry, self._model.card.store)
             duration = open_stored(entry).timeline.duration
             if boxes is None:
                 keyframes = np.arange(0, duration, interval).round(6)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import linear_sum_assignment
 
-from actorlab.components.data.dataset import BOX
+from actorlab.components.data.tables import BOX
 from actorlab.components.metrics.matching import iou
 
 MIN_OVERLAP = 0.1

@@ -1,8 +1,13 @@
 """Deciding which detections are right."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+
+from actorlab.components.metrics.ordering import pair_up, rank_within
+
+Overlap = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -16,55 +21,77 @@ class Boxes:
     def __getitem__(self, rows: np.ndarray) -> "Boxes":
         return Boxes(self.frames[rows], self.classes[rows], self.corners[rows])
 
+    def __len__(self) -> int:
+        return len(self.frames)
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Each detection beside each true item that it could claim. Only detections of one group compete."""
+
+    detections: np.ndarray
+    truths: np.ndarray
+    groups: np.ndarray
+    overlaps: np.ndarray
+
+    @classmethod
+    def of(cls, detections: Boxes, truth: Boxes, order: np.ndarray) -> "Pairs":
+        """Those of one frame and class. Detections are numbered by their place in `order`."""
+        detected, true = (boxes.frames.astype(np.int64) << 20 | boxes.classes for boxes in (detections, truth))
+        i, j, groups = pair_up(detected[order], true)
+        return cls(i, j, groups, iou(detections.corners[order[i]], truth.corners[j]))
+
+
+def area(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
+def intersection(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    width, height = (np.minimum(a[..., n + 2], b[..., n + 2]) - np.maximum(a[..., n], b[..., n]) for n in (0, 1))
+    return np.maximum(width, 0) * np.maximum(height, 0)
+
 
 def iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Intersection over union of (..., 4) boxes, with broadcasting."""
-    sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
-    overlap = sides.clip(0).prod(axis=-1)
-    union = (a[..., 2:] - a[..., :2]).prod(axis=-1) + (b[..., 2:] - b[..., :2]).prod(axis=-1) - overlap
-    return np.divide(overlap, union, out=np.zeros_like(overlap, float), where=union > 0)
+    shared = intersection(a, b)
+    return _share(shared, area(a) + area(b) - shared)
 
 
-def rank_within(groups: np.ndarray) -> np.ndarray:
-    """For each row, how many earlier rows share its group."""
-    order = np.argsort(groups, kind="stable")
-    ranks = np.empty(len(groups), int)
-    ranks[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
-    return ranks
+def inside(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The share of `a` that lies in `b`."""
+    return _share(intersection(a, b), area(a))
 
 
-def match(truth: Boxes, detections: Boxes, threshold: float, second_choice: bool) -> np.ndarray:
-    """Which detections, given best first, claim a true box of their frame and class.
+def best_overlap(boxes: Boxes, regions: Boxes, overlap: Overlap) -> np.ndarray:
+    """Each box's greatest overlap with a region of its frame, whatever their classes."""
+    i, j, _ = pair_up(boxes.frames, regions.frames)
+    best = np.zeros(len(boxes))
+    np.maximum.at(best, i, overlap(boxes.corners[i], regions.corners[j]))
+    return best
 
-    Each wants the true box that it overlaps most. If that is taken it is wrong, or with
-    `second_choice` it tries the next.
+
+def match(pairs: Pairs, detections: int, threshold: float, second_choice: bool) -> np.ndarray:
+    """Which detections, numbered best first, claim a true item.
+
+    Each wants the one that it overlaps most. If that is taken it is wrong, or with `second_choice`
+    it tries the next.
     """
-    class_count = max(truth.classes.max(initial=0), detections.classes.max(initial=0)) + 1
-    groups = detections.frames * class_count + detections.classes
-    claimants, targets = _pairs(groups, truth.frames * class_count + truth.classes)
-    overlaps = iou(detections.corners[claimants], truth.corners[targets])
-    close = np.flatnonzero(overlaps >= threshold)
-    close = close[np.lexsort((-overlaps[close], claimants[close]))]
-    if not second_choice:
-        close = close[rank_within(claimants[close]) == 0]
-    claimants, targets = claimants[close], targets[close]
-
-    # All frames and classes take their turns together, so this loops over turns and not over boxes.
-    contenders, contender_of_pair = np.unique(claimants, return_inverse=True)
-    turns = rank_within(groups[contenders])[contender_of_pair]
-    by_turn = np.argsort(turns, kind="stable")
-    right, taken = np.zeros(len(groups), bool), np.zeros(len(truth.frames), bool)
-    for pairs in np.split(by_turn, np.cumsum(np.bincount(turns))[:-1]):
-        free = pairs[~taken[targets[pairs]]]
-        winners, first_choice = np.unique(claimants[free], return_index=True)
-        right[winners] = taken[targets[free[first_choice]]] = True
+    close = np.flatnonzero(pairs.overlaps >= threshold)
+    close = close[np.lexsort((-pairs.overlaps[close], pairs.detections[close]))]
+    first_choice = np.diff(pairs.detections[close], prepend=-1) != 0
+    # All groups take their turns together, so this loops over turns and not over boxes.
+    turns = rank_within(pairs.groups[close[first_choice]])
+    if second_choice:
+        turns = turns[np.cumsum(first_choice) - 1]
+    else:
+        close = close[first_choice]
+    right, taken = np.zeros(detections, bool), np.zeros(pairs.truths.max(initial=0) + 1, bool)
+    for turn in np.split(close[np.argsort(turns, kind="stable")], np.cumsum(np.bincount(turns))[:-1]):
+        free = turn[~taken[pairs.truths[turn]]]
+        winners, best = np.unique(pairs.detections[free], return_index=True)
+        right[winners] = taken[pairs.truths[free[best]]] = True
     return right
 
 
-def _pairs(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Every (i, j) with left[i] == right[j]."""
-    order = np.argsort(right, kind="stable")
-    first = np.searchsorted(right[order], left)
-    counts = np.searchsorted(right[order], left, side="right") - first
-    i = np.repeat(np.arange(len(left)), counts)
-    return i, order[first[i] + np.arange(len(i)) - (np.cumsum(counts) - counts)[i]]
+def _share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    return np.divide(part, whole, out=np.zeros_like(part, float), where=whole > 0)

@@ -1,77 +1,105 @@
-"""Frame-mAP under each benchmark's own rules."""
+"""Mean average precision under each benchmark's own rules."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-import pandas as pd
-from pydantic import Field
 
-from actorlab.components.data.dataset import BOX, KEYFRAME, Dataset
 from actorlab.components.metrics.average_precision import envelope_ap, trapezoid_ap
-from actorlab.components.metrics.matching import Boxes, match
-from actorlab.components.section import Section
+from actorlab.components.metrics.matching import Boxes, Pairs, match
+from actorlab.components.metrics.ordering import best_first, rank_within, stable_order
 
-ProtocolName = Literal["ava-uncapped", "jhmdb"]
-
-
-class EvaluateSettings(Section):
-    protocol: ProtocolName = Field("ava-uncapped", description="Whose rules to score by")
+FrameProtocol = Literal["ava", "ava-uncapped", "hie", "jhmdb"]
 
 
 @dataclass(frozen=True)
 class Protocol:
     average_precision: Callable[[np.ndarray, int], float]
+    thresholds: tuple[float, ...] = (0.5,)  # of IoU; with several, their mean is reported
+    cap: int | None = None  # on a frame's rows, over all people and classes
     second_choice: bool = False
     inclusive_pixels: bool = False  # a box from pixel 3 to pixel 5 is 3 wide
-    threshold: float = 0.5
 
 
-PROTOCOLS: dict[ProtocolName, Protocol] = {
+PROTOCOLS: Mapping[FrameProtocol, Protocol] = {
+    "ava": Protocol(envelope_ap, cap=50),
     "ava-uncapped": Protocol(envelope_ap),
+    "hie": Protocol(envelope_ap, thresholds=(0.5, 0.6, 0.75)),
     "jhmdb": Protocol(trapezoid_ap, second_choice=True, inclusive_pixels=True),
 }
 
 
 @dataclass(frozen=True)
 class Scores:
-    per_class: dict[str, float | None]  # None for a class with no true box, which the mean leaves out
+    by_threshold: dict[float, dict[str, float]]  # each class that has a true box; the others have no AP
     instances: dict[str, int]
 
     @property
+    def per_class(self) -> dict[str, float]:
+        tables = list(self.by_threshold.values())
+        return {name: float(np.mean([table[name] for table in tables])) for name in tables[0]}
+
+    @property
     def map(self) -> float:
-        return float(np.mean([ap for ap in self.per_class.values() if ap is not None] or [0.0]))
+        return _mean(self.per_class)
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "map": self.map,
+            "per_class": self.per_class,
+            "map_at": {f"{threshold:g}": _mean(table) for threshold, table in self.by_threshold.items()},
+            "without_truth": [name for name, count in self.instances.items() if not count],
+        }
 
 
-def frame_map(truth: Dataset, people: pd.DataFrame, scores: np.ndarray, protocol: ProtocolName) -> Scores:
-    """Score `people`, boxes on `truth`'s keyframes, whose actions have `scores` of (people, classes)."""
-    rules = PROTOCOLS[protocol]
-    true_boxes = _instances(truth, truth.boxes, truth.action_matrix(), rules)
-    scored = truth.labelled_matrix(people.video)
-    detections = _instances(truth, people, scored, rules)[np.argsort(-scores[scored], kind="stable")]
-    return score_ranked(true_boxes, detections, truth.classes, rules)
-
-
-def score_ranked(truth: Boxes, detections: Boxes, classes: list[str], rules: Protocol) -> Scores:
-    """Score detections that are given best first."""
-    right = match(truth, detections, rules.threshold, rules.second_choice)
-    counts = np.bincount(truth.classes, minlength=len(classes)).tolist()
-    per_class = {
-        name: rules.average_precision(right[detections.classes == number], count) if count else None
-        for number, (name, count) in enumerate(zip(classes, counts, strict=True))
-    }
-    return Scores(per_class, dict(zip(classes, counts, strict=True)))
-
-
-def _instances(truth: Dataset, people: pd.DataFrame, chosen: np.ndarray, rules: Protocol) -> Boxes:
-    """A row for each True in `chosen`, which is (people, classes)."""
-    keyframes = pd.MultiIndex.from_frame(truth.keyframes[KEYFRAME])
-    frames = keyframes.get_indexer(pd.MultiIndex.from_frame(people[KEYFRAME]))
-    assert (frames >= 0).all(), "people are found on the keyframes that are scored"
-    corners = people[BOX].to_numpy(float, copy=True)
+def score_frames(
+    truth: Boxes,
+    detections: Boxes,
+    scores: np.ndarray,
+    classes: list[str],
+    rules: Protocol,
+    excused: np.ndarray | None = None,
+) -> Scores:
+    """A detection whose frame or class is -1 is not scored. One that is `excused` counts only if it is right."""
+    order = best_first(scores)
+    order = order[((detections.frames >= 0) & (detections.classes >= 0))[order]]
+    if rules.cap:
+        order = order[rank_within(detections.frames[order]) < rules.cap]
     if rules.inclusive_pixels:
-        corners *= np.tile(truth.videos.set_index("video").loc[people.video, ["width", "height"]].to_numpy(), 2)
-        corners[:, 2:] += 1
-    rows, classes = np.nonzero(chosen)
-    return Boxes(frames[rows], classes, corners[rows])
+        truth, detections = (Boxes(one.frames, one.classes, one.corners + (0, 0, 1, 1)) for one in (truth, detections))  # noqa: RUF005
+    else:  # AVA's evaluator drops empty boxes, after they have used their places under the cap
+        x1, y1, x2, y2 = detections.corners.T
+        order = order[((x1 < x2) & (y1 < y2))[order]]
+    pairs = Pairs.of(detections, truth, order)
+    return score_pairs(
+        pairs, truth.classes, detections.classes[order], classes, rules, None if excused is None else excused[order]
+    )
+
+
+def score_pairs(
+    pairs: Pairs,
+    true_classes: np.ndarray,
+    detected_classes: np.ndarray,
+    classes: list[str],
+    rules: Protocol,
+    excused: np.ndarray | None = None,
+) -> Scores:
+    """For boxes and tubes alike. Detections are numbered best first."""
+    counts = np.bincount(true_classes, minlength=len(classes)).tolist()
+    ends = np.cumsum(np.bincount(detected_classes, minlength=len(classes)))
+    rows_of_class = np.split(stable_order(detected_classes), ends[:-1])
+    by_threshold = {}
+    for threshold in rules.thresholds:
+        right = match(pairs, len(detected_classes), threshold, rules.second_choice)
+        counted = np.ones(len(right), bool) if excused is None else right | ~excused
+        by_threshold[threshold] = {
+            name: rules.average_precision(right[rows][counted[rows]], count)
+            for name, rows, count in zip(classes, rows_of_class, counts, strict=False)
+            if count
+        }
+    return Scores(by_threshold, dict(zip(classes, counts, strict=True)))
+
+
+def _mean(per_class: dict[str, float]) -> float:
+    return float(np.mean(list(per_class.values()) or [0.0]))

@@ -16,8 +16,8 @@ LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME":
 
 
 @contextmanager
-def ray_cluster() -> Iterator[bool]:
-    """Yields whether the cluster is our private one."""
+def ray_cluster(gpus: bool = False) -> Iterator[bool]:
+    """Yields whether the cluster is our private one, which takes the machine's GPUs only if `gpus`."""
     if ray.is_initialized():
         yield False
         return
@@ -25,14 +25,14 @@ def ray_cluster() -> Iterator[bool]:
     if address:
         ray.init(address, logging_level=logging.WARNING)
     else:
-        _start_private_cluster()
+        _start_private_cluster(gpus)
     try:
         yield not address
     finally:
         ray.shutdown()
 
 
-def _start_private_cluster() -> None:
+def _start_private_cluster(gpus: bool) -> None:
     with (
         patch.dict(os.environ, LOOPBACK_ONLY),
         patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
@@ -40,4 +40,10 @@ def _start_private_cluster() -> None:
         patch("ray._private.node.Node.start_api_server"),
     ):
         # Workers' errors reach us as exceptions; their chatter stays in Ray's log files.
-        ray.init("local", include_dashboard=False, log_to_driver=False, logging_level=logging.WARNING)
+        ray.init(
+            "local",
+            num_gpus=None if gpus else 0,
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.WARNING,
+        )

@@ -2,19 +2,34 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import mlflow
 from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+
+from actorlab.components.errors import UserError
 
 
 def tracking_uri(root: Path) -> str:
     """By default, the file that `mlflow run` and `mlflow ui` use when started in the workspace."""
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{root / 'mlflow.db'}"
+    return mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else f"sqlite:///{root / 'mlflow.db'}"
 
 
-def connect(root: Path) -> MlflowClient:
+@contextmanager
+def connected(root: Path) -> Iterator[MlflowClient]:
+    """MLflow's address is global, so it is put back afterwards: one process may visit several workspaces."""
     logging.getLogger("mlflow").setLevel(logging.WARNING)
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
-    mlflow.set_tracking_uri(tracking_uri(root))
-    return MlflowClient()
+    ours = not mlflow.is_tracking_uri_set()
+    if ours:
+        mlflow.set_tracking_uri(tracking_uri(root))
+    try:
+        yield MlflowClient()
+    except MlflowException as error:
+        raise UserError(f"MLflow says: {error.message}") from error
+    finally:
+        if ours:
+            mlflow.set_tracking_uri(None)  # type: ignore[arg-type]

@@ -9,13 +9,12 @@ from pathlib import Path
 
 import mlflow
 from mlflow import MlflowClient
-from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema
 
 import actorlab
 from actorlab.components.errors import UserError
-from actorlab.components.platform.mlflow_store import connect
+from actorlab.components.platform.mlflow_store import connected
 from actorlab.components.platform.versioning import find_workspace
 
 ALIAS = "candidate"
@@ -48,11 +47,5 @@ def downloaded(uri: str) -> Iterator[Path]:
     root = find_workspace(Path.cwd())
     if root is None and not mlflow.is_tracking_uri_set():
         raise UserError(f"To load {uri}, go to its workspace or set MLFLOW_TRACKING_URI.")
-    if not mlflow.is_tracking_uri_set():
-        connect(root or Path.cwd())
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
-            folder = mlflow.artifacts.download_artifacts(uri, dst_path=scratch)
-        except MlflowException as error:
-            raise UserError(f"Cannot load {uri}: {error.message}") from error
-        yield Path(folder, "artifacts", BUNDLE)
+    with connected(root or Path.cwd()), tempfile.TemporaryDirectory() as scratch:
+        yield Path(mlflow.artifacts.download_artifacts(uri, dst_path=scratch), "artifacts", BUNDLE)

@@ -11,7 +11,8 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Run
 from mlflow.utils.time import get_current_time_millis
 
-from actorlab.components.platform.mlflow_store import connect, tracking_uri
+from actorlab.components.errors import UserError
+from actorlab.components.platform.mlflow_store import connected, tracking_uri
 from actorlab.components.platform.versioning import code_version, git_state
 from actorlab.components.platform.workspace import Workspace
 
@@ -46,13 +47,13 @@ def tracked(workspace: Workspace, flow: str) -> Iterator[TrackedRun]:
         "dvc.data_hash": workspace.data_version.hash,
         "actorlab.version": code_version(),
     }
-    client = connect(workspace.root)
-    experiment = None if "MLFLOW_RUN_ID" in os.environ else _experiment_id(client, workspace.root)
-    with mlflow.start_run(experiment_id=experiment, run_name=f"{flow}-{workspace.settings.name}") as run:
-        mlflow.set_tags(tags)
-        given = run.data.params  # `mlflow run -P` has logged these, and MLflow refuses another spelling
-        mlflow.log_params({key: value for key, value in workspace.settings.flat().items() if key not in given})
-        yield TrackedRun(client, run.info.run_id)
+    with connected(workspace.root) as client:
+        experiment = None if "MLFLOW_RUN_ID" in os.environ else _experiment_id(client, workspace.root)
+        with mlflow.start_run(experiment_id=experiment, run_name=f"{flow}-{workspace.settings.name}") as run:
+            mlflow.set_tags(tags)
+            given = run.data.params  # `mlflow run -P` has logged these, and MLflow refuses another spelling
+            mlflow.log_params({key: value for key, value in workspace.settings.flat().items() if key not in given})
+            yield TrackedRun(client, run.info.run_id)
 
 
 def training_run(client: MlflowClient, model_hash: str) -> Run | None:
@@ -70,6 +71,8 @@ def metric_name(text: str) -> str:
 def _experiment_id(client: MlflowClient, root: Path) -> str:
     name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "actorlab")
     if experiment := client.get_experiment_by_name(name):
+        if experiment.lifecycle_stage == "deleted":
+            raise UserError(f"MLflow's experiment {name} was deleted. Restore it, or set MLFLOW_EXPERIMENT_NAME.")
         return experiment.experiment_id
     # With SQLite, MLflow would otherwise put artefacts under whichever folder is current.
     on_disk = tracking_uri(root).startswith("sqlite:")

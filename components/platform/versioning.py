@@ -28,6 +28,12 @@ def find_workspace(start: Path) -> Path | None:
     return next((root for root in (start, *start.parents) if all((root / mark).exists() for mark in marks)), None)
 
 
+def store_for(dataset: Path) -> Path | None:
+    """The clip store of the workspace that holds this dataset."""
+    root = find_workspace(dataset)
+    return root / STORE if root else None
+
+
 def run_tool(root: Path, *command: str) -> None:
     """Run a tool in a workspace with this Python's programs on the PATH, whether or not it is activated."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])

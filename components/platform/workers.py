@@ -23,12 +23,19 @@ from actorlab.components.progress import progress_bar
 from actorlab.components.training.settings import TrainSettings
 from actorlab.components.training.task import Reporter, Task
 
+log = logging.getLogger(__name__)
+
 
 def train_on_cluster(task: Task[Any], settings: TrainSettings, seed: int, folder: Path, reporter: Reporter) -> Path:
     """Returns the best model's folder. `reporter` is called in this process, so workers need no MLflow."""
     # Ray Train polls its workers every 2 s by default, and waits that long between its own steps.
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
-    with ray_cluster() as private, tempfile.TemporaryDirectory() as ray_files:
+    if settings.warmup_steps >= settings.steps:
+        log.warning("train.warmup_steps is not below train.steps, so the rate never reaches train.lr.")
+    if any(folder.glob("state-*")):
+        log.info("Going on from the checkpoint in %s.", folder)
+    # Ray counts the GPUs that the driver lists, and torch may be unable to use them.
+    with ray_cluster(gpus=torch.cuda.is_available()) as private, tempfile.TemporaryDirectory() as ray_files:
         scaling = _scaling(settings)
         by_file = FileRendezvous("nccl" if scaling.use_gpu else "gloo", Path(ray_files, "rendezvous").as_uri())
         with _relay(reporter, settings.steps) as queue:
@@ -66,7 +73,10 @@ def _work(config: dict[str, _Job]) -> Path:
 
     job = config["job"]
     torch.set_num_threads(max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))))
-    return train(ray.get(job.task), job.settings, job.seed, job.folder, job)
+    try:
+        return train(ray.get(job.task), job.settings, job.seed, job.folder, job)
+    except torch.OutOfMemoryError as error:
+        raise UserError("The GPU ran out of memory. Lower train.micro_batch; the checkpoints still fit.") from error
 
 
 def _scaling(settings: TrainSettings) -> ray.train.ScalingConfig:
@@ -82,7 +92,7 @@ def _scaling(settings: TrainSettings) -> ray.train.ScalingConfig:
         cores = max((n for n in range(1, max(sizes) + 1) if sum(size // n for size in sizes) >= workers), default=0)
     if workers > room:
         raise UserError(f"train.workers is {workers}, but the cluster has {room} {'GPUs' if gpus else 'cores'}.")
-    logging.getLogger(__name__).info("Training on %d x %s.", workers, "GPU" if gpus else f"{cores} cores")
+    log.info("Training on %d x %s.", workers, "GPU" if gpus else f"{cores} cores")
     return ray.train.ScalingConfig(num_workers=workers, use_gpu=bool(gpus), resources_per_worker={"CPU": cores})
 
 
@@ -93,12 +103,14 @@ def _relay(reporter: Reporter, steps: int) -> Iterator[Queue]:
 
     def pass_on() -> None:
         shown: dict[str, str] = {}
+        unsent: list[tuple[int, dict[str, float]]] = []
         with progress_bar("Training", steps, "step") as bar:
             for step, metrics in iter(queue.get, None):
                 shown |= {key[6:]: f"{metrics[key]:.3f}" for key in ("train/loss", "train/val_map") if key in metrics}
                 bar.set_postfix(shown, refresh=False)
                 bar.update(step - bar.n)
-                reporter.report(step, metrics)
+                unsent.append((step, metrics))
+                _send(unsent, reporter)
 
     with ThreadPoolExecutor(1) as thread:
         passing = thread.submit(pass_on)
@@ -107,3 +119,13 @@ def _relay(reporter: Reporter, steps: int) -> Iterator[Queue]:
         finally:
             queue.put(None)
     passing.result()
+
+
+def _send(unsent: list[tuple[int, dict[str, float]]], reporter: Reporter) -> None:
+    """What cannot be logged now is tried again with the next report: curves are not worth a training."""
+    try:
+        while unsent:
+            reporter.report(*unsent[0])
+            unsent.pop(0)
+    except Exception as error:
+        log.warning("%d reports are not logged yet: %s", len(unsent), error)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from actorlab.components.atomic import replacing
 from actorlab.components.data.dataset import MANIFEST
+from actorlab.components.detection.hub import detector_identity
 from actorlab.components.errors import UserError
 from actorlab.components.platform.stages import TRAIN_ACTION, Stage
 from actorlab.components.platform.versioning import (
@@ -59,15 +60,17 @@ class Workspace:
         return DataVersion.of(self.root)
 
     def key(self, stage: Stage, settings: Settings | None = None) -> str:
-        sections = [getattr(settings or self.settings, name) for name in stage.sections]
+        settings = settings or self.settings
+        sections = [getattr(settings, name) for name in stage.sections]
+        if "propose" in stage.sections:
+            sections.append(detector_identity(settings.propose.detector))
         return fingerprint(stage.name, self.data_version.hash, sections)
 
     def find(self, stage: Stage) -> Path | None:
-        """This stage's result for the present data and settings."""
-        for folder in (self.root / stage.output, self._side_folder(stage)):
-            if (folder / KEY_FILE).is_file() and (folder / KEY_FILE).read_text().strip() == self.key(stage):
-                return folder
-        return None
+        """This stage's latest result for the present data and settings."""
+        marks = [folder / KEY_FILE for folder in (self.root / stage.output, self._side_folder(stage))]
+        fitting = [mark for mark in marks if mark.is_file() and mark.read_text().strip() == self.key(stage)]
+        return max(fitting, key=lambda mark: mark.stat().st_mtime).parent if fitting else None
 
     def model_folder(self) -> Path:
         folder = Path(self.settings.model).resolve() if self.settings.model else self.find(TRAIN_ACTION)
@@ -97,7 +100,8 @@ class Workspace:
     @contextmanager
     def checkpoints(self, stage: Stage) -> Iterator[Path]:
         """A folder that only the same data, settings and code come back to, until the training ends well."""
-        folder = self.cache / "checkpoints" / fingerprint(self.key(stage), code_version())
+        essence = self.settings.model_copy(update={"train": self.settings.train.essence()})
+        folder = self.cache / "checkpoints" / fingerprint(self.key(stage, essence), code_version())
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "lock").open("w") as lock:
             try:

@@ -3,17 +3,14 @@
 import json
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
+from actorlab.components.data.profile import left_out_notes
 from actorlab.components.metrics.protocols import Scores
+from actorlab.components.reports.pages import write_page
 
 
-def write_report(folder: Path, scores: Scores, method: dict[str, object]) -> None:
+def write_report(folder: Path, scores: Scores, method: dict[str, object], left_out: dict[str, str]) -> None:
     """`method` says how the figures were made: the protocol, the split, the boxes and the model."""
-    metrics = {"map": scores.map, "per_class": scores.per_class, **method}
-    pages = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
-    best_first = sorted(scores.per_class, key=lambda name: (not scores.instances[name], -(scores.per_class[name] or 0)))
-    page = pages.get_template("evaluation.html").render(scores=scores, classes=best_first, **method)
+    metrics = scores.as_json() | method | {"left_out": left_out}
     folder.mkdir()
     (folder / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
-    (folder / "index.html").write_text(page, encoding="utf-8")
+    write_page(folder, "evaluation.html", scores=scores, cautions=left_out_notes(left_out), **metrics)

@@ -2,18 +2,25 @@
 
 import json
 import math
+import os
 import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
+from deepspeed.runtime.fp16.loss_scaler import LossScaler
+from deepspeed.runtime.zero.config import ZeroStageEnum
+from deepspeed.utils.tensor_fragment import fragment_address
 
 from actorlab.components.atomic import replacing
-from actorlab.components.errors import require_format
+from actorlab.components.errors import UserError, require_format
 from actorlab.components.training.engine import Engine
 
 FORMAT_VERSION = 1
 LATEST = "latest.json"
+ZERO_CLASSES = [LossScaler, ZeroStageEnum, fragment_address]
 
 
 @dataclass
@@ -40,7 +47,9 @@ class Checkpoints:
         engine.save_checkpoint(self._folder, tag=state, save_latest=False)
         if dist.get_rank() == 0:
             with replacing(self._folder / LATEST) as draft:
-                draft.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(position)}))
+                draft.write_text(
+                    json.dumps({"format_version": FORMAT_VERSION, "workers": dist.get_world_size(), **asdict(position)})
+                )
             for old in [*self._folder.glob("state-*"), *self._folder.glob("model-*")]:
                 if old not in (self._folder / state, self.model_folder(position.best_step)):
                     shutil.rmtree(old)
@@ -51,7 +60,13 @@ class Checkpoints:
             return Position()
         fields = json.loads((self._folder / LATEST).read_text())
         require_format(fields.pop("format_version"), FORMAT_VERSION, self._folder)
-        position = Position(**fields)
-        loaded, _ = engine.load_checkpoint(self._folder, tag=f"state-{position.step}")
+        workers, position = fields.pop("workers"), Position(**fields)
+        if workers != dist.get_world_size() and engine.zero_optimization():
+            raise UserError(
+                f"ZeRO divided this checkpoint among {workers} workers. Use as many, or delete {self._folder}."
+            )
+        # DeepSpeed asks torch for an unrestricted pickle; this variable overrules it.
+        with patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"), torch.serialization.safe_globals(ZERO_CLASSES):
+            loaded, _ = engine.load_checkpoint(self._folder, tag=f"state-{position.step}")
         assert loaded, "DeepSpeed only warns when the files are missing"
         return position

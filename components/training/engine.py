@@ -26,7 +26,8 @@ def start_engine(
         "gradient_clipping": settings.max_grad_norm,  # DeepSpeed's own default is 1.0
         "zero_optimization": {"stage": settings.zero, "reduce_bucket_size": 25_000_000},
         "zero_allow_untested_optimizer": True,
-        "torch_autocast": {"enabled": hardware.bf16, "dtype": "bfloat16"},
+        # With no module listed as safe, every gradient is reduced in fp32.
+        "torch_autocast": {"enabled": hardware.bf16, "dtype": "bfloat16", "lower_precision_safe_modules": []},
     }
     model.to(hardware.device)
     return deepspeed.initialize(model=model, optimizer=_optimizer(model, lr_scale, settings), config=config)[0]

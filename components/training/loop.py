@@ -1,6 +1,7 @@
 """The one training loop. Every worker runs it, inside a process group that its caller set up."""
 
 import math
+import os
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +30,8 @@ class MicroBatch(NamedTuple):
 def train(task: Task[Any], settings: TrainSettings, seed: int, folder: Path, reporter: Reporter) -> Path:
     """Train, going on from the checkpoint in `folder` if there is one. Returns the best model's folder."""
     rank = dist.get_rank()
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))  # DeepSpeed's choice; Ray's can differ
     hardware = Hardware.find(settings.precision, settings.loaders)
     sampler = Sampler(len(task.boxes_per_sample), settings.batch, settings.micro_batch, dist.get_world_size(), seed)
     torch.manual_seed(seed)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from actorlab.components.section import Section
 
@@ -32,3 +32,13 @@ class TrainSettings(Section):
     checkpoint_every: int = Field(500, ge=1, description="Steps between checkpoints")
     validate_every: int = Field(1000, ge=1, description="Steps between validations; the best weights are kept")
     validation_keyframes: int = Field(2000, ge=1, description="The most keyframes that each validation scores")
+
+    @model_validator(mode="after")
+    def _drops_need_their_schedule(self) -> "TrainSettings":
+        if self.drop_at and self.schedule != "steps":
+            raise ValueError("drop_at works only with `schedule: steps`")
+        return self
+
+    def essence(self) -> "TrainSettings":
+        """Without the settings that only say how the work is done, so that changing one keeps the checkpoints."""
+        return TrainSettings(**self.model_dump(exclude={"micro_batch", "loaders", "log_every", "checkpoint_every"}))

@@ -1,7 +1,9 @@
 """Writing a source video into the clip store."""
 
+import hashlib
+import math
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
 import av
@@ -12,38 +14,70 @@ from pydantic import Field
 from actorlab.components.atomic import replacing
 from actorlab.components.section import Section, fingerprint
 from actorlab.components.video import layout
+from actorlab.components.video.media import Media, UnreadableVideo
 from actorlab.components.video.pictures import Upright
-from actorlab.components.video.source import UnreadableVideo, open_source
+from actorlab.components.video.reader import StoredVideo
+from actorlab.components.video.source import Source, open_source
+from actorlab.components.video.timeline import TOLERANCE
 
 
 class StoreSettings(Section):
     quantizer: int = Field(21, ge=1, le=51, description="x264's QP: lower is closer to the source, and larger")
     max_short_side: int | None = Field(None, ge=16, description="Shrink larger videos; null keeps their size")
 
-    def key(self, content_hash: str) -> str:
-        """The name in the store of the video with this content."""
-        return fingerprint(layout.FORMAT_VERSION, content_hash, self)
+    def key(self, media: Media, hashes: list[str]) -> str:
+        """A video's name in the store, given the hash of each of its files."""
+        return fingerprint(layout.FORMAT_VERSION, hashes, media.fps, media.start, media.end, self)
 
 
 def is_stored(entry: Path) -> bool:
     return entry.with_suffix(".index").exists() and entry.with_suffix(".mp4").exists()
 
 
-def ingest(path: Path, entry: Path, settings: StoreSettings) -> None:
-    """Store the video at `path` as `entry`.mp4 and `entry`.index. The index appears last."""
+def ingest(media: Media, entry: Path, settings: StoreSettings) -> None:
+    """Store the video as `entry`.mp4 and `entry`.index. The index appears last."""
     with (
-        open_source(path) as source,
+        open_source(media) as (source, first, rest),
         replacing(entry.with_suffix(".index")) as index_file,
         replacing(entry.with_suffix(".mp4")) as video_file,
     ):
-        frames = source.frames()
-        first = next(frames, None)
-        if first is None:
-            raise UnreadableVideo(path, "it has no frames")
         upright = Upright(first, source.pixel_aspect, settings.max_short_side)
-        _encode(map(upright, chain([first], frames)), video_file, upright, settings.quantizer)
-        offsets, decoder_setup = _find_packets(video_file)
-        layout.Index(source.timeline(), upright.width, upright.height, offsets, decoder_setup).save(index_file)
+        kept: list[int] = []
+        frames = _within_range(chain([first], rest), source, media, kept)
+        _encode(map(upright, frames), video_file, upright, settings.quantizer)
+        timeline = source.timeline().between(kept[0], kept[-1])
+        layout.Index(timeline, upright.width, upright.height, *_find_packets(video_file)).save(index_file)
+
+
+def stored_now(media: Media, store: Path) -> StoredVideo:
+    """One video at full size, for looking at. It shares the entry that `prepare` makes by default."""
+    if not media.path.exists():
+        raise UnreadableVideo(media.path, "there is no such file")
+    entry = store / StoreSettings().key(media, list(map(_md5, media.files())))
+    if not is_stored(entry):
+        ingest(media, entry, StoreSettings())
+    return StoredVideo(entry)
+
+
+def _md5(path: Path) -> str:
+    """The hash that DVC keeps for a file."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "md5").hexdigest()
+
+
+def _within_range(
+    frames: Iterator[av.VideoFrame], source: Source, media: Media, kept: list[int]
+) -> Iterator[av.VideoFrame]:
+    """The frames shown from `media.start` to `media.end`, whose numbers are added to `kept`."""
+    start, end = media.start or 0, math.inf if media.end is None else media.end
+    for number, (frame, following) in enumerate(pairwise(chain(frames, [None]))):
+        assert frame is not None
+        until = math.inf if following is None else source.starts[number + 1]
+        if until > start + TOLERANCE:
+            kept.append(number)
+            yield frame
+        if until > end + TOLERANCE:
+            return
 
 
 def _encode(frames: Iterator[av.VideoFrame], path: Path, size: Upright, quantizer: int) -> None:

@@ -9,26 +9,17 @@ import av
 import numpy as np
 from av.container import InputContainer
 
-from actorlab.components.errors import Problem, UserError
+from actorlab.components.video.media import Media, UnreadableVideo
+from actorlab.components.video.stills import ImageSource
 from actorlab.components.video.timeline import Timeline
 
 # Playlists are left out on purpose: they would open whatever other files they name.
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,dv,gif,yuv4mpegpipe"
+# How far a Matroska file's packets may end before the length in its header, in seconds.
+HEADER_SLACK = 1.0
 
 
-class UnreadableVideo(UserError):
-    def __init__(self, path: Path, reason: str) -> None:
-        super().__init__(path, reason)
-        self.path, self.reason = path, reason
-
-    def __str__(self) -> str:
-        return f"Cannot read the video {self.path}: {self.reason}"
-
-    def as_problem(self) -> Problem:
-        return Problem(str(self.path), None, self.reason, "Unreadable video", "replace the file with a whole copy.")
-
-
-class Source:
+class VideoSource:
     """One pass over a video, which learns its timeline on the way: headers lie about rates and lengths."""
 
     def __init__(self, path: Path, container: InputContainer) -> None:
@@ -36,69 +27,94 @@ class Source:
         if not isinstance(stream, av.VideoStream):
             raise UnreadableVideo(path, "it has no video stream")
         self._path, self._container, self._stream = path, container, stream
-        self._starts: list[float] = []
-        self._end = 0.0
+        self._tick = float(stream.time_base or 0)
         self.pixel_aspect = float(stream.sample_aspect_ratio or 1)
+        self.starts: list[float] = []
+        # The player's clock starts with the earliest stream, which may be the sound.
+        self._end = max(0.0, (stream.start_time or 0) * self._tick - (container.start_time or 0) / av.time_base)
+        self._shift: float | None = None  # from the file's clock to the player's
 
     def frames(self) -> Iterator[av.VideoFrame]:
         """Every frame that a player shows, in its order."""
-        # The player's clock starts with the earliest stream, which may be the sound.
-        stream_start = float((self._stream.start_time or 0) * (self._stream.time_base or 0))
-        self._end = max(0.0, stream_start - (self._container.start_time or 0) / av.time_base)
-        shift = None
-        for packet in self._packets():
+        # A recording may begin between keyframes; nothing before the first one can be shown.
+        for packet in dropwhile(lambda packet: not packet.is_keyframe, self._packets()):
             for frame in packet.decode():
+                assert isinstance(frame, av.VideoFrame)
                 if frame.is_corrupt:
                     raise UnreadableVideo(self._path, f"its picture is damaged near {self._end:.1f} s")
-                start, shift = self._place(frame, shift)
-                self._starts.append(start)
-                self._end = start + self._length(frame)
+                self.starts.append(self._start_of(frame))
+                self._end = self.starts[-1] + self._length(frame.duration)
                 yield frame
 
     def timeline(self) -> Timeline:
         """The timeline of the frames read so far."""
-        if not self._starts:
-            raise UnreadableVideo(self._path, "it has no frames")
-        return Timeline(np.round(self._starts, 6), round(self._end, 6))
+        return Timeline(np.round(self.starts, 6), round(self._end, 6))
+
+    def skip_to_end(self) -> float:
+        """After the first frame: the duration, to within a frame or two, from the last packets alone."""
+        self._container.seek((self._container.start_time or 0) + (self._container.duration or 0))
+        ends = [
+            (packet.pts or packet.dts or 0) * self._tick + (self._shift or 0) + self._length(packet.duration)
+            for packet in self._packets()
+            if packet.size and not packet.is_discard
+        ]
+        return round(max([self._end, *ends]), 6)
 
     def _packets(self) -> Iterator[av.Packet]:
-        entries = self._stream.index_entries
+        """The video's packets. Each container shows in its own way that a file was cut short."""
+        cut_short = UnreadableVideo(self._path, "the file is cut short")
+        entries, kind = self._stream.index_entries, self._container.format.name
         if len(entries) and entries[len(entries) - 1].pos >= self._path.stat().st_size:
-            raise UnreadableVideo(self._path, "the file is cut short")
-        # A recording may begin between keyframes; nothing before the first one can be shown.
-        return dropwhile(lambda packet: not packet.is_keyframe, self._container.demux(self._stream))
+            raise cut_short
+        reached = 0.0
+        for packet in self._container.demux():
+            if packet.pts is not None:
+                reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+            if packet.stream_index == self._stream.index:
+                if packet.is_corrupt and kind != "mpegts":  # there, it marks a join between recordings
+                    raise cut_short
+                yield packet
+        if "matroska" in kind and reached + HEADER_SLACK < (self._container.duration or 0) / av.time_base:
+            raise cut_short
 
-    def _place(self, frame: av.VideoFrame, shift: float | None) -> tuple[float, float | None]:
-        """The frame's start on the player's clock, and that clock's offset from the file's."""
+    def _start_of(self, frame: av.VideoFrame) -> float:
         if frame.best_effort_timestamp is None:
-            return self._end, shift
-        stamp = float(frame.best_effort_timestamp * (self._stream.time_base or 0))
-        if shift is None or stamp + shift <= self._starts[-1]:  # the start, or a clock that restarts
-            shift = self._end - stamp
-        return stamp + shift, shift
+            return self._end
+        stamp = frame.best_effort_timestamp * self._tick
+        if self._shift is None or stamp + self._shift <= self.starts[-1]:  # the start, or a clock that restarts
+            self._shift = self._end - stamp
+        return stamp + self._shift
 
-    def _length(self, frame: av.VideoFrame) -> float:
-        if frame.duration:
-            return float(frame.duration * (self._stream.time_base or 0))
-        return 1 / float(self._stream.guessed_rate or 25)
+    def _length(self, ticks: int | None) -> float:
+        return ticks * self._tick if ticks else 1 / float(self._stream.guessed_rate or 25)
+
+
+Source = VideoSource | ImageSource
 
 
 @contextmanager
-def open_source(path: Path) -> Iterator[Source]:
-    """Open a video. Any fault in it, now or while its frames are read, raises `UnreadableVideo`."""
-    if not path.is_file():
+def open_source(media: Media) -> Iterator[tuple[Source, av.VideoFrame, Iterator[av.VideoFrame]]]:
+    """The source, its first frame, and the frames after it. Any fault, now or later, raises `UnreadableVideo`."""
+    path = media.path
+    if not path.exists():
         raise UnreadableVideo(path, "there is no such file")
+    if media.is_still or path.is_dir():
+        yield _started(ImageSource(media), path)
+        return
     try:
         with av.open(path.absolute(), options={"format_whitelist": CONTAINERS}) as container:
             # Made-up timestamps follow decoding order, which is wrong for B-frames in AVI.
             container.flags &= ~av.container.Flags.gen_pts.value  # type: ignore[operator]
-            yield Source(path, container)
+            yield _started(VideoSource(path, container), path)
     except av.FFmpegError as error:
+        if error.filename not in (None, "<none>", str(path.absolute())) and isinstance(error, OSError):
+            raise  # about a file that the caller is writing, such as a full disk
         raise UnreadableVideo(path, f"it is damaged, cut short or not a video ({error.strerror})") from error
 
 
-def read_timeline(path: Path) -> Timeline:
-    with open_source(path) as source:
-        for _ in source.frames():
-            pass
-        return source.timeline()
+def _started(source: Source, path: Path) -> tuple[Source, av.VideoFrame, Iterator[av.VideoFrame]]:
+    frames = source.frames()
+    first = next(frames, None)
+    if first is None:
+        raise UnreadableVideo(path, "it has no frames")
+    return source, first, frames

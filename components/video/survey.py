@@ -1,29 +1,63 @@
-"""The timelines of many source videos."""
+"""The size and length of source videos, learnt without storing them."""
 
+import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
 from os import cpu_count
-from pathlib import Path
 
-from actorlab.components.errors import Problem
 from actorlab.components.progress import progress_bar
-from actorlab.components.video.source import UnreadableVideo, read_timeline
+from actorlab.components.video.media import Media, UnreadableVideo
+from actorlab.components.video.pictures import Upright
+from actorlab.components.video.source import open_source
 from actorlab.components.video.timeline import Timeline
 
+EVERY_FRAME = math.inf
 
-def survey(paths: Mapping[str, Path]) -> tuple[dict[str, Timeline], list[Problem]]:
-    """Decode every video: the timelines of the sound ones, and what is wrong with the rest."""
-    timelines, problems = {}, []
+
+@dataclass(frozen=True)
+class Footage:
+    media: Media
+    width: int
+    height: int
+    duration: float
+    timeline: Timeline | None  # known only where every frame was decoded
+
+
+def survey(
+    media: Mapping[str, Media], last_labels: Mapping[str, float]
+) -> tuple[dict[str, Footage], dict[str, UnreadableVideo]]:
+    """The sound videos, and what is wrong with the rest.
+
+    A look at both ends of a video is enough if it reaches its last label. Otherwise, or for a
+    label at `EVERY_FRAME`, the whole video is decoded, so that no verdict rests on a guess.
+    """
+    sound, unreadable = {}, {}
     pool = ThreadPoolExecutor(cpu_count())
     try:
-        readings = {name: pool.submit(read_timeline, path) for name, path in paths.items()}
-        with progress_bar("Reading videos", len(paths), "video") as bar:
+        readings = {name: pool.submit(_examine, one, last_labels.get(name, 0)) for name, one in media.items()}
+        with progress_bar("Reading videos", len(media), "video") as bar:
             for name, reading in readings.items():
                 try:
-                    timelines[name] = reading.result()
+                    sound[name] = reading.result()
                 except UnreadableVideo as error:
-                    problems.append(error.as_problem())
+                    unreadable[name] = error
                 bar.update()
     finally:
         pool.shutdown(cancel_futures=True)
-    return timelines, problems
+    return sound, unreadable
+
+
+def _examine(media: Media, last_label: float) -> Footage:
+    if last_label != EVERY_FRAME:
+        with suppress(UnreadableVideo), open_source(media) as (source, first, _):
+            size = Upright(first, source.pixel_aspect, None)
+            if (duration := source.skip_to_end()) > last_label:
+                return Footage(media, size.width, size.height, duration, None)
+    with open_source(media) as (source, first, rest):
+        size = Upright(first, source.pixel_aspect, None)
+        for _ in rest:
+            pass
+        timeline = source.timeline()
+    return Footage(media, size.width, size.height, timeline.duration, timeline)

@@ -20,3 +20,13 @@ class Timeline:
         """The frames that a player shows at these times. Outside the video, its first or last frame."""
         appeared = np.searchsorted(self.starts, np.asarray(seconds) + TOLERANCE, side="right")
         return np.maximum(appeared - 1, 0)
+
+    def start_of(self, frames: np.ndarray) -> np.ndarray:
+        """When these frames appear. One that the video lacks gets a time outside it, which the checks report."""
+        count = len(self.starts)
+        beyond = np.where(frames < 0, frames, frames + 1) * self.duration / count
+        return np.where((frames >= 0) & (frames < count), self.starts[frames.clip(0, count - 1)], beyond)
+
+    def between(self, first: int, last: int) -> "Timeline":
+        """Of these frames and those between them."""
+        return Timeline(self.starts[first : last + 1], float(np.append(self.starts, self.duration)[last + 1]))

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -53,6 +54,16 @@ def test_a_flip_swaps_the_labels_with_the_picture(prepared):
         assert torch.equal(batch.inputs.crops[0], plain if walks_left else plain.flip(2))
         seen.add(walks_left)
     assert seen == {True, False}
+
+
+def test_people_whose_actions_were_not_labelled_are_not_trained_on(prepared):
+    boxes = prepared.dataset.boxes
+    unlabelled = replace(prepared.dataset, boxes=boxes.assign(actions=boxes.actions.mask(boxes.track == 0)))
+    everyone, some = (action_task(replace(prepared, dataset=one))[0] for one in (prepared.dataset, unlabelled))
+    assert (everyone.boxes_per_sample - some.boxes_per_sample == 1).all()
+    assert torch.equal(
+        some.load(np.array([0]), [0]).actions.any(dim=1), torch.ones(some.boxes_per_sample[0], dtype=bool)
+    )
 
 
 def test_crowded_clips_are_capped(prepared):

@@ -6,13 +6,17 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from actorlab.components.data.checks import find_problems, find_schema_problems, find_split_problems
-from actorlab.components.data.dataset import BOX, Dataset
+from actorlab.components.data.checks.rules import find_problems, find_schema_problems, find_split_problems
+from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.tables import BOX
 
 
 @pytest.fixture
 def dataset(small_sample):
-    return Dataset.load(small_sample)
+    """With plain lists in its cells, which are easy to spoil."""
+    loaded = Dataset.load(small_sample)
+    videos = loaded.videos.assign(labelled=loaded.videos.labelled.tolist())
+    return replace(loaded, videos=videos, boxes=loaded.boxes.assign(actions=loaded.boxes.actions.tolist()))
 
 
 def problems_in(dataset):
@@ -51,7 +55,7 @@ def test_every_bad_row_is_listed_at_once(dataset):
         ("boxes", 1, "A box is empty or inverted"),
         ("boxes", 2, "A box is not in fractions of the picture"),
         ("boxes", 3, "A box is wholly outside the picture"),
-        ("boxes", 4, "y2 is missing"),
+        ("boxes", 4, "y2 is missing or NaN"),
         ("boxes", 5, "Unknown class"),
         ("boxes", 6, "A box is not on a keyframe"),
         ("boxes", last, "An action is not among the classes labelled in its video"),
@@ -96,6 +100,18 @@ def test_check_counts_people_not_labels(command, small_sample, dataset):
     assert (result.code, report["errors"], report["videos"], report["keyframes"]) == (0, [], 8, 48)
     assert report["boxes"] == len(dataset.boxes) < sum(report["classes"].values())
     assert report["classes"]["jump"] == sum("jump" in actions for actions in dataset.boxes.actions)
+
+
+def test_check_gives_a_picture_of_the_data(command, small_sample, dataset, tmp_path):
+    folder = shutil.copytree(small_sample, tmp_path / "data")
+    boxes = dataset.boxes[dataset.boxes.video == "train-00"][:3].assign(actions=[["jump"], ["jump", "wave"], []])
+    replace(dataset, boxes=pd.concat([boxes, boxes[:1].assign(video="test-00", y1=0.0, y2=0.6)])).save(folder)
+    report = json.loads(command("check", folder, "--json").out)
+    assert [(counts["jump"], counts["wave"]) for counts in report["classes_by_split"].values()] == [(2, 1), (1, 0)]
+    assert set(report["missing_from_split"]["test"]) - set(report["missing_from_split"]["train"]) == {"wave"}
+    assert {name: n for name, n in report["box_heights"].items() if n} == {"16-31": 3, "64-127": 1}
+    assert {name: n for name, n in report["people_per_keyframe"].items() if n} == {"0": 46, "1": 1, "3-4": 1}
+    assert "No test box has: walk left" in command("check", folder).out
 
 
 def test_check_names_bad_videos_and_bad_rows_together(command, small_sample, dataset, tmp_path):

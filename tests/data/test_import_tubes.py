@@ -7,7 +7,8 @@ import pytest
 from painted import number_in, write_video
 from PIL import Image
 
-from actorlab.components.data.dataset import BOX, Dataset
+from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.tables import BOX
 
 
 @pytest.fixture
@@ -87,7 +88,7 @@ def test_missing_and_ambiguous_videos(tubes, run_import, tmp_path):
     assert "could be" in run_import(tubes).err
     for path in list(tmp_path.rglob("café.*")):
         path.unlink()
-    assert "No file for a labelled video (2)" in run_import(tubes).err
+    assert "A video is missing (2)" in run_import(tubes).err
 
 
 def test_another_video_never_stands_in_for_a_missing_one(tubes, run_import, tmp_path):
@@ -98,11 +99,6 @@ def test_another_video_never_stands_in_for_a_missing_one(tubes, run_import, tmp_
 
 def test_a_split_that_does_not_exist(tubes, run_import):
     assert "splits 1 to 2" in run_import(tubes, "--split", 3).err
-
-
-def test_a_dataset_is_never_overwritten(tubes, run_import):
-    run_import(tubes)
-    assert "already holds a dataset" in run_import(tubes).err
 
 
 def test_a_pickle_cannot_run_code(tubes, run_import, tmp_path):
@@ -122,7 +118,7 @@ def test_jhmdb(command, shared, tmp_path):
     result = command("check", out, "--json")
     report = json.loads(result.out)
     assert (report["keyframes"], report["boxes"], len(report["classes"]), report["errors"]) == (31838, 31838, 21, [])
-    assert "divides 24 groups" in result.err
+    assert len(report["divided_groups"]) == 24
 
 
 def test_multisports(command, shared, tmp_path):

@@ -14,7 +14,7 @@ def dataset_of(count, split=None):
     names = [f"video-{n}" for n in range(count)]
     videos = pd.DataFrame({"video": names, "group": [f"film-{n // 3}" for n in range(count)], "split": split})
     nothing = pd.DataFrame({"video": pd.Series(dtype=str), "seconds": pd.Series(dtype=float)})
-    return Dataset(Manifest(source="test", classes={}, multi_label=True), videos, nothing, nothing)
+    return Dataset(Manifest(sources=("test",), classes={}, multi_label=True), videos, nothing, nothing)
 
 
 @given(st.integers(0, 1000), st.integers(200, 400))

@@ -11,7 +11,7 @@ from actorlab.components.action.saved import ActionModel
 from actorlab.components.data.prepared import Prepared
 from actorlab.components.data.sample import MOTION_CLASSES
 from actorlab.components.detection.proposals import true_people
-from actorlab.components.metrics.protocols import frame_map
+from actorlab.components.metrics.frame_map import frame_map
 from actorlab.components.platform.versioning import tracked_hash
 
 pytestmark = pytest.mark.slow

@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import pytest
+from painted import write_video
 from tiny import save_random_detector
 
 from actorlab.components.data.dataset import Dataset
@@ -87,3 +88,29 @@ def test_prepare_stops_the_pipeline_and_lists_everything(new_workspace):
         assert expected in output
     assert "Traceback" not in output
     assert not (shell.root / "prepared").exists()
+
+
+def test_a_growing_dataset_stores_only_its_new_videos_and_reports_name_those_left_out(new_workspace, tmp_path):
+    shell = new_workspace()
+    shell("dvc", "repro", "prepare")
+    stored = {path: path.stat().st_mtime_ns for path in (shell.root / ".actorlab/store").iterdir()}
+    splits = Dataset.load(shell.root / "prepared").videos.set_index("video").split
+
+    write_video(tmp_path / "yard.mp4")
+    (tmp_path / "labels.csv").write_text("yard,1,0.1,0.1,0.5,0.9,jump\nyard,2,0.1,0.1,0.5,0.9,dance\n")
+    options = ["--videos", tmp_path, "--out", "data", "--split", "train", "--start", 0.5, "--end", 2.5]
+    shell("actorlab", "import", "ava", tmp_path / "labels.csv", *options)
+    (shell.root / "data/videos/test-01.mkv").write_text("not a video")
+    shell.edit("params.yaml", "validation: 0.5", "validation: 0.5\n  skip_bad_videos: true")
+    shell("dvc", "repro", "evaluate")
+
+    now = {path: path.stat().st_mtime_ns for path in (shell.root / ".actorlab/store").iterdir()}
+    assert (stored.items() < now.items(), len(now) - len(stored)) == (True, 2)
+    assert Dataset.load(shell.root / "prepared").videos.set_index("video").split[:-1].equals(splits.drop("test-01"))
+    assert list(json.loads((shell.root / "reports/val/metrics.json").read_text())["left_out"]) == ["test-01"]
+    for page in ("data", "val"):
+        assert "Left out test-01" in (shell.root / f"reports/{page}/index.html").read_text()
+    logged = shell.mlflow.list_artifacts(shell.runs("prepare")[0].info.run_id, "report")
+    assert [file.path for file in logged] == ["report/index.html"]
+    leaky = "model=models/action", "data.split_seed=3"
+    assert "The model was trained on" in shell("actorlab", "evaluate", *leaky, code=2)

@@ -1,11 +1,12 @@
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 from tiny import save_random_detector
 
-from actorlab.components.data.dataset import BOX
+from actorlab.components.data.tables import BOX
 from actorlab.components.detection import proposals
 from actorlab.components.detection.hub import DetectorSettings, HubDetector
 from actorlab.components.detection.proposals import ProposeSettings, make_proposals
@@ -33,6 +34,15 @@ def test_new_weights_are_noticed_and_nobody_found_is_no_box(prepared, tmp_path):
     save_random_detector(tmp_path / "detector", labels=("dog", "person"))
     found = propose(prepared, tmp_path)
     assert (len(found.keyframes), len(found.people)) == (4, 0)
+
+
+def test_imported_proposals(prepared, tmp_path):
+    dataset, settings = prepared.dataset.of_split("val"), ProposeSettings(boxes="imported")
+    boxes = dataset.boxes.groupby("video").head(2).assign(score=[0.9, 0.5, 0.1, 0.2])
+    found = make_proposals(replace(dataset, proposals=boxes), prepared.entries, settings, tmp_path)
+    assert (len(found.keyframes), found.people.score.tolist()) == (12, [0.9])
+    with pytest.raises(UserError, match="No proposals were imported for train-05"):
+        make_proposals(replace(dataset, proposals=boxes[:2]), prepared.entries, settings, tmp_path)
 
 
 def test_a_detector_that_knows_no_people(prepared, tmp_path):

@@ -99,10 +99,11 @@ def test_loader_processes_change_nothing(trained):
     assert distance(trained(*SHORT, "train.loaders=2")[0], trained(*SHORT, "train.loaders=0")[0]) == 0
 
 
-def test_bf16_computes_in_bf16_and_keeps_fp32_weights(trained):
-    (weights, low), (_, full) = trained(*SGD, "train.precision=bf16"), trained(*SGD)
+@pytest.mark.parametrize("zero", [0, 1, 2])
+def test_bf16_computes_in_bf16_and_keeps_fp32_weights(trained, zero):
+    weights, _ = trained(*SGD, "train.steps=2", "train.precision=bf16", f"train.zero={zero}")
     assert {tensor.dtype for tensor in weights.values()} == {torch.float32}
-    assert 0 < abs(low[10]["train/loss"] - full[10]["train/loss"]) < 0.02
+    assert 1e-6 < distance(weights, trained(*SGD, "train.steps=2")[0]) < 1e-3
 
 
 def test_reports(trained):

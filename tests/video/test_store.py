@@ -8,10 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from painted import RED, copy_stream, number_in, paint, write_video
+from PIL import Image
 
 from actorlab.components.video import layout
 from actorlab.components.video.crops import cut
-from actorlab.components.video.source import UnreadableVideo, read_timeline
+from actorlab.components.video.media import Media, UnreadableVideo
+from actorlab.components.video.survey import survey
 
 WHOLE = np.array([[0.0, 0.0, 1.0, 1.0]])
 OPEN_GOP = {"x264-params": "open-gop=1:keyint=12:min-keyint=12:bframes=3:b-adapt=0:scenecut=0"}
@@ -53,6 +55,9 @@ def test_every_frame_is_found_by_time(tmp_path, store, name, encoding):
     video = store(write_video(tmp_path / name, **encoding))
     assert_plays(video, range(70), float(encoding.get("rate", 25)))
     width, height = encoding.get("size", (128, 96))
+    glanced = survey({name: Media(tmp_path / name)}, {})[0][name]
+    assert (glanced.width, glanced.height) == (width, height)
+    assert glanced.duration == pytest.approx(video.timeline.duration, abs=0.1)
     assert next(video.pictures([0])).shape == (height, width, 3)
 
 
@@ -170,9 +175,37 @@ def test_truncated_file_is_named_and_leaves_nothing(tmp_path, store, container_o
     assert not list(tmp_path.glob("store/*"))
 
 
-def test_playlist_cannot_open_other_files(tmp_path):
+def test_playlist_cannot_open_other_files(tmp_path, store):
     write_video(tmp_path / "private.mp4", 2)
     playlist = tmp_path / "upload.mp4"
     playlist.write_text("ffconcat version 1.0\nfile private.mp4\n")
     with pytest.raises(UnreadableVideo, match="not a video"):
-        read_timeline(playlist)
+        store(playlist)
+
+
+@pytest.mark.parametrize("name", ["cut.mp4", "cut.mkv", "cut.avi"])
+def test_a_glance_finds_truncation(tmp_path, name):
+    options = {"movflags": "faststart"} if name == "cut.mp4" else {}
+    path = write_video(tmp_path / name, 200, codec="mpeg4", container_options=options)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 5])
+    assert "cut short" in survey({name: Media(path)}, {})[1][name].reason
+
+
+def test_a_time_range_keeps_its_times(tmp_path, store):
+    video = store(Media(write_video(tmp_path / "film.mp4"), start=1.02, end=2.0))
+    assert len(video.timeline.starts) == 26
+    assert_shows(video, [0, 1.02, 1.04, 1.5, 2.0, 2.5], [25, 25, 26, 37, 50, 50])
+
+
+def test_a_folder_of_frames_and_a_still(tmp_path, store):
+    folder = tmp_path / "frames"
+    folder.mkdir()
+    for number in range(12):
+        Image.fromarray(paint(number)).save(folder / f"cam2_{number + 1}.png")
+    assert_plays(store(Media(folder, fps=5)), range(12), rate=5)
+    assert_shows(store(folder / "cam2_8.png"), [0], [7])
+    with pytest.raises(UnreadableVideo, match="--fps"):
+        store(folder)
+    (folder / "cam2_5.png").unlink()
+    with pytest.raises(UnreadableVideo, match=r"cam2_6\.png follows cam2_4\.png"):
+        store(Media(folder, fps=5))

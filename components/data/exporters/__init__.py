@@ -1,0 +1,1 @@
+"""One file for each format that a dataset can be written back to."""

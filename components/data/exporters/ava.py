@@ -1,0 +1,58 @@
+"""A dataset as AVA's CSV files and label map."""
+
+import json
+import logging
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.name_lists import flatten
+from actorlab.components.data.tables import BOX, KEYFRAME, keyframe_numbers
+from actorlab.components.spreadsheet import as_text
+
+# Other tools match ids such as -5KQ66BBWC4 letter for letter, and a spreadsheet can call nothing with one.
+YOUTUBE_ID = r"[\w-]+"
+NONE = -1
+
+log = logging.getLogger(__name__)
+
+
+def write(dataset: Dataset, out: Path, name: str, time_offset: float) -> None:
+    ids = _class_ids(dataset)
+    entries = (f"item {{\n  name: {json.dumps(name, ensure_ascii=False)}\n  id: {n}\n}}\n" for name, n in ids.items())
+    (out / "labels.pbtxt").write_text("".join(entries), encoding="utf-8")
+
+    boxes = dataset.boxes
+    positions, actions = flatten(boxes.actions)
+    idle = np.flatnonzero(np.bincount(positions, minlength=len(boxes)) == 0)
+    numbers = np.array([*ids.values(), NONE])[actions.set_categories(list(ids)).codes]
+    rows = boxes.iloc[np.append(positions, idle)].assign(action=np.append(numbers, [NONE] * len(idle)).astype(int))
+    rows = rows.assign(track=rows.track.fillna(NONE).astype(int)).sort_index(kind="stable")
+    nobody = dataset.keyframes[keyframe_numbers(boxes, dataset.keyframes) < 0]
+    with (out / f"{name}.csv").open("w", encoding="utf-8", newline="") as file:
+        for table in (rows[[*KEYFRAME, *BOX, "action", "track"]], nobody[KEYFRAME]):
+            videos = table.video.where(table.video.str.fullmatch(YOUTUBE_ID), as_text(table.video))
+            table = table.assign(video=videos, seconds=_spelled(table.seconds + time_offset))
+            table.to_csv(file, header=False, index=False, lineterminator="\n")
+
+    unlabelled = boxes.actions.isna().sum() + (~dataset.labelled_matrix(boxes.video)).any(axis=1).sum()
+    if len(dataset.ignored) or unlabelled:
+        log.warning("%s.csv cannot hold ignore regions, or say that an action was not labelled. Both are lost.", name)
+
+
+def _class_ids(dataset: Dataset) -> dict[str, int]:
+    """The source's ids where it had them, moved up by one if they start at 0, which AVA's tools skip."""
+    source = dataset.manifest.classes
+    shift = 0 in source.values()
+    kept = {name: number + shift for name, number in source.items() if number is not None}
+    free = (number for number in count(1) if number not in kept.values())
+    return {name: kept.get(name) or next(free) for name in source}
+
+
+def _spelled(seconds: pd.Series) -> pd.Series:
+    """Whole seconds as AVA writes them, since most tools read them as integers."""
+    names = {time: f"{int(time):04}" if time % 1 == 0 else repr(float(time)) for time in seconds.round(6).unique()}
+    return seconds.round(6).map(names)

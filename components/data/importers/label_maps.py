@@ -1,0 +1,103 @@
+"""Files that give class ids their names, and reading a column of ids through one."""
+
+import codecs
+import logging
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from actorlab.components.data.reading.documents import read_text
+from actorlab.components.errors import UserError
+
+QUOTED = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
+COMMENT = re.compile(rf"({QUOTED})|(?:#|//).*")
+BLOCK = re.compile(rf"\b(?:item|label)\s*:?\s*\{{((?:{QUOTED}|[^{{}}\"'])*)\}}", re.IGNORECASE)
+FIELD = re.compile(rf"(\w+)\s*:\s*({QUOTED}|[^\s,;]+)")
+NUMBERED = re.compile(r'"?(\d+)"?\s*[:,;\t=]\s*(\S.*)')
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LabelMap:
+    path: Path
+    names: dict[int, str]
+    numbered: bool  # or a bare list of names, which we count from 1
+
+    def name_ids(self, used: set[int], first_id: int | None) -> dict[int, str]:
+        """The name of each id that the labels could mean. `first_id` is theirs for the map's first class."""
+        as_written, first = self.names, min(self.names)
+        if first_id is not None:
+            return {number - first + first_id: name for number, name in self.names.items()}
+        other_first = 1 if first == 0 else 0
+        shifted = {number + (1 if first == 0 else -1): name for number, name in self.names.items()}
+        by_position = dict(enumerate(self.names.values(), other_first))
+        if used <= as_written.keys():
+            if not self.numbered and used and used <= shifted.keys():
+                raise UserError(
+                    f"{self.path} has no ids, and the labels' ids ({min(used)} to {max(used)}) fit counting "
+                    "its names from 0 and from 1. Import with --first-id 0 or --first-id 1."
+                )
+            return as_written
+        # Only the id that the other numbering adds can show that the labels use it.
+        fitting = [names for names in (shifted, by_position) if used <= names.keys() and (first == 0 or 0 in used)]
+        if not fitting:
+            return as_written
+        if any(fitting[0][number] != names[number] for names in fitting for number in used):
+            raise UserError(
+                f"The labels' ids start at {other_first} and those of {self.path} have gaps, so they could be its "
+                f"ids shifted by one, or positions in it. For the first, import with --first-id "
+                f"{min(shifted)}; for the second, number the map without gaps."
+            )
+        log.warning(
+            "The labels count classes from %d, unlike %s: id %d is read as %s.",
+            other_first,
+            self.path,
+            min(used),
+            fitting[0][min(used)],
+        )
+        return fitting[0]
+
+
+def read_label_map(path: Path) -> LabelMap:
+    """Protobuf text as AVA has it, lines of `1: name`, or a name on each line."""
+    text = read_text(path)
+    plain = COMMENT.sub(r"\1", text)
+    lines = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith(("#", "//"))]
+    numbered = [re.sub(r"\s+#(\s.*)?$", "", line) for line in lines]
+    if re.search(r"\b(item|label)\s*:?\s*\{", plain, re.IGNORECASE):
+        blocks = BLOCK.findall(plain)
+        if re.search(r"[{}]", BLOCK.sub("", plain)):
+            raise UserError(f"{path} has a brace or a quote that is not closed, or is cut short.")
+        pairs, has_ids = [_entry(block, path) for block in blocks], True
+    elif has_ids := any(map(NUMBERED.fullmatch, numbered)):
+        pairs = _numbered_lines(numbered, path)
+    else:
+        pairs = list(enumerate(numbered, 1))
+    if not pairs:
+        raise UserError(f"{path} names no classes.")
+    numbers, names = (Counter(column) for column in zip(*pairs, strict=True))
+    if repeated := [number for number, count in numbers.items() if count > 1]:
+        raise UserError(f"{path} gives two classes the id {repeated[0]}. Keep one of them.")
+    # Two ids are two classes, even under one name.
+    return LabelMap(path, {n: f"{name} ({n})" if names[name] > 1 else name for n, name in sorted(pairs)}, has_ids)
+
+
+def _entry(block: str, path: Path) -> tuple[int, str]:
+    fields = {key.lower(): value for key, value in FIELD.findall(block)}
+    number = fields.get("id") or fields.get("label_id") or "0"  # protobuf leaves a zero out
+    if not number.isdecimal() or not re.fullmatch(QUOTED, fields.get("name", "")):
+        raise UserError(f"{path} has an entry without a quoted name or a whole id: {' '.join(block.split())}")
+    return int(number), codecs.escape_decode(fields["name"][1:-1].encode())[0].decode(errors="replace")
+
+
+def _numbered_lines(lines: list[str], path: Path) -> list[tuple[int, str]]:
+    """Lines above the first class are a title or a header."""
+    pairs = []
+    for line in lines:
+        if found := NUMBERED.fullmatch(line):
+            pairs.append((int(found[1]), found[2].rstrip(",;\t ").strip('"')))
+        elif pairs and line.strip(",;"):
+            raise UserError(f"{path} has a line that is not `id: name`: {line}")
+    return pairs

@@ -1,0 +1,128 @@
+"""What an importer reads, in its format's own units, and how that becomes a dataset."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from actorlab.components.data.dataset import Dataset, Manifest
+from actorlab.components.data.name_lists import flatten
+from actorlab.components.data.shelf import Shelf
+from actorlab.components.data.tables import BOX, KEYFRAME, empty, keyframe_numbers, to_frame, to_table
+from actorlab.components.errors import Problem, refuse_if_any
+from actorlab.components.video.survey import Footage
+
+ORIGIN = ["file", "row", "place"]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Each table has `video`, and either `seconds` or `frame`, which counts from 0.
+
+    `boxes` adds the corners and may add `track`, `actions`, and `ignore` for a region. The columns
+    `file`, `row` (a line) and `place` (in words) say where a row came from, for messages.
+    """
+
+    boxes: pd.DataFrame
+    keyframes: pd.DataFrame | None = None  # beyond those that have a box
+    classes: Mapping[str, int | None] = field(default_factory=dict)
+    exclusive: bool = False  # whether the labelling tool allowed only one action for a person
+    in_pixels: bool = True
+    sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # width and height, where the labels say
+    splits: Mapping[str, str] = field(default_factory=dict)
+    proposals: pd.DataFrame | None = None
+    interval: float = 0  # between keyframes, unless the user says otherwise
+    problems: list[Problem] = field(default_factory=list)
+
+
+def every_frame(counts: Mapping[str, int], shelf: Shelf) -> pd.DataFrame:
+    """The first `counts[video]` frames of each video, as keyframes; no more than the video has."""
+    frames = {
+        name: np.arange(min(count, len(footage.timeline.starts)))
+        for name, count in counts.items()
+        if (footage := shelf.footage.get(name)) and footage.timeline
+    }
+    return table_by_video(frames, "frame")
+
+
+def table_by_video(values: Mapping[str, np.ndarray], column: str) -> pd.DataFrame:
+    videos = np.repeat(np.array(list(values), object), [len(part) for part in values.values()])
+    return pd.DataFrame({"video": videos, column: np.concatenate([np.empty(0, int), *values.values()])})
+
+
+def to_dataset(labels: Labels, shelf: Shelf, source: Path, label_format: str) -> Dataset:
+    """In seconds and fractions, for the videos that could be read. Rows keep their origin, and are unchecked."""
+    if not shelf.footage:
+        left_out = [
+            Problem(name, None, why, "A video was left out", "check --videos.") for name, why in shelf.left_out.items()
+        ]
+        no_labels = Problem(str(source), None, "no video is labelled", "Nothing to import", "choose another file.")
+        refuse_if_any([*labels.problems, *shelf.problems, *left_out] or [no_labels], f"{source} cannot be imported.")
+    videos = _videos(labels, shelf)
+
+    def placed(rows: pd.DataFrame) -> pd.DataFrame:
+        rows = rows[rows.video.isin(shelf.footage)].reset_index(drop=True)
+        rows = rows.assign(video=rows.video.astype(str), seconds=_seconds(rows, shelf.footage))
+        return rows if "file" in rows else rows.assign(file=pd.Categorical([str(source)]).repeat(len(rows)))
+
+    regions = placed(labels.boxes)
+    if labels.in_pixels:
+        sizes = videos.set_index("video").loc[regions.video, ["width", "height"]].to_numpy()
+        regions[BOX] = regions[BOX].to_numpy(float) / np.tile(sizes, 2)
+    moments = [regions] if labels.keyframes is None else [regions, placed(labels.keyframes)]
+    keyframes = pd.concat([rows.filter([*KEYFRAME, *ORIGIN]).drop_duplicates(KEYFRAME) for rows in moments])
+    keyframes = keyframes.dropna(subset=KEYFRAME).drop_duplicates(KEYFRAME, ignore_index=True)
+    ignore = regions.ignore.to_numpy(bool) if "ignore" in regions else np.zeros(len(regions), bool)
+    boxes = _typed("boxes", regions[~ignore])
+
+    counts = np.bincount(flatten(boxes.actions)[0], minlength=len(boxes))[boxes.actions.notna()]
+    manifest = Manifest(
+        sources=(label_format,),
+        classes=dict(labels.classes),
+        multi_label=not (labels.exclusive and len(labels.classes) > 1 and (counts == 1).all()),
+        left_out=shelf.left_out,
+    )
+    dataset = Dataset(manifest, videos, keyframes, boxes, _typed("ignored", regions[ignore]))
+    if labels.proposals is None:
+        return dataset
+    proposals = placed(labels.proposals)
+    on_keyframes = proposals[(keyframe_numbers(keyframes, proposals) >= 0) | proposals.seconds.isna()]
+    log.info("Kept the %d of %d proposals that are on labelled keyframes.", len(on_keyframes), len(labels.proposals))
+    return replace(dataset, proposals=_typed("proposals", on_keyframes))
+
+
+def _videos(labels: Labels, shelf: Shelf) -> pd.DataFrame:
+    rows = []
+    for name, footage in sorted(shelf.footage.items()):
+        width, height = labels.sizes.get(name, (footage.width, footage.height))
+        if (width - height) * (footage.width - footage.height) < 0 and np.isclose(
+            width / height, footage.height / footage.width, rtol=0.02
+        ):
+            found = f"it is {footage.width}x{footage.height} when upright, but was labelled at {width}x{height}"
+            fix = "label it upright, or remove the rotation from the file."
+            shelf.problems.append(Problem(str(footage.media.path), None, found, "Labels were drawn sideways", fix))
+        path = footage.media.path.relative_to(shelf.folder).as_posix()
+        rows.append((name, path, width, height, footage.media.fps, labels.splits.get(name), list(labels.classes)))
+    columns = ["video", "path", "width", "height", "fps", "split", "labelled"]
+    return to_frame(to_table("videos", pd.DataFrame(rows, columns=columns)))
+
+
+def _seconds(rows: pd.DataFrame, footage: Mapping[str, Footage]) -> np.ndarray:
+    if "frame" not in rows:
+        return rows.seconds.to_numpy(float).round(6)
+    seconds, frames = np.empty(len(rows)), rows.frame.to_numpy(np.int64)
+    for name, positions in rows.groupby("video", observed=True).indices.items():
+        timeline = footage[name].timeline
+        assert timeline, "videos that are labelled by frame are opened by frame"
+        seconds[positions] = timeline.start_of(frames[positions])
+    return seconds
+
+
+def _typed(table: str, rows: pd.DataFrame) -> pd.DataFrame:
+    origin = rows.filter(ORIGIN).reset_index(drop=True)
+    return to_frame(to_table(table, rows)).join(origin) if len(rows) else empty(table)

@@ -1,0 +1,76 @@
+"""Text, JSON and XML files, with one clear error for each way that they can be wrong."""
+
+import codecs
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+from xml.etree.ElementTree import Element, ParseError
+
+from defusedxml import DefusedXmlException, ElementTree
+from pydantic import TypeAdapter, ValidationError
+
+from actorlab.components.errors import ROWS_SHOWN, UserError
+
+GIB = 2**30
+TABLE_LIMIT = 8 * GIB  # AVA's labels are 0.08 GiB
+DOCUMENT_LIMIT = 1 * GIB  # COCO's training labels are 0.44 GiB
+
+Shape = TypeVar("Shape")
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+def require_size(path: Path | str, limit: int, size: int | None = None) -> None:
+    """`size` is for a file inside an archive."""
+    if size is None and not Path(path).is_file():
+        raise UserError(f"{path} is not a file.")
+    size = Path(path).stat().st_size if size is None else size
+    if not size:
+        raise UserError(f"{path} is empty.")
+    if size > limit:
+        raise UserError(f"{path} has {size / GIB:.1f} GiB, past the limit of {limit // GIB}. Divide it into parts.")
+
+
+def not_utf8(path: Path) -> UserError:
+    return UserError(f"{path} is not UTF-8 text. Save it again with that encoding.")
+
+
+def read_bytes(path: Path) -> bytes:
+    require_size(path, DOCUMENT_LIMIT)
+    return path.read_bytes().removeprefix(codecs.BOM_UTF8)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return read_bytes(path).decode().replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        raise not_utf8(path) from error
+
+
+def parse_json(text: str, shape: type[Shape], name: object, kind: str) -> Shape:
+    return _validated(_adapter(shape).validate_json, text, name, kind)
+
+
+def parse_objects(content: object, shape: type[Shape], name: object, kind: str) -> Shape:
+    return _validated(_adapter(shape).validate_python, content, name, kind)
+
+
+def parse_xml(content: bytes, name: object) -> Element:
+    try:
+        return ElementTree.fromstring(content.removeprefix(codecs.BOM_UTF8).lstrip())
+    except DefusedXmlException as error:
+        raise UserError(f"{name} declares XML entities, which are never expanded. Export it again.") from error
+    except (ParseError, ValueError, LookupError) as error:
+        raise UserError(f"{name} is not valid XML: {error}") from error
+
+
+def _validated(validate: Callable[[Any], Shape], content: object, name: object, kind: str) -> Shape:
+    try:
+        return validate(content)
+    except ValidationError as error:
+        faults = [
+            f"  {'/'.join(map(str, fault['loc'])) or 'top level'}: {fault['msg']}"
+            for fault in error.errors(include_input=False, include_url=False)[:ROWS_SHOWN]
+        ]
+        more = [f"  and {error.error_count() - ROWS_SHOWN} more"] if error.error_count() > ROWS_SHOWN else []
+        raise UserError("\n".join([f"{name} is not {kind}:", *faults, *more])) from error

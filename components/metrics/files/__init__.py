@@ -1,0 +1,1 @@
+"""Scoring other tools' files, one benchmark a file."""

@@ -1,0 +1,91 @@
+"""Truth and predictions in AVA's CSV layout."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from actorlab.components.data.geometry import FURTHEST_REACH
+from actorlab.components.data.importers.ava_rows import SCORE, TRACK, read_exclusions, read_rows, used_actions
+from actorlab.components.data.importers.label_maps import read_label_map
+from actorlab.components.data.reading.text_table import problems_at
+from actorlab.components.data.tables import BOX, KEYFRAME
+from actorlab.components.errors import Problem, UserError, refuse_if_any
+from actorlab.components.metrics.matching import Boxes
+from actorlab.components.metrics.protocols import PROTOCOLS, FrameProtocol, score_frames
+
+log = logging.getLogger(__name__)
+
+
+def score(
+    protocol: FrameProtocol, truth: Path, pred: Path, labels: Path | None = None, exclude: Path | None = None
+) -> dict[str, object]:
+    true_rows, true_faults = read_rows(truth, TRACK)
+    rows, faults = read_rows(pred, SCORE)
+    inverted = true_rows[(true_rows.x1 > true_rows.x2) | (true_rows.y1 > true_rows.y2)]
+    faults += problems_at(truth, inverted, BOX, "A true box is inverted", "give corners with x1 < x2 and y1 < y2.")
+    faults += [*_in_pixels(truth, true_rows), *_in_pixels(pred, rows), *_unscored(pred, rows)]
+    refuse_if_any([*true_faults, *faults], "The files cannot be scored.")
+
+    # The evaluator sorts the truth by its person id, as if it were a score, and that decides ties in IoU.
+    true_rows = true_rows.sort_values("track", ascending=False, kind="stable")
+    classes, position = _classes(used_actions(true_rows), used_actions(rows), labels)
+    videos = true_rows.video.cat.categories
+    keyframes = pd.Index(pd.unique(_keys(true_rows, videos)))
+    if exclude:
+        keyframes = keyframes.difference(_keys(read_exclusions(exclude).astype({"video": "category"}), videos))
+
+    def boxes(table: pd.DataFrame) -> Boxes:
+        numbers = np.array([position.get(name, -1) for name in table.action.cat.categories], np.int32)
+        frames = keyframes.get_indexer(_keys(table, videos)).astype(np.int32)
+        return Boxes(frames, numbers[table.action.cat.codes], np.stack([table.pop(corner) for corner in BOX]).T)
+
+    true_boxes, detections = boxes(true_rows), boxes(rows)
+    true_boxes = true_boxes[(true_boxes.frames >= 0) & (true_boxes.classes >= 0)]
+    if not len(true_boxes):
+        raise UserError(f"{truth} has no box of a listed class on a keyframe that is scored.")
+    if strays := np.count_nonzero(detections.frames < 0):
+        log.warning("%d of %d predictions are on keyframes that are not scored.", strays, len(detections))
+    scores = rows.score.fillna(1.0).to_numpy()
+    return score_frames(true_boxes, detections, scores, classes, PROTOCOLS[protocol]).as_json()
+
+
+def _keys(rows: pd.DataFrame, videos: pd.Index) -> np.ndarray:
+    """A number for each video and time, to the microsecond. Unknown videos get negative ones."""
+    numbers = videos.get_indexer(rows.video.cat.categories)[rows.video.cat.codes]
+    return numbers * 2**42 + np.rint(rows.seconds.to_numpy() * 1e6).astype(np.int64)
+
+
+def _classes(true: list[str], predicted: list[str], labels: Path | None) -> tuple[list[str], dict[str, int]]:
+    """The scored classes, and the position among them of each id and name. Others are skipped, as officially."""
+    if labels is None:
+        if true and predicted and true[0].isdecimal() != predicted[0].isdecimal():
+            raise UserError("One file gives class ids and the other names. Give the label map as --labels.")
+        classes = list(dict.fromkeys(true + predicted))
+        return classes, {name: number for number, name in enumerate(classes)}
+    names = read_label_map(labels).names
+    for used in (true, predicted):
+        if "0" in used and 0 not in names and str(max(names)) not in used:
+            raise UserError(
+                f"A file has class 0, which {labels} lacks. If its ids count from 0, add 1 to them or give a map "
+                "that counts from 0. If 0 is the background, remove those rows."
+            )
+    position = {name: number for number, name in enumerate(names.values())}
+    if strangers := [name for name in true + predicted if not name.isdecimal() and name not in position]:
+        log.warning("These classes are not in %s, and are skipped: %s.", labels, ", ".join(strangers))
+    return list(position), position | {str(number): position[name] for number, name in names.items()}
+
+
+def _in_pixels(path: Path, rows: pd.DataFrame) -> list[Problem]:
+    far = (rows.x2.to_numpy() > FURTHEST_REACH) | (rows.y2.to_numpy() > FURTHEST_REACH)
+    fix = "divide pixel corners by the picture's width and height."
+    return problems_at(path, rows[far], BOX, "A box is not in fractions of the picture", fix) if far.any() else []
+
+
+def _unscored(path: Path, rows: pd.DataFrame) -> list[Problem]:
+    """A file with no scores at all scores each row 1, as officially."""
+    lacking = rows.has_box.to_numpy() & ~np.isfinite(rows.score.to_numpy())
+    if not lacking.any() or rows.score.isna().all():
+        return []
+    return problems_at(path, rows[lacking], [*KEYFRAME, "score"], "A score is missing or NaN", "give every row one.")

@@ -1,0 +1,69 @@
+"""JHMDB and UCF101-24: the truth is their pickle, and predictions are a CSV in frames from 1 and pixels."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from actorlab.components.data.geometry import FURTHEST_REACH
+from actorlab.components.data.importers.ava_rows import CORNERS, TRACK, VIDEO
+from actorlab.components.data.importers.tubes import load_tubes
+from actorlab.components.data.reading.dialect import Column
+from actorlab.components.data.reading.text_table import problems_at, read_table
+from actorlab.components.data.tables import BOX
+from actorlab.components.data.video_files import bare_name
+from actorlab.components.errors import UserError, refuse_if_any
+from actorlab.components.metrics.matching import Boxes
+from actorlab.components.metrics.protocols import PROTOCOLS, score_frames
+from actorlab.components.metrics.video_map import video_map
+
+NUMBERS = ["frame", "score", *BOX]
+COLUMNS = [VIDEO, Column("frame"), Column("class", ("label", "action"), text=True), Column("score"), *CORNERS, TRACK]
+
+log = logging.getLogger(__name__)
+
+
+def score(protocol: str, truth: Path, pred: Path, split: int = 1) -> dict[str, object]:
+    content, side_of = load_tubes(truth, split)
+    videos = [name for name, side in side_of.items() if side != "train"]
+    true_rows, rows = content.boxes(videos), _read_predictions(pred, content.labels)
+    number_of = {bare_name(name): number for number, name in enumerate(videos)}
+    for table in (true_rows, rows):
+        table["video"] = table.video.map(
+            {name: number_of.get(bare_name(name), -1) for name in table.video.unique()}
+        ).astype(int)
+    if (strays := rows.video < 0).any():
+        log.warning(
+            "%d of %d predictions are on videos outside the test side of split %d.", strays.sum(), len(rows), split
+        )
+    rows = rows[~strays]
+    if protocol == "video-map":
+        if rows.track.isna().any():
+            raise UserError(f"Video-mAP scores tubes, so each row of {pred} needs a `track` after its corners.")
+        return video_map(true_rows, rows, content.labels)
+
+    frames = pd.concat([true_rows, rows]).groupby(["video", "frame"]).ngroup().to_numpy()
+    true_boxes, detections = (
+        Boxes(numbers, table["class"].to_numpy(), table[BOX].to_numpy())
+        for table, numbers in zip((true_rows, rows), np.split(frames, [len(true_rows)]), strict=True)
+    )
+    return score_frames(true_boxes, detections, rows.score.to_numpy(), content.labels, PROTOCOLS["jhmdb"]).as_json()
+
+
+def _read_predictions(path: Path, classes: list[str]) -> pd.DataFrame:
+    """A class is given by its name, or by its index from 0."""
+    rows = read_table(path, COLUMNS)
+    known = {str(number): number for number in range(len(classes))} | {name: n for n, name in enumerate(classes)}
+    numbers = rows["class"].astype(str).map(known)
+    broken = ~np.isfinite(rows[NUMBERS]).all(axis=1)
+    misnumbered = ~broken & ((rows.frame < 1) | (rows.frame % 1 > 0))
+    problems = [
+        *problems_at(path, rows[broken], NUMBERS, "A value is missing or NaN", "give every column a value."),
+        *problems_at(path, rows[numbers.isna()], ["class"], "Unknown class", "use the pickle's names, or ids from 0."),
+        *problems_at(path, rows[misnumbered], ["frame"], "Not a frame number", "count whole frames from 1."),
+    ]
+    refuse_if_any(problems, f"{path} cannot be scored.")
+    if rows[BOX].max(axis=None) <= FURTHEST_REACH:
+        raise UserError(f"The boxes in {path} look like fractions. This protocol takes them in pixels.")
+    return rows.assign(video=rows.video.astype(str), **{"class": numbers.astype(int)})

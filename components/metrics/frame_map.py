@@ -1,0 +1,41 @@
+"""Frame-mAP of a model's scores on a dataset."""
+
+import numpy as np
+import pandas as pd
+from pydantic import Field
+
+from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.tables import BOX, keyframe_numbers
+from actorlab.components.metrics.matching import Boxes, best_overlap, inside, iou
+from actorlab.components.metrics.protocols import PROTOCOLS, FrameProtocol, Scores, score_frames
+from actorlab.components.section import Section
+
+
+class EvaluateSettings(Section):
+    protocol: FrameProtocol = Field("ava-uncapped", description="`ava`, `ava-uncapped`, `hie` or `jhmdb`")
+
+
+def frame_map(truth: Dataset, people: pd.DataFrame, scores: np.ndarray, protocol: FrameProtocol) -> Scores:
+    """Score `people`, boxes on `truth`'s keyframes, whose actions have `scores` of (people, classes).
+
+    A box in an ignore region, or on someone whose actions were not labelled, is never counted as wrong.
+    """
+    rules = PROTOCOLS[protocol]
+
+    def located(table: pd.DataFrame) -> Boxes:
+        frames, corners = keyframe_numbers(truth.keyframes, table).to_numpy(), table[BOX].to_numpy(float)
+        assert (frames >= 0).all(), "people are found on the keyframes that are scored"
+        if rules.inclusive_pixels:
+            corners = corners * np.tile(truth.videos.set_index("video").loc[table.video, ["width", "height"]], 2)
+        return Boxes(frames, np.zeros_like(frames), corners)
+
+    def instances(boxes: Boxes, chosen: np.ndarray) -> Boxes:
+        rows, classes = np.nonzero(chosen)
+        return Boxes(boxes.frames[rows], classes, boxes.corners[rows])
+
+    found, scored = located(people), truth.labelled_matrix(people.video)
+    excused = best_overlap(found, located(truth.ignored), inside) > 0.5
+    excused |= best_overlap(found, located(truth.boxes[truth.boxes.actions.isna()]), iou) >= 0.5
+    true_boxes = instances(located(truth.boxes), truth.action_matrix())
+    excused = np.repeat(excused, scored.sum(axis=1))
+    return score_frames(true_boxes, instances(found, scored), scores[scored], truth.classes, rules, excused)

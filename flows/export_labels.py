@@ -1,0 +1,46 @@
+#!/usr/bin/env python3
+"""A dataset in, labels that other tools read out."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from actorlab.components.atomic import replacing
+from actorlab.components.data.checks.rules import find_problems, find_schema_problems
+from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.exporters import ava, coco
+from actorlab.components.errors import UserError, refuse_if_any
+from actorlab.components.platform.versioning import store_for
+from actorlab.components.video.ingest import stored_now
+from actorlab.flows.launch import launch
+
+
+def export_labels(
+    label_format: Annotated[Literal["ava", "coco"], typer.Argument(metavar="FORMAT", help="ava or coco")],
+    folder: Annotated[Path, typer.Argument(metavar="DATASET")],
+    out: Annotated[Path, typer.Option(file_okay=False, help="A new or empty folder.")],
+    time_offset: Annotated[float, typer.Option(help="ava: seconds to add to every time.")] = 0,
+) -> None:
+    """Write a file of labels for each split: `train`, `val`, `test`, and `labels` for videos that have none."""
+    dataset = Dataset.load(folder)
+    refuse_if_any(find_schema_problems(dataset) or find_problems(dataset, {}), f"{folder} has problems.")
+    if out.exists() and any(out.iterdir()):
+        raise UserError(f"{out} is not empty. Choose a new folder.")
+    if time_offset and label_format != "ava":
+        raise UserError(f"{label_format} does not take --time-offset.")
+    with replacing(out.resolve()) as draft, tempfile.TemporaryDirectory() as scratch:
+        draft.mkdir()
+        for name, videos in dataset.videos.groupby(dataset.videos.split.fillna("labels")).video:
+            if label_format == "ava":
+                ava.write(dataset.of_videos(videos), draft, name, time_offset)
+            else:
+                stored = partial(stored_now, store=store_for(folder) or Path(scratch))
+                coco.write(dataset.of_videos(videos), draft, name, folder, stored)
+    print(f"Exported {dataset.summary()} to {out}.")
+
+
+if __name__ == "__main__":
+    launch(export_labels)
