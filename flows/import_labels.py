@@ -81,13 +81,14 @@ def import_labels(
     )
     old = _existing(out)
 
-    shelf = Shelf(videos, fps, skip_bad_videos)
+    shelf = Shelf(videos, out, fps, skip_bad_videos)
     found = read(source, shelf, **options)
     dataset = adjusting.limited(adjusting.renamed(to_dataset(found, shelf, source, label_format), names), start, end)
     if drop_bad_boxes:
         dataset = adjusting.without_bad_boxes(dataset)
     durations = {name: footage.duration for name, footage in shelf.footage.items()}
-    problems = [*found.problems, *shelf.problems, *find_problems(dataset, durations)]
+    problems = [*found.problems, *shelf.problems]
+    problems += find_problems(dataset, durations, needs_people=not old and not problems)
     refuse_if_any(problems, f"{source} cannot be imported, and nothing was written.")
 
     dataset = adjusting.sampled(dataset, found.interval if interval is None else interval)

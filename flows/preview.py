@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 import typer
 
+from actorlab.components.data.checks.rules import find_schema_problems
 from actorlab.components.data.dataset import Dataset
-from actorlab.components.errors import UserError
+from actorlab.components.errors import UserError, refuse_if_any
 from actorlab.components.platform.versioning import store_for
 from actorlab.components.reports.drawing import draw_people
 from actorlab.components.video.ingest import stored_now
@@ -27,6 +28,7 @@ def preview(
 ) -> None:
     """Draw the labels of the keyframe shown at a time, at full size, through the clip store."""
     dataset = Dataset.load(folder)
+    refuse_if_any(find_schema_problems(dataset), f"{folder} has problems.")
     files = dataset.media(folder)
     if video not in files:
         raise UserError(f"{folder} has no video {video}. Nearest: {', '.join(get_close_matches(video, files, 3, 0))}.")

@@ -48,7 +48,7 @@ def without_bad_boxes(dataset: Dataset) -> Dataset:
     tables = {name: getattr(dataset, name) for name in ("boxes", "ignored", "proposals")}
     sound = {name: rows[is_sound(rows)] for name, rows in tables.items()}
     dropped = sum(len(tables[name]) - len(sound[name]) for name in tables)
-    log.warning("Dropped %d boxes that are empty, inverted, NaN or wholly outside the picture.", dropped)
+    log.warning("Dropped %d boxes that are empty, inverted or wholly outside the picture.", dropped)
     return replace(dataset, **sound)
 
 

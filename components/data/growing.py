@@ -16,13 +16,13 @@ log = logging.getLogger(__name__)
 def grown(old: Dataset, new: Dataset, renamed_to: Collection[str]) -> Dataset:
     """Classes join by name. A video in both gets the new labels, and keeps its file, split and group."""
     _refuse_lookalikes(old.classes, [name for name in new.classes if name not in renamed_to])
+    if bare := [name for name, number in new.manifest.classes.items() if _is_only_an_id(name, number, old)]:
+        raise UserError(f"The classes {bare} are bare ids, which the dataset has names for. Import with --labels.")
     before = old.videos.set_index("video")
-    again = new.videos.video.isin(before.index)
-    videos = new.videos.set_index("video")
-    kept = before.loc[new.videos.video[again], ["path", "split", "group"]]
-    if again.any():
-        log.info("Replaced the labels of %d videos. They keep their split and group.", len(kept))
-    videos.loc[kept.index, kept.columns] = kept
+    videos = new.videos.set_index("video").astype({"split": object, "group": object})
+    again = videos.index.intersection(before.index)
+    _explain_corrections(before.loc[again], videos.loc[again])
+    videos.update(before.loc[again, ["split", "group"]].astype(object))
     for limit in ("start", "end"):  # a correction need not repeat the range, if its labels still fit
         if videos[limit].isna().all():
             videos[limit] = _still_fitting(before, new)[limit]
@@ -36,6 +36,24 @@ def grown(old: Dataset, new: Dataset, renamed_to: Collection[str]) -> Dataset:
     tables["videos"] = tables["videos"].sort_values("video", ignore_index=True)
     joined = Dataset(_joined_manifest(old, new, others), **tables)
     return joined.at(joined.keyframes)
+
+
+def _is_only_an_id(name: str, number: int | None, old: Dataset) -> bool:
+    return name == str(number) and name not in old.classes and number in old.manifest.classes.values()
+
+
+def _explain_corrections(before: pd.DataFrame, after: pd.DataFrame) -> None:
+    if len(before):
+        log.info("Replaced the labels of %d videos. Each keeps its split and group, if it had one.", len(before))
+    if any((before[column].isna() & after[column].notna()).any() for column in ("split", "group")):
+        log.warning(
+            "Some of them have a split or group for the first time, which may move them in or out of validation."
+        )
+    lost = {name for old, new in zip(before.labelled, after.labelled, strict=True) for name in set(old) - set(new)}
+    if lost:
+        log.warning(
+            "The new labels do not have these classes, so they are now masked there: %s.", ", ".join(sorted(lost))
+        )
 
 
 def _still_fitting(before: pd.DataFrame, new: Dataset) -> pd.DataFrame:

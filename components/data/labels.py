@@ -12,7 +12,7 @@ from actorlab.components.data.dataset import Dataset, Manifest
 from actorlab.components.data.name_lists import flatten
 from actorlab.components.data.shelf import Shelf
 from actorlab.components.data.tables import BOX, KEYFRAME, empty, keyframe_numbers, to_frame, to_table
-from actorlab.components.errors import Problem, refuse_if_any
+from actorlab.components.errors import Problem, UserError, refuse_if_any
 from actorlab.components.video.survey import Footage
 
 ORIGIN = ["file", "row", "place"]
@@ -34,6 +34,7 @@ class Labels:
     exclusive: bool = False  # whether the labelling tool allowed only one action for a person
     in_pixels: bool = True
     sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # width and height, where the labels say
+    labelled: Mapping[str, list[str]] = field(default_factory=dict)  # where that is not every class
     splits: Mapping[str, str] = field(default_factory=dict)
     proposals: pd.DataFrame | None = None
     interval: float = 0  # between keyframes, unless the user says otherwise
@@ -92,6 +93,8 @@ def to_dataset(labels: Labels, shelf: Shelf, source: Path, label_format: str) ->
         return dataset
     proposals = placed(labels.proposals)
     on_keyframes = proposals[(keyframe_numbers(keyframes, proposals) >= 0) | proposals.seconds.isna()]
+    if on_keyframes.empty:
+        raise UserError("No proposal is on a labelled keyframe. They must name videos and times as the labels do.")
     log.info("Kept the %d of %d proposals that are on labelled keyframes.", len(on_keyframes), len(labels.proposals))
     return replace(dataset, proposals=_typed("proposals", on_keyframes))
 
@@ -106,8 +109,9 @@ def _videos(labels: Labels, shelf: Shelf) -> pd.DataFrame:
             found = f"it is {footage.width}x{footage.height} when upright, but was labelled at {width}x{height}"
             fix = "label it upright, or remove the rotation from the file."
             shelf.problems.append(Problem(str(footage.media.path), None, found, "Labels were drawn sideways", fix))
+        labelled = labels.labelled.get(name, list(labels.classes))
         path = footage.media.path.relative_to(shelf.folder).as_posix()
-        rows.append((name, path, width, height, footage.media.fps, labels.splits.get(name), list(labels.classes)))
+        rows.append((name, path, width, height, footage.media.fps, labels.splits.get(name), labelled))
     columns = ["video", "path", "width", "height", "fps", "split", "labelled"]
     return to_frame(to_table("videos", pd.DataFrame(rows, columns=columns)))
 

@@ -1,7 +1,7 @@
 """The user's folder of videos, as importers see it."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,11 +18,15 @@ class Shelf:
     """Faults are gathered, not raised, so that they are reported along with those of the labels."""
 
     folder: Path
+    dataset_folder: Path  # its own copies are not candidates, if it lies inside `folder`
     fps: float | None = None
     skip_bad: bool = False
     footage: dict[str, Footage] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+
+    def candidates(self, names: Collection[str], stills: bool = False) -> dict[str, list[Path]]:
+        return find_candidates(names, self.folder, stills, self.dataset_folder)
 
     def open_by_time(self, last_labels: Mapping[str, float]) -> None:
         """For labels in seconds, which need only each video's size and length."""
@@ -35,16 +39,21 @@ class Shelf:
     def open_stills(self, names: Iterable[str]) -> None:
         self._open(dict.fromkeys(names, 0), {}, stills=True)
 
-    def too_short(self, frame_counts: Mapping[str, int]) -> Iterator[Problem]:
-        """Videos with fewer frames than were labelled. Frame dumps often repeat the last one, so one may lack."""
+    def wrong_lengths(self, frame_counts: Mapping[str, int], whole: bool) -> Iterator[Problem]:
+        """Videos with too few frames or, where the labels cover them `whole`, with the many of a higher rate.
+
+        Frame dumps often repeat the last frame, so one may lack.
+        """
         for name, footage in self.footage.items():
-            if footage.timeline and len(footage.timeline.starts) + 1 < frame_counts.get(name, 0):
-                found = f"{len(footage.timeline.starts)} frames, but {frame_counts[name]} are labelled"
-                fix = "use the video that was labelled, whole and at its own frame rate."
-                yield Problem(str(footage.media.path), None, found, "A video is shorter than its labels", fix)
+            if footage.timeline and (labelled := frame_counts.get(name)):
+                count = len(footage.timeline.starts)
+                if count + 1 < labelled or (whole and count > 1.1 * labelled + 2):
+                    found = f"{count} frames, but {labelled} are labelled"
+                    fix = "use the video that was labelled, whole and at its own frame rate."
+                    yield Problem(str(footage.media.path), None, found, "A video's length is not its labels'", fix)
 
     def _open(self, last_labels: Mapping[str, float], rates: Mapping[str, float], stills: bool) -> None:
-        candidates = find_candidates(last_labels, self.folder, stills)
+        candidates = self.candidates(last_labels, stills)
         claims = Counter(path for paths in candidates.values() for path in paths)
         media = {}
         for name, paths in candidates.items():

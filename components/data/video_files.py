@@ -19,20 +19,21 @@ def bare_name(name: str) -> str:
     return str(path.with_suffix("") if path.suffix.lower() in VIDEO_EXTENSIONS | IMAGE_EXTENSIONS else path)
 
 
-def find_candidates(names: Collection[str], folder: Path, stills: bool) -> dict[str, list[Path]]:
+def find_candidates(names: Collection[str], folder: Path, stills: bool, avoid: Path) -> dict[str, list[Path]]:
     """For each name, what under `folder` is called so and lies in the folders that agree best with it."""
     by_name: dict[str, list[tuple[Path, Path]]] = defaultdict(list)
-    for path, known_as in _walk(folder, stills):
+    for path, known_as in _walk(folder, stills, avoid.resolve()):
         by_name[bare_name(known_as.name)].append((path, known_as.parent))
     wanted = {name: PurePosixPath(bare_name(name)) for name in names}
     named_folders = {name.parent.name for name in wanted.values()} - {""}
-    return {name: _best(parts, by_name[parts.name], named_folders) for name, parts in wanted.items()}
+    present = {parent.name for options in by_name.values() for _, parent in options} - {""}
+    return {name: _best(parts, by_name[parts.name], named_folders, present) for name, parts in wanted.items()}
 
 
-def _walk(folder: Path, stills: bool) -> Iterator[tuple[Path, Path]]:
+def _walk(folder: Path, stills: bool, avoid: Path) -> Iterator[tuple[Path, Path]]:
     """Each image, or each video and folder of frames, and the path that names it."""
     for parent, subfolders, files in os.walk(folder, followlinks=True):
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        subfolders[:] = sorted(name for name in subfolders if name[0] != "." and Path(parent, name).resolve() != avoid)
         here, paths = Path(parent), [Path(parent, file) for file in sorted(files)]
         if stills:
             yield from ((path, path) for path in paths if is_image(path))
@@ -42,12 +43,15 @@ def _walk(folder: Path, stills: bool) -> Iterator[tuple[Path, Path]]:
             yield here, here.absolute().parent if here.name == FRAMES_FOLDER else here.absolute()
 
 
-def _best(name: PurePosixPath, options: list[tuple[Path, Path]], named_folders: set[str]) -> list[Path]:
+def _best(
+    name: PurePosixPath, options: list[tuple[Path, Path]], named_folders: set[str], present: set[str]
+) -> list[Path]:
     """A video file beats the frames that were dumped from it."""
     merit = {}
     for path, parent in options:
         pairs = zip(reversed(name.parent.parts), reversed(parent.parts), strict=False)
         shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-        if shared or parent.name not in named_folders:  # sit/01.mp4 never stands in for run/01
+        # sit/01.mp4 never stands in for run/01, if the labels know of sit/ or the disk has run/.
+        if shared or not (parent.name in named_folders or name.parent.name in present):
             merit[path] = shared, bool(path.suffix.lower() in VIDEO_EXTENSIONS)
     return [path for path, points in merit.items() if points == max(merit.values())]

@@ -27,19 +27,27 @@ class ImageSource:
 
     def frames(self) -> Iterator[av.VideoFrame]:
         for number, path in enumerate(self._files):
-            try:
-                with Image.open(path) as image:
-                    picture = np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
-            except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-                raise UnreadableVideo(path, f"it is damaged, cut short or not an image ({error})") from error
             self.starts.append(number / self._fps)
-            yield av.VideoFrame.from_ndarray(picture, format="rgb24")
+            yield av.VideoFrame.from_ndarray(_load(path), format="rgb24")
 
     def timeline(self) -> Timeline:
         return Timeline(np.round(self.starts, 6), round(len(self.starts) / self._fps, 6))
 
     def skip_to_end(self) -> float:
+        for last in self._files[1:][-1:]:
+            _load(last)
         return len(self._files) / self._fps
+
+
+def _load(path: Path) -> np.ndarray:
+    try:
+        with Image.open(path) as image:
+            upright = ImageOps.exif_transpose(image)
+            if upright.mode.startswith("I;16"):  # Pillow would clip these to white
+                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+            return np.asarray(upright.convert("RGB"))
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UnreadableVideo(path, f"it is damaged, cut short or not an image ({error})") from error
 
 
 def _in_order(media: Media) -> list[Path]:

@@ -50,3 +50,23 @@ def test_a_new_video_follows_its_group_out_of_training(desk):
     desk.imports("ava", desk.file("val.csv", f"a,1,{BOX},1"), "--split", "val", *groups)
     dataset = desk.imports("ava", desk.file("more.csv", f"b,1,{BOX},1\nc,1,{BOX},1"), *groups)
     assert assign_splits(dataset, DataSettings()).videos.split.tolist() == ["val", "val", "train"]
+
+
+def test_a_correction_without_its_label_map(desk, first):
+    assert "bare ids" in desk.refuses("ava", desk.file("again.csv", f"a,1,{BOX},2"))
+
+
+def test_videos_with_nobody_and_a_dataset_among_the_videos(desk):
+    desk.video("a.mp4")
+    desk.video("b.mp4")
+    desk.out = desk.videos / "data"
+    desk.imports("ava", desk.file("a.csv", f"a,1,{BOX},sit"))
+    dataset = desk.imports("ava", desk.file("b.csv", "a,1\nb,1\nb,2\n" + f"a,2,{BOX},sit"))
+    assert (len(dataset.keyframes), len(dataset.boxes)) == (4, 1)
+    assert len(desk.imports("ava", desk.file("c.csv", "b,0")).keyframes) == 3
+
+
+def test_a_file_from_another_folder_never_stands_in(desk):
+    desk.video("run/02.mp4")
+    desk.video("sit/01.mp4")
+    assert "A video is missing" in desk.refuses("ava", desk.file("a.csv", f"run/01,1,{BOX},1\nrun/02,1,{BOX},1"))

@@ -47,6 +47,10 @@ def ava(desk):
         CLEAN.replace(",1,0\n", ",0,0\n").replace(",2,4", ",1,4").replace(",3,0", ",2,0"),
         CLEAN.replace(",1,0\n", ",sit,0\n").replace(",2,4", ",stand,4").replace(",3,0", ",talk,0"),
         CLEAN + CLEAN,
+        CLEAN + "# -café,0,0.1,0.2,0.5,0.9,1,0\n# checked, twice\n",
+        CLEAN.replace("é,", "e\u0301.mkv,"),
+        " " + CLEAN.replace(",", "   ").replace("\n", " \n"),
+        "movie,when,x1,y1,x2,y2,doing,who\n" + CLEAN,
         "".join(",".join(f'"{cell}"' for cell in line.split(",")) + "\n" for line in CLEAN.splitlines()),
         "label,xmin,xmax,ymin,ymax,note,track_id,Time,Video\n1,.1,.5,.2,.9,x,0,1,-café\n"
         "3,.1,.5,.2,.9,,0,1,-café\n2,.6,1.05,.1,.8,,4,1,-café\n,,,,,,,2,-café\n",
@@ -84,7 +88,9 @@ def test_what_a_spreadsheet_writes_is_read_back(tmp_path_factory, rows, separato
         "# AVA's list\r\nlabel { label_id: 3 name: 'caf\\303\\251' label_type: PERSON }\r\n"
         'label{name:"sit (e.g., #1)" # sitting\r\n label_id:1}\r\n# item { name: "old" id: 2 }',
         "\ufeff# actions\n1: sit (e.g., #1)\n\n3:café  # a drink\n",
-        'id;name\n1;"sit (e.g., #1)"\n3;café;\n',
+        'id;name\n1;"sit (e.g., #1)"\n3;café;POSE\n',
+        "1 sit (e.g., #1)\n3 café\n",
+        "name,id\ncafé,3\nsit (e.g., #1),1\n",
     ],
 )
 def test_label_maps(desk, text):
@@ -124,6 +130,13 @@ def test_every_fault_is_named_with_its_line(desk, ava):
         (CLEAN.encode("utf-16"), MAP, "not UTF-8"),
         (CLEAN.encode("latin-1"), MAP, "not UTF-8"),
         (CLEAN + "-café,soon,0.1,0.2,0.5,0.9,1,0", MAP, "row 5: seconds=soon"),
+        (CLEAN + '# see,"this\n' + CLEAN, MAP, "quote that is not closed"),
+        ("video,seconds,x,y,w,h,action,person\n" + CLEAN, MAP, "no x2 column"),
+        ("video,frame,x1,y1,x2,y2,action,person\n" + CLEAN, MAP, "no seconds column"),
+        ("movie,seconds,y1,x1,y2,x2,action,person\n" + CLEAN, MAP, "no video column"),
+        (CLEAN + "-café,2,nan,nan,nan,nan,,0", MAP, "NaN"),
+        (CLEAN + "-café,2,0.1,0.1,0.5,0.5,0.95", MAP, "neither an id nor a name"),
+        (CLEAN, 'item { name: "a\\xyz" id: 1 }', "bad backslash"),
         (CLEAN.replace(".", ","), MAP, "use semicolons"),
         (CLEAN.replace(",4\n", ",0.97\n"), MAP, "--proposals"),
         (CLEAN.replace("é,1,", "é,901,").replace("é,2", "é,902"), MAP, "--time-offset 900"),

@@ -68,6 +68,12 @@ def test_cvat_boxes_glide_and_attributes_hold(desk, name, content):
     assert not dataset.manifest.multi_label
 
 
+def test_cvat_gaps_and_undefined_actions(desk):
+    boxes = box(0, action="walk"), box(1, outside=1), box(5, action="__undefined__")
+    dataset = desk.imports("cvat", desk.file("a.xml", cvat(track(*boxes))), "--interval", 0)
+    assert [(row[0], row[3]) for row in desk.rows(dataset.boxes)] == [(0, ["walk"]), (0.5, None)]
+
+
 def test_cvat_outside_is_never_a_label(desk):
     dataset = desk.imports("cvat", desk.file("a.xml", WALKER), "--interval", 0)
     assert (len(dataset.keyframes), dataset.boxes.seconds.max()) == (30, 2)
@@ -147,6 +153,14 @@ def test_label_studio_counts_frames_at_its_own_rate(desk):
     assert dataset.boxes.seconds.tolist() == [1, 2]
 
 
+def test_label_studio_choices_for_a_region(desk):
+    tasks = label_studio((1, False, 10))
+    results = tasks[0]["annotations"][0]["result"]
+    results[0]["value"]["labels"] = ["Person"]
+    results.append({"id": "r", "type": "choices", "value": {"choices": ["run"]}})
+    assert desk.imports("label-studio", desk.file("a.json", tasks)).instances() == {"run": 1}
+
+
 def test_label_studio_faults(desk):
     assert "past the end" in desk.refuses("label-studio", desk.file("a.json", label_studio((999, True, 10))))
     assert "0/data: Field required" in desk.refuses("label-studio", desk.file("a.json", [{"video": "hall.mp4"}]))
@@ -166,6 +180,19 @@ def test_via(desk):
         (2, [0.5, 0.1, 0.7, 0.6], None, []),
     ]
     assert "Unknown class" in desk.refuses("via", desk.file("a.json", via([([1], [2, 1, 1, 5, 5], "7")])))
+
+
+def test_via_switches_and_choices_that_were_never_made(desk):
+    project = via([([1], [2, 1, 1, 5, 5], "1"), ([2], [2, 1, 1, 5, 5], "")])
+    project["attribute"] = {
+        key: {"aname": name, "type": 3, "options": {"0": "No", "1": "Yes"}}
+        for key, name in [("1", "smoking"), ("2", "phoning")]
+    }
+    dataset = desk.imports("via", desk.file("a.json", project))
+    assert (dataset.classes, [row[3] for row in desk.rows(dataset.boxes)]) == (
+        ["smoking", "phoning"],
+        [["smoking"], None],
+    )
 
 
 def test_via_on_extracted_frames(desk):
@@ -192,6 +219,14 @@ def test_mot(desk, text):
     dataset = desk.imports("mot", desk.file("hall/gt/gt.txt", text))
     assert desk.rows(dataset.boxes) == [(0, [0.1, 0.1, 0.3, 0.6], 3, None), (1, [0.2, 0.1, 0.4, 0.6], 3, None)]
     assert (dataset.ignored.track.tolist(), dataset.classes) == ([4, 5], [])
+
+
+def test_mot_frames_between_sparse_labels_are_not_empty(desk):
+    source = desk.file("hall.txt", "".join(f"{frame},1,20,10,40,50\n" for frame in (1, 8, 15, 22, 29)))
+    dataset = desk.imports("mot", source)
+    assert dataset.keyframes.seconds.tolist() == dataset.boxes.seconds.tolist() == [0, 1.4, 2.1]
+    desk.file("seqinfo.ini", "[Sequence]\nframeRate=5\nseqLength=15\n")
+    assert "30 frames, but 15 are labelled" in desk.refuses("mot", source)
 
 
 def test_mot_sequences_of_frames(desk):

@@ -69,7 +69,7 @@ def new_workspace(small_sample, tmp_path_factory):
         shell("cp", "-r", small_sample, "data")
         shell("dvc", "add", "data")
         shell.edit("params.yaml", "steps: 1000", "steps: 20")
-        shell.edit("params.yaml", "validation: 0.2", "validation: 0.5")
+        shell.edit("params.yaml", "validation: 0.2", "validation: 0.25")  # one of the three groups
         return shell
 
     return new_workspace

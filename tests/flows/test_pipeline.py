@@ -101,7 +101,7 @@ def test_a_growing_dataset_stores_only_its_new_videos_and_reports_name_those_lef
     options = ["--videos", tmp_path, "--out", "data", "--split", "train", "--start", 0.5, "--end", 2.5]
     shell("actorlab", "import", "ava", tmp_path / "labels.csv", *options)
     (shell.root / "data/videos/test-01.mkv").write_text("not a video")
-    shell.edit("params.yaml", "validation: 0.5", "validation: 0.5\n  skip_bad_videos: true")
+    shell.edit("params.yaml", "validation: 0.25", "validation: 0.25\n  skip_bad_videos: true")
     shell("dvc", "repro", "evaluate")
 
     now = {path: path.stat().st_mtime_ns for path in (shell.root / ".actorlab/store").iterdir()}
@@ -112,5 +112,5 @@ def test_a_growing_dataset_stores_only_its_new_videos_and_reports_name_those_lef
         assert "Left out test-01" in (shell.root / f"reports/{page}/index.html").read_text()
     logged = shell.mlflow.list_artifacts(shell.runs("prepare")[0].info.run_id, "report")
     assert [file.path for file in logged] == ["report/index.html"]
-    leaky = "model=models/action", "data.split_seed=3"
+    leaky = "model=models/action", "data.validation=0.9"
     assert "The model was trained on" in shell("actorlab", "evaluate", *leaky, code=2)

@@ -204,6 +204,8 @@ def test_a_folder_of_frames_and_a_still(tmp_path, store):
         Image.fromarray(paint(number)).save(folder / f"cam2_{number + 1}.png")
     assert_plays(store(Media(folder, fps=5)), range(12), rate=5)
     assert_shows(store(folder / "cam2_8.png"), [0], [7])
+    Image.fromarray(paint(9)[..., 1].astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    assert next(store(tmp_path / "deep.png").pictures([0]))[72, 32].tolist() == pytest.approx([RED[1]] * 3, abs=3)
     with pytest.raises(UnreadableVideo, match="--fps"):
         store(folder)
     (folder / "cam2_5.png").unlink()

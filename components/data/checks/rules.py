@@ -32,11 +32,12 @@ def find_schema_problems(dataset: Dataset) -> list[Problem]:
     return problems
 
 
-def find_problems(dataset: Dataset, durations: Mapping[str, float]) -> list[Problem]:
+def find_problems(dataset: Dataset, durations: Mapping[str, float], needs_people: bool = True) -> list[Problem]:
     """Every bad row. `durations` has the length in seconds of each video that could be read."""
     problems = [*_check_videos(dataset), *_check_keyframes(dataset, durations)]
     for table in ("boxes", "ignored", "proposals"):
-        problems += _check_boxes(dataset, table)
+        if len(getattr(dataset, table)) or (table == "boxes" and needs_people):
+            problems += _check_boxes(dataset, table)
     return [*problems, *_check_actions(dataset)]
 
 
@@ -102,8 +103,6 @@ def _check_keyframes(dataset: Dataset, durations: Mapping[str, float]) -> Iterat
 
 def _check_boxes(dataset: Dataset, table: str) -> Iterator[Problem]:
     boxes, shown = getattr(dataset, table), [*KEYFRAME, *BOX]
-    if boxes.empty and table != "boxes":
-        return iter(())
     rows = boxes.assign(
         **measure(boxes),
         listed=(keyframe_numbers(dataset.keyframes, boxes) >= 0) | boxes[KEYFRAME].isna().any(axis=1),

@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 def write(dataset: Dataset, out: Path, name: str, time_offset: float) -> None:
     ids = _class_ids(dataset)
     entries = (f"item {{\n  name: {json.dumps(name, ensure_ascii=False)}\n  id: {n}\n}}\n" for name, n in ids.items())
-    (out / "labels.pbtxt").write_text("".join(entries), encoding="utf-8")
+    if ids:
+        (out / "labels.pbtxt").write_text("".join(entries), encoding="utf-8")
 
     boxes = dataset.boxes
     positions, actions = flatten(boxes.actions)

@@ -21,6 +21,8 @@ def write(dataset: Dataset, out: Path, name: str, folder: Path, stored: Callable
     """`folder` is the dataset's own."""
     dataset = dataset.at(dataset.keyframes)
     images = [{"id": number, **image} for number, image in enumerate(_write_images(dataset, out, folder, stored), 1)]
+    labelled = dict(zip(dataset.videos.video, dataset.videos.labelled.tolist(), strict=True))
+    images = [image | {"labelled": list(labelled[image["video"]])} for image in images]
     regions = pd.concat([dataset.boxes.assign(iscrowd=0), dataset.ignored.assign(iscrowd=1)], ignore_index=True)
     annotations: list[dict[str, object]] = []
     for row, keyframe in zip(regions.to_dict("records"), keyframe_numbers(dataset.keyframes, regions), strict=True):

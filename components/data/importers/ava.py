@@ -22,6 +22,7 @@ from actorlab.components.data.reading.pickles import load_pickle
 from actorlab.components.data.reading.text_table import problems_at
 from actorlab.components.data.shelf import Shelf
 from actorlab.components.data.tables import BOX, KEYFRAME, keyframe_numbers
+from actorlab.components.data.video_files import bare_name
 from actorlab.components.errors import Problem, UserError
 
 log = logging.getLogger(__name__)
@@ -53,10 +54,7 @@ def read(
     else:
         fix = "use the full label map, say where the ids start with --first-id, or import with --drop-unlisted."
         problems += problems_at(source, rows[unknown], [*KEYFRAME, "action"], "Unknown class", fix)
-    fractional = rows.track % 1 > 0
-    fix = "if these are a detector's scores, give the file as --proposals, or to `actorlab score`."
-    problems += problems_at(source, rows[fractional | np.isinf(rows.track)], ["track"], "A person id is not whole", fix)
-    rows["track"] = rows.track.where(~fractional & rows.track.between(0, 2**53))
+    rows["track"] = rows.track.where(rows.track.between(0, 2**53))
 
     shelf.open_by_time(rows.groupby("video").seconds.max().to_dict())
     detections = None
@@ -117,7 +115,7 @@ def _read_proposals(path: Path) -> tuple[pd.DataFrame, list[Problem]]:
                 tables.append(
                     np.column_stack([np.full(len(found), float(seconds)), found, *scores]).reshape(len(found), 6)
                 )
-                videos += [video] * len(found)
+                videos += [bare_name(video)] * len(found)
         except (TypeError, ValueError, IndexError) as error:
             raise UserError(
                 f"{path}: {key!r} should be `video,seconds`, with rows of x1, y1, x2, y2, score."

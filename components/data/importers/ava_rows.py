@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from actorlab.components.data.reading.dialect import Column
-from actorlab.components.data.reading.text_table import problems_at, read_table
+from actorlab.components.data.reading.dialect import NoRows
+from actorlab.components.data.reading.header import Column
+from actorlab.components.data.reading.text_table import problems_at, read_table, respelled
 from actorlab.components.data.tables import BOX, KEYFRAME
+from actorlab.components.data.video_files import bare_name
 from actorlab.components.errors import Problem, refuse_if_any
 
-VIDEO = Column("video", ("videoid", "videoname", "name", "file", "filename"), text=True)
+VIDEO = Column("video", ("videoid", "videoname", "clip", "file", "filename", "name"), text=True)
 SECONDS = Column("seconds", ("timestamp", "time", "middleframetimestamp", "second", "sec", "t"))
 CORNERS = [
     Column("x1", ("xmin", "xtl", "left")),
@@ -19,40 +21,79 @@ CORNERS = [
     Column("x2", ("xmax", "xbr", "right")),
     Column("y2", ("ymax", "ybr", "bottom")),
 ]
-ACTION = Column("action", ("actionid", "actionlabel", "label", "labelid", "class", "classid"), text=True, optional=True)
-TRACK = Column("track", ("personid", "person", "trackid", "entityid", "tube", "tubeid"), optional=True)
-SCORE = Column("score", ("confidence", "conf", "probability"), optional=True)
+ACTION = Column(
+    "action",
+    ("actionid", "actionlabel", "actionname", "label", "labelid", "class", "classid"),
+    text=True,
+    optional=True,
+)
+TRACK = Column("track", ("personid", "person", "trackid", "entityid", "tube", "tubeid"), optional=True, minor=True)
+SCORE = Column("score", ("confidence", "conf", "probability", "prob"), optional=True)
 NO_ACTION = ("", "-1")
+NOT_A_CLASS = re.compile(r"nan|[-+]?\d*[.,]\d+(e[-+]?\d+)?", re.IGNORECASE)
 
 
 def read_rows(path: Path, eighth: Column) -> tuple[pd.DataFrame, list[Problem]]:
-    """`has_box` is false for a row that only names a keyframe. Ids in `action` are spelled one way."""
-    rows = read_table(path, [VIDEO, SECONDS, *CORNERS, ACTION, eighth])
-    spellings = [re.sub(r"^\+?(-?)0*(\d+)(?:[.,]0*)?$", r"\1\2", text) for text in rows.action.cat.categories]
-    codes, names = pd.factorize(pd.Index(spellings, dtype=str))
-    rows["action"] = pd.Categorical.from_codes(codes.astype(np.int32)[rows.action.cat.codes], names, validate=False)
-
+    """`has_box` is false for a row that only names a keyframe."""
+    rows, problems = read_table(path, [VIDEO, SECONDS, *CORNERS, ACTION, eighth])
+    rows["video"], rows["action"] = video_names(rows.video), class_ids(rows.action)
     finite = np.zeros(len(rows), np.int8)
     for corner in BOX:
         finite += np.isfinite(rows[corner].to_numpy())
     rows["has_box"] = (finite > 0) | (rows.action != "")
-    broken = (rows.has_box & (finite < 4)) | ~np.isfinite(rows.seconds) | (rows.video == "")
-    if not broken.any():
-        return rows, []
-    fix = "give a video and a time, and then either nothing or all of x1, y1, x2 and y2."
-    problems = problems_at(path, rows[broken], [*KEYFRAME, *BOX], "A value is missing, NaN or infinite", fix)
-    return rows[~broken].reset_index(drop=True), problems
+
+    faults = [
+        (
+            (rows.has_box & (finite < 4)) | ~np.isfinite(rows.seconds) | (rows.video == ""),
+            [*KEYFRAME, *BOX],
+            "A value is missing or infinite",
+            "give a video and a time, and then either nothing or all of x1, y1, x2 and y2.",
+        ),
+        (
+            rows.action.isin([name for name in rows.action.cat.categories if NOT_A_CLASS.fullmatch(name)]),
+            ["action"],
+            "An action is neither an id nor a name",
+            "put it in the seventh column, blank if there is none, and a score in the eighth.",
+        ),
+    ]
+    if eighth is TRACK:
+        fix = "if these are scores, the file holds detections: give it as --proposals, or as --pred."
+        faults.append(((rows.track % 1 > 0) | np.isinf(rows.track), ["track"], "A person id is not whole", fix))
+    bad = np.logical_or.reduce([mask for mask, *_ in faults])
+    if not bad.any():
+        return rows, problems
+    problems += [
+        problem for mask, shown, cause, fix in faults for problem in problems_at(path, rows[mask], shown, cause, fix)
+    ]
+    return rows[~bad].reset_index(drop=True), problems
+
+
+def video_names(videos: pd.Series) -> pd.Categorical:
+    return respelled(videos, [name and bare_name(name) for name in videos.cat.categories])
+
+
+def class_ids(classes: pd.Series) -> pd.Categorical:
+    """007 and 7.0 are both 7."""
+    return respelled(
+        classes, [re.sub(r"^\+?(-?)0*(\d+)(?:[.,]0*)?$", r"\1\2", text) for text in classes.cat.categories]
+    )
 
 
 def read_exclusions(path: Path) -> pd.DataFrame:
-    """AVA's own file for the test split is empty."""
-    if path.is_file() and path.stat().st_size < 64 and not path.read_bytes().strip():
-        return pd.DataFrame({"video": pd.Series(dtype=str), "seconds": pd.Series(dtype=float)})
-    rows = read_table(path, [VIDEO, SECONDS])
+    """It may have no rows, as AVA's own file for the test split has none."""
+    nothing = pd.DataFrame({"video": pd.Series(dtype=str), "seconds": pd.Series(dtype=float)})
+    try:
+        rows, problems = read_table(path, [VIDEO, SECONDS]) if path.stat().st_size else (nothing, [])
+    except NoRows:
+        if len(path.read_bytes().strip().splitlines()) > 1:
+            raise
+        rows, problems = nothing, []
     broken = rows[~np.isfinite(rows.seconds) | (rows.video == "")]
-    problems = problems_at(path, broken, KEYFRAME, "A value is missing or NaN", "write rows of video,seconds.")
+    problems += (
+        problems_at(path, broken, KEYFRAME, "A value is missing", "write rows of video,seconds.") if len(broken) else []
+    )
     refuse_if_any(problems, f"{path} cannot be read.")
-    return rows.assign(video=rows.video.astype(str), seconds=rows.seconds.round(6))[KEYFRAME]
+    return pd.DataFrame({"video": rows.video.astype(str).map(bare_name).astype(str), "seconds": rows.seconds.round(6)})
 
 
 def used_actions(rows: pd.DataFrame) -> list[str]:

@@ -20,6 +20,7 @@ class Image(BaseModel):
     file_name: str = ""
     width: int = 0
     height: int = 0
+    labelled: list[str] | None = None  # ours too
 
 
 class Annotation(BaseModel):
@@ -29,6 +30,7 @@ class Annotation(BaseModel):
     bbox: tuple[float, float, float, float]
     area: float | None = None
     iscrowd: bool = False
+    ignore: bool = False
     # Not part of COCO: our own exports carry them.
     track_id: int | None = None
     actions: list[str] | None = None
@@ -88,7 +90,7 @@ def read(source: Path, shelf: Shelf) -> Labels:
             f"annotation {one.id}",
             one.actions,
             one.track_id,
-            one.iscrowd,
+            one.iscrowd or one.ignore,
         )
         for one in content.people()
     ]
@@ -96,6 +98,7 @@ def read(source: Path, shelf: Shelf) -> Labels:
         to_rows(records, "seconds"),
         keyframes=pd.DataFrame({"video": list(name_of.values()), "seconds": 0.0}),
         classes=dict.fromkeys(content.actions),
+        labelled={name_of[image.id]: image.labelled for image in content.images if image.labelled is not None},
         sizes={
             name_of[image.id]: (image.width, image.height) for image in content.images if image.width * image.height
         },

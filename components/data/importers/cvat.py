@@ -43,7 +43,7 @@ def read(source: Path, shelf: Shelf, actions: Sequence[str] = (), ignore: Sequen
     if meaning.objects:
         log.warning("Left out the tracks of %s, which are not people.", ", ".join(sorted(meaning.objects)))
     shelf.open_by_frame(task.video for task in tasks.values())
-    problems = list(shelf.too_short({task.video: task.frames[-1] + 1 for task in tasks.values()}))
+    problems = list(shelf.wrong_lengths({task.video: task.frames[-1] + 1 for task in tasks.values()}, whole=False))
     lengths = {name: len(footage.timeline.starts) for name, footage in shelf.footage.items() if footage.timeline}
     frames = {
         t.video: range(t.frames.start, min(t.frames.stop, lengths.get(t.video, 0)), t.frames.step)
@@ -129,7 +129,7 @@ def _track(track: Element, number: int, task: Task, frames: range, meaning: Acti
     if shapes := {shape.tag for shape in track} - {"box", "attribute"}:
         raise ValueError(f"it is drawn as {', '.join(sorted(shapes))}, and only boxes are read")
     boxes = sorted(((int(box.attrib["frame"]) - task.offset, box) for box in track.iter("box")), key=lambda p: p[0])
-    sparse = any(later - earlier > frames.step for (earlier, _), (later, _) in pairwise(boxes))
+    sparse = any(b - a > frames.step for (a, box), (b, _) in pairwise(boxes) if box.get("outside") != "1")
     attributes: dict[str, str] = {}
     for (frame, box), (until, following) in pairwise([*boxes, (frames.stop if sparse else 0, None)]):
         assert box is not None

@@ -2,16 +2,15 @@
 
 import logging
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from actorlab.components.data.importers.records import PERSON, choose_attributes
+from actorlab.components.data.importers.attributes import Meanings, choose_attributes, is_switch
+from actorlab.components.data.importers.records import PERSON, REGION
 from actorlab.components.errors import UserError
 
 FROM_LABELS = "label"
-YES, NO = {"true", "yes"}, {"false", "no"}
 UNSET = {"", "__undefined__"}
 OLD_SPELLING = re.compile(r"[@~](\w+)=([^:]+):(.*)", re.DOTALL)  # ~select=action:standing,walking
 
@@ -25,45 +24,33 @@ class Actions:
         if unknown := [name for name in ignore if name not in labels]:
             raise UserError(f"--ignore names {unknown}, but the labels in {source} are {labels}.")
         self.labels = labels
-        self.regions = {*ignore, *(name for name in labels if name.lower() in ("ignore", "crowd", "people"))}
+        self.regions = {*ignore, *filter(REGION.fullmatch, labels)}
         options = _declared_options(root)
         people = [name for name in labels if name not in self.regions]
         chosen = [] if list(asked) == [FROM_LABELS] else _choose(options, asked, people, source)
         if unused := [name for name in options if name not in chosen]:
             log.info("These attributes are not read as actions, unless --actions names them: %s.", ", ".join(unused))
 
-        # An attribute and a value, or None and a label, to the class that they mean.
-        self._meanings: dict[tuple[str | None, str], str] = {}
-        shared = Counter(value for name in chosen for value in options[name])
-        for name in chosen:
-            if _is_switch(options[name]):
-                self._meanings |= {(name, value): name for value in YES}
-            else:
-                self._meanings |= {(name, v): f"{name}: {v}" if shared[v] > 1 else v for v in options[name]}
-        if not chosen and (asked or not all(map(PERSON.fullmatch, people))):
-            self._meanings = {(None, name): name for name in people}
-        self._switches = {name for name in chosen if _is_switch(options[name])}
-        self._chosen = chosen
+        self._meanings, self._chosen = Meanings({name: options[name] for name in chosen}), chosen
+        self._by_label = not chosen and bool(asked or not all(map(PERSON.fullmatch, people)))
         carriers = [name for name in people if not chosen or _carries(root, name, chosen)]
         self.objects = {name for name in people if name not in carriers and not PERSON.fullmatch(name)}
-        self.classes = list(dict.fromkeys(self._meanings.values()))
-        self.exclusive = len(chosen) <= 1 and not self._switches
+        self.classes = people if self._by_label else self._meanings.classes
+        self.exclusive = len(chosen) <= 1 and not self._meanings.switches
 
     def of(self, label: str, attributes: Mapping[str, str]) -> list[str] | None:
         """None for someone whose actions were not labelled. Raises KeyError for a value that is not declared."""
-        if not self._chosen:
-            return [self._meanings[None, label]] if self._meanings else None
-        given = {name: attributes[name] for name in self._chosen if name in attributes}
-        values = [(name, value.lower() if name in self._switches else value) for name, value in given.items()]
-        said = [pair for pair in values if pair[1] not in (UNSET | NO if pair[0] in self._switches else UNSET)]
-        return [self._meanings[pair] for pair in said] if given else None
+        if self._by_label:
+            return [label]
+        answers = [(name, attributes[name]) for name in self._chosen if attributes.get(name, "") not in UNSET]
+        return self._meanings.of(answers) if answers else None
 
 
 def _choose(options: dict[str, list[str]], asked: Sequence[str], people: list[str], source: Path) -> list[str]:
     """The attributes that hold the actions; none where the labels do, or where there are no actions."""
     if named := choose_attributes(asked, options, source):
         return named
-    switches, is_person = [name for name in options if _is_switch(options[name])], list(map(PERSON.fullmatch, people))
+    switches, is_person = [name for name in options if is_switch(options[name])], list(map(PERSON.fullmatch, people))
     if any(is_person) and switches:
         return switches
     if (all(is_person) and not options) or (not any(is_person) and not switches):
@@ -73,10 +60,6 @@ def _choose(options: dict[str, list[str]], asked: Sequence[str], people: list[st
         f"`--actions {FROM_LABELS}`. Otherwise give --actions for each attribute that holds them, out of "
         f"{list(options)}, or --ignore for each label that is not a person."
     )
-
-
-def _is_switch(values: list[str]) -> bool:
-    return {value.lower() for value in values} <= YES | NO
 
 
 def _carries(root: Element, label: str, chosen: list[str]) -> bool:

@@ -14,7 +14,8 @@ QUOTED = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
 COMMENT = re.compile(rf"({QUOTED})|(?:#|//).*")
 BLOCK = re.compile(rf"\b(?:item|label)\s*:?\s*\{{((?:{QUOTED}|[^{{}}\"'])*)\}}", re.IGNORECASE)
 FIELD = re.compile(rf"(\w+)\s*:\s*({QUOTED}|[^\s,;]+)")
-NUMBERED = re.compile(r'"?(\d+)"?\s*[:,;\t=]\s*(\S.*)')
+# After a colon the rest of the line is the name; in a table, only the next cell is.
+NUMBERED = re.compile(r""""?(\d+)"?\s*(?:[:=]\s*(\S.*)|[,;\t]\s*((?:"[^"]*"|\([^)]*\)|[^,;\t])+).*)""")
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ def read_label_map(path: Path) -> LabelMap:
         if re.search(r"[{}]", BLOCK.sub("", plain)):
             raise UserError(f"{path} has a brace or a quote that is not closed, or is cut short.")
         pairs, has_ids = [_entry(block, path) for block in blocks], True
-    elif has_ids := any(map(NUMBERED.fullmatch, numbered)):
+    elif has_ids := any(map(NUMBERED.fullmatch, numbered := _id_first(numbered))):
         pairs = _numbered_lines(numbered, path)
     else:
         pairs = list(enumerate(numbered, 1))
@@ -89,7 +90,19 @@ def _entry(block: str, path: Path) -> tuple[int, str]:
     number = fields.get("id") or fields.get("label_id") or "0"  # protobuf leaves a zero out
     if not number.isdecimal() or not re.fullmatch(QUOTED, fields.get("name", "")):
         raise UserError(f"{path} has an entry without a quoted name or a whole id: {' '.join(block.split())}")
-    return int(number), codecs.escape_decode(fields["name"][1:-1].encode())[0].decode(errors="replace")
+    try:
+        return int(number), codecs.escape_decode(fields["name"][1:-1].encode())[0].decode()
+    except ValueError as error:
+        raise UserError(f"{path} has a bad backslash in the name {fields['name']}. Double it.") from error
+
+
+def _id_first(lines: list[str]) -> list[str]:
+    """`1 name` and `name,1` as `1: name`, if every line after a possible header is so."""
+    for pattern in (r"(?P<id>\d+)[.)]? +(?P<name>[^\s:=,;].*)", r"(?P<name>.*\D.*?)\s*[:,;\t=]\s*(?P<id>\d+)"):
+        found = [re.fullmatch(pattern, line) for line in lines]
+        if any(found) and all(found[1:]):
+            return [f"{one['id']}: {one['name']}" for one in found if one]
+    return lines
 
 
 def _numbered_lines(lines: list[str], path: Path) -> list[tuple[int, str]]:
@@ -97,7 +110,7 @@ def _numbered_lines(lines: list[str], path: Path) -> list[tuple[int, str]]:
     pairs = []
     for line in lines:
         if found := NUMBERED.fullmatch(line):
-            pairs.append((int(found[1]), found[2].rstrip(",;\t ").strip('"')))
+            pairs.append((int(found[1]), (found[2] or found[3]).rstrip(",;\t ").strip('"')))
         elif pairs and line.strip(",;"):
             raise UserError(f"{path} has a line that is not `id: name`: {line}")
     return pairs

@@ -15,7 +15,7 @@ from actorlab.components.data.importers.records import PERSON, Corners, Record, 
 from actorlab.components.data.labels import Labels, table_by_video
 from actorlab.components.data.reading.documents import parse_json, read_text
 from actorlab.components.data.shelf import Shelf
-from actorlab.components.data.video_files import bare_name, find_candidates
+from actorlab.components.data.video_files import bare_name
 from actorlab.components.errors import Problem, UserError
 
 DEFAULT_RATE = 24
@@ -40,7 +40,7 @@ class _Point(BaseModel):
 
 
 class _Value(BaseModel):
-    labels: list[str] = []
+    labels: list[str] = Field([], validation_alias=AliasChoices("labels", "choices"))
     sequence: list[_Point] = []
     frames: FiniteFloat | None = Field(None, validation_alias=AliasChoices("framesCount", "frameCount"))
     duration: FiniteFloat | None = None
@@ -69,8 +69,7 @@ def read(source: Path, shelf: Shelf, label_rate: float | None = None) -> Labels:
     regions = _regions_by_video(tasks, source, shelf)
     shelf.open_by_time({video: _last_moment(results, label_rate) for video, results in regions.items()})
     classes = dict.fromkeys(name for results in regions.values() for one in results for name in one.value.labels)
-    if all(map(PERSON.fullmatch, classes)):
-        classes = {}
+    classes = {name: None for name in classes if not PERSON.fullmatch(name)}
 
     records, keyframes, problems = [], {}, []
     for video, footage in shelf.footage.items():
@@ -81,7 +80,7 @@ def read(source: Path, shelf: Shelf, label_rate: float | None = None) -> Labels:
         for track, result in enumerate(regions[video]):
             if any(point.rotation % 360 for point in result.value.sequence):
                 problems.append(Problem(str(source), None, f"{video}, region {result.id}", "A box is rotated", fix))
-            actions = result.value.labels if classes else None
+            actions = [name for name in result.value.labels if name in classes] or None
             records += [
                 Record(video, (frame - 1) / rate, corners, f"region {result.id}, frame {frame}", actions, track)
                 for frame, corners in _each_frame(result.value.sequence, frames)
@@ -104,7 +103,7 @@ def _regions_by_video(tasks: list[_Task], source: Path, shelf: Shelf) -> dict[st
     if len(done) < len(tasks):
         log.warning("Left out %d tasks that have no annotation, or only cancelled ones.", len(tasks) - len(done))
     names = [_video_name(task, source) for task, _ in done]
-    as_uploaded = find_candidates(names, shelf.folder, stills=False)
+    as_uploaded = shelf.candidates(names)
     regions: dict[str, list[_Result]] = {}
     for name, (_, annotations) in zip(names, done, strict=True):
         video = name if as_uploaded[name] else UPLOAD_PREFIX.sub("", name)
@@ -112,7 +111,7 @@ def _regions_by_video(tasks: list[_Task], source: Path, shelf: Shelf) -> dict[st
             raise UserError(f"Two tasks in {source} label a video called {video}. Export only one of them.")
         best = max(reversed(annotations), key=lambda one: (one.ground_truth, one.updated_at or ""))
         regions[video] = [one for one in best.result if one.type == "videorectangle"]
-        for other in (one for one in best.result if one.type == "labels"):  # older exports keep labels apart
+        for other in (one for one in best.result if one.type in ("labels", "choices")):  # given for a region
             for region in (one for one in regions[video] if one.id == other.id):
                 region.value.labels = list(dict.fromkeys(region.value.labels + other.value.labels))
     return regions

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from actorlab.components.data.importers.records import PERSON
+from actorlab.components.data.importers.records import PERSON, REGION
 from actorlab.components.data.labels import Labels, every_frame
-from actorlab.components.data.reading.dialect import Column
 from actorlab.components.data.reading.documents import read_text
+from actorlab.components.data.reading.header import Column
 from actorlab.components.data.reading.text_table import problems_at, read_table
 from actorlab.components.data.shelf import Shelf
 from actorlab.components.errors import Problem, UserError
@@ -23,12 +23,12 @@ COLUMNS = [
     Column("top", ("y", "bbtop")),
     Column("width", ("w", "bbwidth")),
     Column("height", ("h", "bbheight")),
-    Column("flag", ("conf", "confidence", "notignored"), optional=True),
-    Column("class", ("classid", "label"), optional=True),
-    Column("visibility", optional=True),
-    Column("z", optional=True),
+    Column("flag", ("conf", "confidence", "notignored"), optional=True, minor=True),
+    Column("class", ("classid", "label"), optional=True, minor=True),
+    Column("visibility", optional=True, minor=True),
+    Column("z", optional=True, minor=True),
 ]
-PEDESTRIAN = (1, -1)
+PEDESTRIAN = (1, 0, -1)
 # People whom the benchmark does not score: on a vehicle, static, a distractor, a reflection, a crowd.
 DISTRACTORS = (2, 7, 8, 12, 13)
 
@@ -52,19 +52,26 @@ def read(source: Path, shelf: Shelf) -> Labels:
         raise UserError(f"{source} should hold one gt.txt for each sequence, and has them for: {names}.")
     shelf.open_by_frame(names, {one.name: one.rate for one in sequences.values() if one.rate})
 
-    tables, lengths, problems = [], {}, []
+    tables, keyframes, problems = [], [], []
     for path, sequence in sequences.items():
         rows, faults = _read_boxes(path)
-        lengths[sequence.name] = sequence.length or int(np.max(rows.frame.to_numpy(), initial=0)) + 1
+        keyframes.append(_keyframes(np.unique(rows.frame).astype(int), sequence, shelf))
         tables.append(_people_only(rows, path).assign(video=sequence.name, file=str(path)))
         problems += faults
     return Labels(
         pd.concat(tables),
-        keyframes=every_frame(lengths, shelf),
+        keyframes=pd.concat(keyframes),
         sizes={one.name: one.size for one in sequences.values() if all(one.size)},
         interval=1,
-        problems=[*problems, *shelf.too_short({one.name: one.length for one in sequences.values()})],
+        problems=[*problems, *shelf.wrong_lengths({one.name: one.length for one in sequences.values()}, whole=True)],
     )
+
+
+def _keyframes(labelled: np.ndarray, sequence: Sequence, shelf: Shelf) -> pd.DataFrame:
+    """Where only every nth frame has boxes, the frames between are unlabelled, not empty."""
+    frames = every_frame({sequence.name: sequence.length or labelled.max(initial=0) + 1}, shelf)
+    stride = np.gcd.reduce(np.diff(labelled)) if len(labelled) > 2 else 1
+    return frames[(frames.frame - labelled.min(initial=2**31)) % stride == 0]
 
 
 def _describe(path: Path) -> Sequence:
@@ -78,7 +85,7 @@ def _describe(path: Path) -> Sequence:
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=(";", "#"))
     try:
         parser.read_string(read_text(info), str(info))
-        fields = {key: value for section in parser.values() for key, value in section.items() if value}
+        fields = {key: value.strip("\"'") for section in parser.values() for key, value in section.items() if value}
         length, width, height = (int(fields.get(key, 0)) for key in ("seqlength", "imwidth", "imheight"))
         return Sequence(fields.get("name", name), length, float(fields.get("framerate", 0)), (width, height))
     except (configparser.Error, ValueError) as error:
@@ -86,11 +93,11 @@ def _describe(path: Path) -> Sequence:
 
 
 def _read_boxes(path: Path) -> tuple[pd.DataFrame, list[Problem]]:
-    rows = read_table(path, COLUMNS)
+    rows, problems = read_table(path, COLUMNS)
     numbers = rows[["frame", "track"]]
     whole = ((numbers % 1 == 0) & (numbers.abs() < 2**31)).all(axis=1)
     fix = "write rows of frame,id,left,top,width,height."
-    problems = problems_at(path, rows[~whole], ["frame", "track"], "A frame or id is not a whole number", fix)
+    problems += problems_at(path, rows[~whole], ["frame", "track"], "A frame or id is not a whole number", fix)
     rows = rows[whole]
     from_zero = (rows.frame == 0).any()
     if from_zero:
@@ -105,7 +112,8 @@ def _people_only(rows: pd.DataFrame, path: Path) -> pd.DataFrame:
     people, distractors = list(PEDESTRIAN), list(DISTRACTORS)
     if (listing := path.with_name("labels.txt")).is_file():
         names = [name for name in map(str.strip, read_text(listing).splitlines()) if name]
-        people, distractors = [-1, *(n for n, name in enumerate(names, 1) if PERSON.fullmatch(name))], []
+        people = [-1, *(number for number, name in enumerate(names, 1) if PERSON.fullmatch(name))]
+        distractors = [number for number, name in enumerate(names, 1) if REGION.fullmatch(name)]
         if len(people) == 1:
             raise UserError(f"None of the classes in {listing} is called person or pedestrian. Rename those that are.")
     kept = kind.isin(people + distractors)

@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from actorlab.components.data.tables import BOX
-from actorlab.components.errors import UserError
 
 PERSON = re.compile(r"(person|pedestrian|ped|human|actor|player)s?", re.IGNORECASE)
+REGION = re.compile(r"ignored?|crowd|people|distractor|reflection|static.person|person.on.vehicle", re.IGNORECASE)
 Corners = Sequence[float]
 
 
@@ -39,11 +38,3 @@ def corners_of(left: float, top: float, width: float, height: float) -> Corners:
 def glide(start: Corners, end: Corners, share: float) -> Corners:
     """The box that is this share of the way from one to the other."""
     return [a + (b - a) * share for a, b in zip(start, end, strict=True)]
-
-
-def choose_attributes(asked: Sequence[str], present: Iterable[str], source: Path) -> list[str]:
-    """The attributes that the user names, or else those called action or the like; or none."""
-    present = list(present)
-    if unknown := [name for name in asked if name not in present]:
-        raise UserError(f"--actions names {unknown}, but the attributes in {source} are {present}.")
-    return list(asked) or [name for name in present if re.fullmatch(r"actions?|activit(y|ies)", name, re.IGNORECASE)]

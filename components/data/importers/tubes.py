@@ -77,7 +77,7 @@ def read(source: Path, shelf: Shelf, split: int = 1) -> Labels:
         exclusive=True,
         sizes={name: (width, height) for name, (height, width) in content.resolution.items()},
         splits={name: side for name, side in side_of.items() if side},
-        problems=list(shelf.too_short(content.nframes)),
+        problems=list(shelf.wrong_lengths(content.nframes, whole=True)),
     )
 
 

@@ -9,7 +9,8 @@ from urllib.parse import unquote
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from actorlab.components.data.importers.records import Record, choose_attributes, corners_of, to_rows
+from actorlab.components.data.importers.attributes import Meanings, choose_attributes
+from actorlab.components.data.importers.records import Record, corners_of, to_rows
 from actorlab.components.data.labels import Labels
 from actorlab.components.data.reading.documents import parse_json, read_text
 from actorlab.components.data.shelf import Shelf
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class _Part(BaseModel):
-    model_config = ConfigDict(coerce_numbers_to_str=True)
+    model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
 
 
 class _Attribute(_Part):
@@ -59,11 +60,13 @@ class _Project(_Part):
 def read(source: Path, shelf: Shelf, actions: Sequence[str] = (), stills: bool = False) -> Labels:
     project = parse_json(read_text(source), _Project, source, "a VIA 3 project")
     attributes = _action_attributes(project, actions, source)
-    classes = [name.strip() for attribute in attributes.values() for name in attribute.options.values()]
+    meanings = Meanings({one.aname: list(one.options.values()) for one in attributes.values()})
     images = {file.type == IMAGE for file in project.file.values()}
     if len(images) > 1:
         raise UserError(f"{source} mixes images and videos. Save them as two projects.")
     names = [_name(file) for file in project.file.values()]
+    if len(set(names)) < len({file.fname for file in project.file.values()}):
+        raise UserError(f"Two files in {source} have the same name, apart from their folders. Rename one.")
     frames = images == {True} and not stills and all(map(NUMBERED_FRAME.fullmatch, names))
     if frames and not shelf.fps:
         raise UserError(
@@ -75,7 +78,8 @@ def read(source: Path, shelf: Shelf, actions: Sequence[str] = (), stills: bool =
     for key, region in project.metadata.items():
         try:
             if region.xy:
-                records.append(_record(key, region, project, attributes, shelf.fps if frames else None))
+                record = _record(key, region, project, shelf.fps if frames else None)
+                records.append(record._replace(actions=_actions(region, attributes, meanings)))
         except (KeyError, ValueError) as error:
             cause = "Unknown class, view or file" if isinstance(error, KeyError) else "A region cannot be read"
             problems.append(Problem(str(source), None, f"region {key}: {error}", cause, "correct it in VIA."))
@@ -94,7 +98,7 @@ def read(source: Path, shelf: Shelf, actions: Sequence[str] = (), stills: bool =
                 shown = np.where(inside, footage.timeline.frame_at(seconds), -1 - np.arange(len(seconds)))
                 boxes.loc[seconds.index, "seconds"] = seconds.groupby(shown).transform("min")
     exclusive = len(attributes) == 1 and all(one.type != CHECKBOX for one in attributes.values())
-    return Labels(boxes, classes=dict.fromkeys(classes), exclusive=exclusive, problems=problems)
+    return Labels(boxes, classes=dict.fromkeys(meanings.classes), exclusive=exclusive, problems=problems)
 
 
 def _action_attributes(project: _Project, asked: Sequence[str], source: Path) -> dict[str, _Attribute]:
@@ -110,9 +114,7 @@ def _name(file: _File) -> str:
     return PurePosixPath(bare_name(unquote(file.fname) if "://" in file.fname else file.fname)).name
 
 
-def _record(
-    key: str, region: _Region, project: _Project, attributes: dict[str, _Attribute], fps: float | None
-) -> Record:
+def _record(key: str, region: _Region, project: _Project, fps: float | None) -> Record:
     file = project.file[project.view[region.vid].fid_list[0]]
     if len(region.xy) != 5 or region.xy[0] != RECTANGLE:
         raise ValueError("only rectangles are read")
@@ -121,8 +123,14 @@ def _record(
     video, seconds = _name(file), region.z[0] if region.z else 0.0
     if fps and (numbered := NUMBERED_FRAME.fullmatch(video)):
         video, seconds = numbered[1], (int(numbered[2]) - 1) / fps
-    chosen = [
-        (one, option.strip()) for name, one in attributes.items() for option in region.av.get(name, "").split(",")
+    return Record(video, seconds, corners_of(*region.xy[1:]), f"region {key}")
+
+
+def _actions(region: _Region, attributes: dict[str, _Attribute], meanings: Meanings) -> list[str] | None:
+    """Unticked checkboxes are an answer; a choice that was never made is not."""
+    answers = [
+        (attribute.aname, attribute.options[option])
+        for key, attribute in attributes.items()
+        for option in region.av.get(key, "").replace(",", " ").split()
     ]
-    actions = list(dict.fromkeys(one.options[option].strip() for one, option in chosen if option))
-    return Record(video, seconds, corners_of(*region.xy[1:]), f"region {key}", actions if attributes else None)
+    return meanings.of(answers) if answers or any(one.type == CHECKBOX for one in attributes.values()) else None

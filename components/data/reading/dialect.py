@@ -8,20 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import mode
 
-from actorlab.components.data.reading.documents import not_utf8
+from actorlab.components.data.reading.header import Column, is_header, places_in
 from actorlab.components.errors import UserError
 
 SEPARATORS = ",;\t| "
 HEAD_BYTES = 2**16
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+COMMENT = "# "
 
 
-@dataclass(frozen=True)
-class Column:
-    name: str
-    aliases: tuple[str, ...] = ()  # other titles that a header may give it
-    text: bool = False
-    optional: bool = False
+class NoRows(UserError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -36,61 +33,36 @@ class Dialect:
 
 
 def sniff(path: Path, columns: Sequence[Column]) -> Dialect:
-    """Columns are in the given order, unless a header names them all. Titles above the data are passed over."""
+    """Columns are in the given order, unless a header says otherwise. Titles above the data are passed over."""
     with path.open("rb") as file:
         raw = (file.read(HEAD_BYTES) + file.readline(HEAD_BYTES)).splitlines(keepends=True)
-    try:
-        lines = [line.removeprefix(codecs.BOM_UTF8).decode().rstrip("\r\n") for line in raw]
-    except UnicodeDecodeError as error:
-        raise not_utf8(path) from error
-    if any("\0" in line for line in lines):
-        raise not_utf8(path)
+    lines = [line.removeprefix(codecs.BOM_UTF8).decode(errors="replace").rstrip("\r\n") for line in raw]
     separator = max(SEPARATORS, key=lambda mark: sum(len(_numbers(_cells(line, mark))) for line in lines))
     rows = [_cells(line, separator) for line in lines]
 
-    headers = [(number, places) for number, row in enumerate(rows[:50]) if (places := _places(row, columns))]
-    after, places = (headers[0][0] + 1, headers[0][1]) if headers else (0, {})
-    data = [number for number in range(after, len(rows)) if _is_data(rows[number], lines[number])]
+    header_at = next((n for n, row in enumerate(rows[:50]) if is_header(row, columns) and not _numbers(row)), -1)
+    data = [n for n in range(header_at + 1, len(rows)) if _numbers(rows[n]) and not lines[n].startswith(COMMENT)]
     if not data:
-        raise UserError(f"{path} has no rows of {', '.join(column.name for column in columns)}.")
-    if not places:
+        raise NoRows(f"{path} has no rows of {', '.join(column.name for column in columns)}.")
+    if header_at >= 0:
+        header, start = rows[header_at], header_at + 1
+        example = max((rows[n] for n in data), key=len)
+        places = places_in(header, [bool(NUMBER.fullmatch(cell)) for cell in example], columns, path)
+    else:
+        # A line that begins as the data does is a spoilt row, not a title.
+        firsts = {rows[n][0] for n in data}
+        header, start = [], next(n for n, row in enumerate(rows) if row and row[0] in firsts)
         places = {column.name: place for place, column in enumerate(columns)}
-        if longer := [number for number in data if any(rows[number][len(columns) :])]:
-            raise UserError(
-                f"{path}, row {longer[0] + 1}, has more cells than {', '.join(places)}. Remove the others, name "
-                "the columns in a header, or, if commas are both separators and decimal marks, use semicolons."
-            )
-    numbers = [cell for number in data for cell in _numbers(rows[number])]
+    numbers = [cell for n in data for cell in _numbers(rows[n])]
     commas, points = (sum(mark in cell for cell in numbers) for mark in ",.")
-    header = rows[after - 1] if after else []
-    width = mode(len(rows[number]) for number in data)
-    start = after or data[0]
+    width = mode(len(rows[n]) for n in data)
     return Dialect(separator, ",."[points >= commas], places, header, width, start + 1, sum(map(len, raw[:start])))
 
 
 def _cells(line: str, separator: str) -> list[str]:
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator), [])]
+    line = " ".join(filter(None, line.split(" "))) if separator == " " else line
+    return [cell.strip() for cell in next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator), [])]
 
 
 def _numbers(cells: list[str]) -> list[str]:
     return [cell for cell in cells[1:] if NUMBER.fullmatch(cell)]
-
-
-def _is_data(cells: list[str], line: str) -> bool:
-    return bool(_numbers(cells)) and not line.startswith("# ")
-
-
-def _places(cells: list[str], columns: Sequence[Column]) -> dict[str, int]:
-    """Where each column is, if these cells are a header that names all that are needed."""
-    titles = [re.sub(r"[\W_]", "", cell).lower() for cell in cells]
-    places = {
-        column.name: place
-        for column in columns
-        for place, title in reversed(list(enumerate(titles)))
-        if title in (column.name, *column.aliases)
-    }
-    if not all(column.optional or column.name in places for column in columns):
-        return {}
-    # An unfamiliar title where a column usually stands is still that column.
-    usual = {column.name: place for place, column in enumerate(columns)}
-    return usual if places.items() <= usual.items() else places

@@ -31,7 +31,19 @@ def require_size(path: Path | str, limit: int, size: int | None = None) -> None:
         raise UserError(f"{path} has {size / GIB:.1f} GiB, past the limit of {limit // GIB}. Divide it into parts.")
 
 
-def not_utf8(path: Path) -> UserError:
+def require_utf8(path: Path) -> None:
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    try:
+        with path.open("rb") as file:
+            while chunk := file.read(2**20):
+                if "\0" in decoder.decode(chunk):
+                    raise _not_utf8(path)
+        decoder.decode(b"", final=True)
+    except UnicodeDecodeError as error:
+        raise _not_utf8(path) from error
+
+
+def _not_utf8(path: Path) -> UserError:
     return UserError(f"{path} is not UTF-8 text. Save it again with that encoding.")
 
 
@@ -44,7 +56,7 @@ def read_text(path: Path) -> str:
     try:
         return read_bytes(path).decode().replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
-        raise not_utf8(path) from error
+        raise _not_utf8(path) from error
 
 
 def parse_json(text: str, shape: type[Shape], name: object, kind: str) -> Shape:

@@ -1,41 +1,47 @@
 """Tables of numbers as people save them, read at Arrow's speed."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pyarrow import csv
+import pyarrow.compute as pc
 
-from actorlab.components.data.reading.dialect import Column, Dialect, sniff
-from actorlab.components.data.reading.documents import TABLE_LIMIT, not_utf8, require_size
-from actorlab.components.errors import Problem, refuse_if_any
+from actorlab.components.data.reading.arrow_rows import SURPLUS, read_cells
+from actorlab.components.data.reading.dialect import COMMENT, Dialect, sniff
+from actorlab.components.data.reading.documents import TABLE_LIMIT, require_size, require_utf8
+from actorlab.components.data.reading.header import Column
+from actorlab.components.errors import Problem, UserError
 
 TEXT = pa.dictionary(pa.int32(), pa.string())
 
 
-def read_table(path: Path, columns: Sequence[Column]) -> pd.DataFrame:
-    """The columns, and `row`: the line of the file. An absent cell is NaN, or "" in a column of text."""
+def read_table(path: Path, columns: Sequence[Column]) -> tuple[pd.DataFrame, list[Problem]]:
+    """The sound rows, with `row` as their line in the file, and what is wrong with the others.
+
+    An absent cell is NaN, or "" in a column of text. A cell that spells NaN is a problem.
+    """
     require_size(path, TABLE_LIMIT)
+    require_utf8(path)
     dialect = sniff(path, columns)
-    try:
-        table = _read(path, dialect, columns, pa.float64())
-    except pa.ArrowInvalid:
-        table = _read_forgivingly(path, dialect, columns)
-    for column in columns:
-        if column.text:
-            table[column.name] = _stripped(table[column.name])
-    blank = np.ones(len(table), bool)
-    for column in columns:
-        cells = table[column.name]
-        if column.text:  # a comment has no other cell, so it is blank too
-            blank &= np.asarray(cells.cat.categories.str.fullmatch("(#.*)?"))[cells.cat.codes]
-        else:
-            blank &= cells.isna().to_numpy()
-    return table[~blank].reset_index(drop=True) if blank.any() else table
+    texts, numbers = ([one.name for one in columns if one.text == wanted] for wanted in (True, False))
+    table = _read_clean(path, dialect, texts, numbers)
+    problems: list[Problem] = []
+    if table is None:
+        table, problems = _read_forgivingly(path, dialect, texts, numbers)
+    else:
+        table = table.assign(**{name: _tidied(table[name], path) for name in [*texts, SURPLUS]})
+
+    skipped = _is_remark(table, texts, numbers)
+    if (longer := (table[SURPLUS] != "") & ~skipped).any():
+        cause = f"A row has more cells than {', '.join(dialect.places)}"
+        fix = "remove them, or name the columns in a header. With commas as decimal marks, use semicolons."
+        problems += problems_at(path, table[longer], [SURPLUS], cause, fix)
+        skipped |= longer.to_numpy()
+    del table[SURPLUS]
+    return table[~skipped].reset_index(drop=True) if skipped.any() else table, problems
 
 
 def problems_at(path: Path, rows: pd.DataFrame, shown: list[str], cause: str, fix: str) -> list[Problem]:
@@ -46,76 +52,65 @@ def problems_at(path: Path, rows: pd.DataFrame, shown: list[str], cause: str, fi
     ]
 
 
-def _read(path: Path, dialect: Dialect, columns: Sequence[Column], number: pa.DataType) -> pd.DataFrame:
-    """Arrow reads rows of one width, so each other width is gathered and read apart."""
-    parse = partial(_parse, dialect, {column.name: TEXT if column.text else number for column in columns})
-    odd: list[csv.InvalidRow] = []
-
-    def set_aside(row: csv.InvalidRow) -> str:
-        odd.append(row)
-        return "skip"
-
-    with pa.OSFile(str(path)) as file:
-        file.seek(dialect.first_byte)
-        tables = [parse(file, dialect.width, set_aside)]
-    by_width: dict[int, list[csv.InvalidRow]] = defaultdict(list)
-    for row in odd:
-        by_width[row.actual_columns].append(row)
-    lines = [np.delete(np.arange(len(tables[0]) + len(odd), dtype=np.int32), [row.number - 1 for row in odd])]
-    for width, rows in by_width.items():
-        tables.append(parse(pa.BufferReader("".join(f"{row.text}\n" for row in rows).encode()), width, None))
-        lines.append(np.array([row.number - 1 for row in rows], np.int32))
-    whole = pa.concat_tables(tables).append_column("row", [np.concatenate(lines) + dialect.first_line])
-    del tables  # so that each column is freed as it is converted
-    table = whole.to_pandas(split_blocks=True, self_destruct=True, use_threads=False)
-    return table.sort_values("row", ignore_index=True) if odd else table
-
-
-def _parse(
-    dialect: Dialect,
-    types: dict[str, pa.DataType],
-    source: pa.NativeFile,
-    width: int,
-    on_odd_row: Callable[[csv.InvalidRow], str] | None,
-) -> pa.Table:
-    names = {place: name for name, place in dialect.places.items()}
-    return csv.read_csv(
-        source,
-        # One thread, because only then does Arrow know the line of an odd row.
-        csv.ReadOptions(column_names=[names.get(place, str(place)) for place in range(width)], use_threads=False),
-        csv.ParseOptions(delimiter=dialect.separator, ignore_empty_lines=False, invalid_row_handler=on_odd_row),
-        csv.ConvertOptions(
-            column_types=types,
-            include_columns=list(types),
-            include_missing_columns=True,
-            null_values=[""],
-            decimal_point=dialect.decimal_mark,
-        ),
-    )
-
-
-def _read_forgivingly(path: Path, dialect: Dialect, columns: Sequence[Column]) -> pd.DataFrame:
-    """Where some cell is not a number: drop comments and repeated headers, and name whatever else there is."""
-    try:
-        cells = _read(path, dialect, columns, pa.string())
-    except (pa.ArrowInvalid, UnicodeDecodeError) as error:
-        raise not_utf8(path) from error
-    table, problems = cells.copy(), []
-    first = cells[min(dialect.places, key=dialect.places.__getitem__)].astype(object).fillna("").str.strip("\ufeff ")
-    data = ~first.str.startswith("#") & ~first.isin(filter(None, dialect.header[:1]))
-    for name in (column.name for column in columns if not column.text):
-        text = cells[name].fillna("").str.strip()
-        spelled = text if dialect.decimal_mark == "." else text.str.replace(".", "?").str.replace(",", ".")
-        table[name] = pd.to_numeric(spelled, errors="coerce").astype(float)
-        fix = f"write a plain number, with `{dialect.decimal_mark}` as the decimal mark, or remove the line."
-        problems += problems_at(path, cells[data & table[name].isna() & (text != "")], [name], "Not a number", fix)
-    refuse_if_any(sorted(problems, key=lambda problem: problem.row or 0), f"{path} cannot be read.")
-    numbers = table[[column.name for column in columns if not column.text]]
-    return table[data | numbers.notna().all(axis=1)].reset_index(drop=True)
-
-
-def _stripped(text: pd.Series) -> pd.Categorical:
-    """Works on the few distinct values, not on the rows. Drops the apostrophe that guards a spreadsheet."""
-    values = text.cat.categories.astype(str).str.strip("\ufeff \t\xa0").str.replace(r"^'([=+\-@])", r"\1", regex=True)
-    codes, distinct = pd.factorize(pd.Index([*values, ""]))
+def respelled(text: pd.Series, spellings: Sequence[str]) -> pd.Categorical:
+    """A column of text with a new spelling for each of its categories, which costs nothing for each row."""
+    codes, distinct = pd.factorize(pd.Index([*spellings, ""], dtype=str))
     return pd.Categorical.from_codes(codes.astype(np.int32)[text.cat.codes], distinct, validate=False)
+
+
+def _read_clean(path: Path, dialect: Dialect, texts: list[str], numbers: list[str]) -> pd.DataFrame | None:
+    """None if some cell is not a number."""
+    with suppress(pa.ArrowInvalid):
+        table = read_cells(path, dialect, dict.fromkeys([*texts, SURPLUS], TEXT) | dict.fromkeys(numbers, pa.float64()))
+        if not any(pc.any(pc.is_nan(table[name])).as_py() for name in numbers):
+            return table.to_pandas(split_blocks=True, self_destruct=True, use_threads=False)
+    return None
+
+
+def _read_forgivingly(
+    path: Path, dialect: Dialect, texts: list[str], numbers: list[str]
+) -> tuple[pd.DataFrame, list[Problem]]:
+    """Drops comments and repeated headers, and names every other cell that is not a number."""
+    try:
+        cells = read_cells(path, dialect, dict.fromkeys([*texts, SURPLUS, *numbers], TEXT)).to_pandas()
+    except pa.ArrowInvalid as error:
+        raise UserError(f"{path} cannot be read, most likely for a quote that is not closed: {error}") from error
+    cells = cells.assign(**{name: _tidied(cells[name], path) for name in [*texts, SURPLUS, *numbers]})
+    table = cells.copy()
+    for name in numbers:
+        spelled = cells[name].cat.categories
+        spelled = spelled if dialect.decimal_mark == "." else spelled.str.replace(".", "?").str.replace(",", ".")
+        table[name] = pd.to_numeric(spelled, errors="coerce").to_numpy(float)[cells[name].cat.codes]
+
+    first = cells[min(dialect.places, key=dialect.places.__getitem__)].astype(str)
+    wordy = table[numbers].isna().all(axis=1)
+    passed_over = first.str.startswith(COMMENT) | (first == "#")
+    passed_over |= wordy & (first.str.startswith("#") | first.isin(filter(None, dialect.header)))
+    problems, spoilt = [], passed_over.copy()
+    fix = f"write a plain number, with `{dialect.decimal_mark}` as the decimal mark, or remove the line."
+    for name in numbers:
+        bad = ~passed_over & table[name].isna() & (cells[name] != "")
+        problems += problems_at(path, cells[bad], [name], "A value is NaN or not a number", fix)
+        spoilt |= bad
+    return table[~spoilt].reset_index(drop=True), sorted(problems, key=lambda problem: problem.row or 0)
+
+
+def _is_remark(table: pd.DataFrame, texts: list[str], numbers: list[str]) -> np.ndarray:
+    """Blank rows and comments. `#1` followed by numbers is data."""
+
+    def matches(name: str, pattern: str) -> np.ndarray:
+        return np.asarray(table[name].cat.categories.str.match(pattern), bool)[table[name].cat.codes]
+
+    remark = np.logical_and.reduce([table[name].isna().to_numpy() for name in numbers])
+    for name in texts[:1]:
+        remark = (remark & matches(name, "#|$")) | matches(name, COMMENT)
+    return remark
+
+
+def _tidied(text: pd.Series, path: Path) -> pd.Categorical:
+    """Also drops the apostrophe that guards a name in a spreadsheet."""
+    values = text.cat.categories.astype(str)
+    if len(broken := values[values.str.contains("\n")]):
+        raise UserError(f"{path} has a quote that is not closed on its line, at {broken[0].splitlines()[0]!r}.")
+    values = values.str.strip("\ufeff \t\xa0").str.normalize("NFC")
+    return respelled(text, values.str.replace(r"^'([=+\-@])", r"\1", regex=True))

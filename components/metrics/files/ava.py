@@ -45,8 +45,7 @@ def score(
     true_boxes = true_boxes[(true_boxes.frames >= 0) & (true_boxes.classes >= 0)]
     if not len(true_boxes):
         raise UserError(f"{truth} has no box of a listed class on a keyframe that is scored.")
-    if strays := np.count_nonzero(detections.frames < 0):
-        log.warning("%d of %d predictions are on keyframes that are not scored.", strays, len(detections))
+    _explain_unscored(detections, videos, rows.video.cat.categories)
     scores = rows.score.fillna(1.0).to_numpy()
     return score_frames(true_boxes, detections, scores, classes, PROTOCOLS[protocol]).as_json()
 
@@ -57,24 +56,50 @@ def _keys(rows: pd.DataFrame, videos: pd.Index) -> np.ndarray:
     return numbers * 2**42 + np.rint(rows.seconds.to_numpy() * 1e6).astype(np.int64)
 
 
+def _explain_unscored(detections: Boxes, true_videos: pd.Index, videos: pd.Index) -> None:
+    """The evaluator passes over these without a word. Where that can only be a mistake, we stop."""
+    folded = set(true_videos.str.casefold())
+    if near := [name for name in videos.difference(true_videos) if name.casefold() in folded]:
+        raise UserError(f"The predictions spell some videos in another case than the truth does, such as {near[0]}.")
+    strays = np.count_nonzero(detections.frames < 0)
+    if strays and strays == len(detections):
+        raise UserError("No prediction is on a keyframe of the truth. Both must name videos and times alike.")
+    x1, y1, x2, y2 = detections.corners.T
+    for count, what in (
+        (strays, "are on keyframes that are not scored"),
+        (np.count_nonzero(detections.classes < 0), "have a class that is not scored"),
+        (np.count_nonzero((x1 >= x2) | (y1 >= y2)), "are empty or inverted; corners are x1, y1, x2, y2"),
+    ):
+        if count:
+            log.warning("Skipped: %d of %d predictions %s.", count, len(detections), what)
+
+
 def _classes(true: list[str], predicted: list[str], labels: Path | None) -> tuple[list[str], dict[str, int]]:
     """The scored classes, and the position among them of each id and name. Others are skipped, as officially."""
+    ids = [{int(name) for name in used if name.isdecimal()} for used in (true, predicted)]
     if labels is None:
-        if true and predicted and true[0].isdecimal() != predicted[0].isdecimal():
+        if true and predicted and bool(ids[0]) != bool(ids[1]):
             raise UserError("One file gives class ids and the other names. Give the label map as --labels.")
+        _refuse_other_numbering(ids[1], ids[0], "the truth")
         classes = list(dict.fromkeys(true + predicted))
         return classes, {name: number for number, name in enumerate(classes)}
-    names = read_label_map(labels).names
-    for used in (true, predicted):
-        if "0" in used and 0 not in names and str(max(names)) not in used:
-            raise UserError(
-                f"A file has class 0, which {labels} lacks. If its ids count from 0, add 1 to them or give a map "
-                "that counts from 0. If 0 is the background, remove those rows."
-            )
-    position = {name: number for number, name in enumerate(names.values())}
-    if strangers := [name for name in true + predicted if not name.isdecimal() and name not in position]:
-        log.warning("These classes are not in %s, and are skipped: %s.", labels, ", ".join(strangers))
-    return list(position), position | {str(number): position[name] for number, name in names.items()}
+    label_map = read_label_map(labels)
+    if any(ids) and not label_map.numbered:
+        raise UserError(f"{labels} has no ids, so they could count from 0 or from 1. Write its lines as `1: name`.")
+    for used in ids:
+        _refuse_other_numbering(used, set(label_map.names), str(labels))
+    position = {name: number for number, name in enumerate(label_map.names.values())}
+    return list(position), position | {str(number): position[name] for number, name in label_map.names.items()}
+
+
+def _refuse_other_numbering(used: set[int], known: set[int], source: str) -> None:
+    if not known or used <= known:
+        return
+    if (0 in used - known and max(known) not in used) or (0 in known - used and max(used) == max(known) + 1):
+        raise UserError(
+            f"A file has classes {min(used)} to {max(used)}, and {source} has {min(known)} to {max(known)}. Make both "
+            "count from 0 or both from 1. If 0 is the background, remove its rows."
+        )
 
 
 def _in_pixels(path: Path, rows: pd.DataFrame) -> list[Problem]:
@@ -88,4 +113,4 @@ def _unscored(path: Path, rows: pd.DataFrame) -> list[Problem]:
     lacking = rows.has_box.to_numpy() & ~np.isfinite(rows.score.to_numpy())
     if not lacking.any() or rows.score.isna().all():
         return []
-    return problems_at(path, rows[lacking], [*KEYFRAME, "score"], "A score is missing or NaN", "give every row one.")
+    return problems_at(path, rows[lacking], [*KEYFRAME, "score"], "A score is missing", "give every row one.")

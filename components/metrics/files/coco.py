@@ -1,6 +1,8 @@
 """COCO's AP for the person category, from pycocotools."""
 
 import io
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from pydantic import BaseModel, FiniteFloat
 
-from actorlab.components.data.importers.coco import Id, load_instances
+from actorlab.components.data.importers.coco import Id, Instances, load_instances
 from actorlab.components.data.reading.documents import parse_json, read_text
 from actorlab.components.errors import Problem, UserError, refuse_if_any
 
@@ -26,55 +28,45 @@ class _Result(BaseModel):
 def score(protocol: str, truth: Path, pred: Path) -> dict[str, object]:
     """A size with no true box has no figure."""
     content, results = load_instances(truth), parse_json(read_text(pred), list[_Result], pred, "a list of COCO results")
-    people, person_ids, categories = content.people(), content.person_ids, {one.id for one in content.categories}
-    ordered = sorted((image.id for image in content.images), key=lambda one: (isinstance(one, str), one))
-    number_of = {image: number for number, image in enumerate(ordered)}
-    problems = [
-        Problem(
-            str(pred),
-            None,
-            f"result {n}: image {one.image_id}, category {one.category_id}",
-            "Unknown image or class",
-            "use the truth's ids.",
-        )
-        for n, one in enumerate(results)
-        if one.image_id not in number_of or one.category_id not in categories
-    ]
-    problems += [
-        Problem(str(truth), None, f"annotation {one.id}", "A true box is inverted or NaN", "correct its bbox.")
-        for one in people
-        if not (one.bbox[2] >= 0 and one.bbox[3] >= 0 and sum(one.bbox) == sum(one.bbox))
-    ]
-    refuse_if_any(problems, "The files cannot be scored.")
+    refuse_if_any(_problems(content, results, truth, pred), "The files cannot be scored.")
+    people, person_ids = content.people(), content.person_ids
     if all(one.iscrowd for one in people):
         raise UserError(f"{truth} has no people to find.")
-
-    def indexed(boxes: list[dict[str, Any]]) -> COCO:
-        """Renumbered, because pycocotools takes an id of 0 to mean no match."""
-        coco = COCO()
-        annotations = [
-            box
-            | {
-                "id": n,
-                "image_id": number_of[box["image_id"]],
-                "category_id": 1,
-                "bbox": list(box["bbox"]),
-                "area": box.get("area") or box["bbox"][2] * box["bbox"][3],
-            }
-            for n, box in enumerate(boxes, 1)
-        ]
-        coco.dataset = {
-            "images": [{"id": n} for n in number_of.values()],
-            "categories": [{"id": 1}],
-            "annotations": annotations,
-        }
-        coco.createIndex()
-        return coco
-
+    images = sorted((image.id for image in content.images), key=lambda one: (isinstance(one, str), one))
     with redirect_stdout(io.StringIO()):
-        found = [one.model_dump() for one in results if one.category_id in person_ids]
-        evaluation = COCOeval(indexed([one.model_dump() for one in people]), indexed(found), "bbox")
+        found = [one for one in results if one.category_id in person_ids]
+        evaluation = COCOeval(_indexed(people, images), _indexed(found, images), "bbox")
         evaluation.evaluate()
         evaluation.accumulate()
         evaluation.summarize()
     return {name: float(value) for name, value in zip(FIGURES, evaluation.stats, strict=False) if value >= 0}
+
+
+def _problems(content: Instances, results: list[_Result], truth: Path, pred: Path) -> Iterator[Problem]:
+    images, categories = {one.id for one in content.images}, {one.id for one in content.categories}
+    for number, result in enumerate(results):
+        if result.image_id not in images or result.category_id not in categories:
+            found = f"result {number}: image {result.image_id}, category {result.category_id}"
+            yield Problem(str(pred), None, found, "Unknown image or class", "use the truth's ids.")
+    for person in content.people():
+        if min(person.bbox[2:]) < 0 or not math.isfinite(sum(person.bbox)):
+            yield Problem(str(truth), None, f"annotation {person.id}", "A true box is inverted or NaN", "correct it.")
+
+
+def _indexed(boxes: Sequence[BaseModel], images: list[Id]) -> COCO:
+    """Renumbered, because pycocotools takes an id of 0 to mean no match."""
+    number_of = {image: number for number, image in enumerate(images)}
+    annotations: list[dict[str, Any]] = []
+    for box in map(dict, boxes):
+        ids = {"id": len(annotations) + 1, "image_id": number_of[box["image_id"]], "category_id": 1}
+        annotations.append(
+            box | ids | {"bbox": list(box["bbox"]), "area": box.get("area") or math.prod(box["bbox"][2:])}
+        )
+    coco = COCO()
+    coco.dataset = {
+        "images": [{"id": n} for n in range(len(images))],
+        "categories": [{"id": 1}],
+        "annotations": annotations,
+    }
+    coco.createIndex()
+    return coco

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from actorlab.components.data.geometry import FURTHEST_REACH
-from actorlab.components.data.importers.ava_rows import CORNERS, TRACK, VIDEO
+from actorlab.components.data.importers.ava_rows import CORNERS, TRACK, VIDEO, class_ids
 from actorlab.components.data.importers.tubes import load_tubes
-from actorlab.components.data.reading.dialect import Column
+from actorlab.components.data.reading.header import Column
 from actorlab.components.data.reading.text_table import problems_at, read_table
 from actorlab.components.data.tables import BOX
 from actorlab.components.data.video_files import bare_name
@@ -28,12 +28,16 @@ def score(protocol: str, truth: Path, pred: Path, split: int = 1) -> dict[str, o
     content, side_of = load_tubes(truth, split)
     videos = [name for name, side in side_of.items() if side != "train"]
     true_rows, rows = content.boxes(videos), _read_predictions(pred, content.labels)
+    if true_rows.empty or not (true_rows[["x1", "y1"]].to_numpy() <= true_rows[["x2", "y2"]].to_numpy()).all():
+        raise UserError(f"The test side of split {split} in {truth} has no boxes, or some that are inverted or NaN.")
     number_of = {bare_name(name): number for number, name in enumerate(videos)}
     for table in (true_rows, rows):
         table["video"] = table.video.map(
             {name: number_of.get(bare_name(name), -1) for name in table.video.unique()}
         ).astype(int)
-    if (strays := rows.video < 0).any():
+    if (strays := rows.video < 0).all():
+        raise UserError(f"No prediction is on a test video of split {split}, such as {videos[0]}.")
+    if strays.any():
         log.warning(
             "%d of %d predictions are on videos outside the test side of split %d.", strays.sum(), len(rows), split
         )
@@ -53,9 +57,9 @@ def score(protocol: str, truth: Path, pred: Path, split: int = 1) -> dict[str, o
 
 def _read_predictions(path: Path, classes: list[str]) -> pd.DataFrame:
     """A class is given by its name, or by its index from 0."""
-    rows = read_table(path, COLUMNS)
+    rows, faults = read_table(path, COLUMNS)
     known = {str(number): number for number in range(len(classes))} | {name: n for n, name in enumerate(classes)}
-    numbers = rows["class"].astype(str).map(known)
+    numbers = pd.Series(class_ids(rows["class"])).astype(str).map(known)
     broken = ~np.isfinite(rows[NUMBERS]).all(axis=1)
     misnumbered = ~broken & ((rows.frame < 1) | (rows.frame % 1 > 0))
     problems = [
@@ -63,7 +67,7 @@ def _read_predictions(path: Path, classes: list[str]) -> pd.DataFrame:
         *problems_at(path, rows[numbers.isna()], ["class"], "Unknown class", "use the pickle's names, or ids from 0."),
         *problems_at(path, rows[misnumbered], ["frame"], "Not a frame number", "count whole frames from 1."),
     ]
-    refuse_if_any(problems, f"{path} cannot be scored.")
+    refuse_if_any(faults + problems, f"{path} cannot be scored.")
     if rows[BOX].max(axis=None) <= FURTHEST_REACH:
         raise UserError(f"The boxes in {path} look like fractions. This protocol takes them in pixels.")
     return rows.assign(video=rows.video.astype(str), **{"class": numbers.astype(int)})
