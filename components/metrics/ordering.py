@@ -5,25 +5,30 @@ import pandas as pd
 
 
 def stable_order(keys: np.ndarray) -> np.ndarray:
-    """The order of non-negative 31-bit integers: a plain sort, with each row's position in the low bits."""
+    """The order of non-negative 31-bit integers."""
     assert keys.max(initial=0) < 2**31
-    packed = keys.astype(np.int64) << 32
-    packed |= np.arange(len(keys))
-    packed.sort()
-    packed &= 2**32 - 1
-    return packed
+    return _order_by_high_bits(keys.astype(np.int64) << 32)
 
 
 def best_first(scores: np.ndarray) -> np.ndarray:
     """By descending score; equal scores stay in their given order."""
-    order = np.argsort(-scores)
+    keys = np.subtract(0.0, scores, dtype=np.float64).view(np.int64)
+    np.bitwise_xor(keys, 2**63 - 1, out=keys, where=keys < 0)  # now the integers sort as the floats do
+    order = _order_by_high_bits(keys)
     ranked = scores[order]
-    steps = ranked[1:] != ranked[:-1]
-    if steps.all():
-        return order
-    levels = np.empty(len(scores), np.int32)
-    levels[order] = np.append(0, np.cumsum(steps, dtype=np.int32))
-    return stable_order(levels)
+    if (ranked[1:] > ranked[:-1]).any():  # some differ only in their low bits; nearly sorted, this is quick
+        return order[np.argsort(-ranked, kind="stable")]
+    return order
+
+
+def _order_by_high_bits(keys: np.ndarray) -> np.ndarray:
+    """A plain sort in place, with each row's position written over its key's low bits."""
+    low_bits = 2 ** len(keys).bit_length() - 1
+    keys &= ~low_bits
+    keys |= np.arange(len(keys), dtype=np.uint32)
+    keys.sort()
+    keys &= low_bits
+    return keys
 
 
 def rank_within(groups: np.ndarray) -> np.ndarray:

@@ -28,7 +28,7 @@ def test_worked_examples():
     assert trapezoid_ap(right, 4) == pytest.approx((1 + (1 / 3 + 2 / 4) / 2 + (2 / 4 + 3 / 5) / 2) / 4)
 
 
-@given(st.lists(st.sampled_from([0, -0.0, 0.25, 0.5, -3, 1e-300])))
+@given(st.lists(st.sampled_from([0, -0.0, 0.25, 0.5, 0.5 + 1e-16, -3, -2, 1e-300])))
 def test_ties_keep_their_order(scores):
     assert best_first(np.array(scores, float)).tolist() == sorted(range(len(scores)), key=lambda n: -scores[n])
 
