@@ -78,8 +78,8 @@ class VideoSource:
             raise cut_short
 
     def _start_of(self, frame: av.VideoFrame) -> float:
-        if frame.best_effort_timestamp is None:
-            return self._end
+        if frame.best_effort_timestamp is None:  # the last frames of an AVI keep the pace of those before
+            return 2 * self.starts[-1] - self.starts[-2] if len(self.starts) > 1 else self._end
         stamp = frame.best_effort_timestamp * self._tick
         if self._shift is None or stamp + self._shift <= self.starts[-1]:  # the start, or a clock that restarts
             self._shift = self._end - stamp
