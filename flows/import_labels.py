@@ -19,7 +19,7 @@ from actorlab.components.data.splits import Split
 from actorlab.components.data.storing import plan_copies, write_dataset
 from actorlab.components.errors import UserError, refuse_if_any
 from actorlab.components.options import options_for
-from actorlab.components.platform.versioning import DATA, find_workspace, track_data
+from actorlab.components.platform.versioning import track_data, workspace_tracking
 from actorlab.flows.launch import launch
 
 Format = Literal["ava", "tubes", "cvat", "via", "label-studio", "mot", "hie", "coco", "crowdhuman", "citypersons"]
@@ -79,7 +79,7 @@ def import_labels(
         split=int(split) if split and not side else None,
         rename=names if label_format == "hie" else None,
     )
-    old = _existing(out)
+    root, old = workspace_tracking(out), _existing(out)
 
     shelf = Shelf(videos, out, fps, skip_bad_videos)
     found = read(source, shelf, **options)
@@ -101,7 +101,7 @@ def import_labels(
     whole = grown(old, dataset, names.values()) if old else dataset
     write_dataset(whole, copies, out)
 
-    if (root := find_workspace(out)) and out.resolve().is_relative_to(root / DATA):
+    if root:
         track_data(root)
     total = f", which now has {whole.summary()}" if old else ""
     print(*left_out_notes(shelf.left_out), f"Imported {dataset.summary()} into {out}{total}.", sep="\n")

@@ -41,6 +41,19 @@ def run_tool(root: Path, *command: str) -> None:
         raise UserError(f"`{' '.join(command)}` failed in {root}; its own message is above.")
 
 
+def workspace_tracking(dataset: Path) -> Path | None:
+    """The workspace whose data/ this folder is, or is in. Its tracked data must be there to be added to."""
+    root = find_workspace(dataset)
+    if root is None or not dataset.resolve().is_relative_to(root / DATA):
+        return None
+    is_checkout = not (root / VERSION_FILE).exists()  # which tracks only the sample, and can draw it again
+    if tracked_hash(root) and not (root / DATA).exists() and not is_checkout:
+        raise UserError(
+            f"{root} tracks data that is not here. Run `dvc pull` to add to it, or remove data.dvc to drop it."
+        )
+    return root
+
+
 def track_data(root: Path) -> None:
     run_tool(root, "dvc", "add", "--quiet", DATA)
 

@@ -1,6 +1,9 @@
+import shutil
+
 import pytest
 
 from actorlab.components.data.splits import DataSettings, assign_splits
+from actorlab.components.platform.versioning import DataVersion, tracked_hash
 
 BOX = "0.1,0.1,0.5,0.5"
 
@@ -70,3 +73,14 @@ def test_a_file_from_another_folder_never_stands_in(desk):
     desk.video("run/02.mp4")
     desk.video("sit/01.mp4")
     assert "A video is missing" in desk.refuses("ava", desk.file("a.csv", f"run/01,1,{BOX},1\nrun/02,1,{BOX},1"))
+
+
+def test_an_import_updates_data_dvc_but_never_drops_what_it_tracks(desk, command):
+    desk.video("a.mp4")
+    root, labels = desk.root / "workspace", desk.file("a.csv", f"a,1,{BOX},sit")
+    command("init", root)
+    desk.out = root / "data"
+    desk.imports("ava", labels)
+    assert tracked_hash(root) == DataVersion.of(root).hash
+    shutil.rmtree(desk.out)
+    assert "dvc pull" in desk.refuses("ava", labels)
