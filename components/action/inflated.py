@@ -78,7 +78,10 @@ class InflatedConv(nn.Module):
             )
         assert not isinstance(self.padding, str)
         clips = images.unflatten(0, (-1, self.frames)).transpose(1, 2)
-        stride, padding, dilation = (1, *self.stride), (self.span // 2, *self.padding), (1, *self.dilation)
+        reach = self.span // 2
+        if self.frames < self.span:  # left to pad so short a clip, torch's bf16 CPU kernel gives wrong gradients
+            clips, reach = functional.pad(clips, (0, 0, 0, 0, reach, reach)), 0
+        stride, padding, dilation = (1, *self.stride), (reach, *self.padding), (1, *self.dilation)
         clips = functional.conv3d(clips, weight, bias, stride, padding, dilation, self.groups)
         return clips.transpose(1, 2).flatten(0, 1)
 

@@ -2,7 +2,7 @@ import pytest
 import timm
 import torch
 
-from actorlab.components.action.inflated import BackboneSettings, InflatedResNet
+from actorlab.components.action.inflated import BackboneSettings, InflatedConv, InflatedResNet
 from actorlab.components.errors import UserError
 
 
@@ -52,6 +52,17 @@ def test_time_is_mixed_within_a_clip_and_never_across_clips():
     together = backbone(clips)
     torch.testing.assert_close(together[1:], backbone(clips[1:]), rtol=1e-4, atol=1e-5)
     assert (together - backbone(clips.flip(1))).abs().max() > 1e-4
+
+
+@pytest.mark.parametrize("span", [3, 5, 7])
+@pytest.mark.parametrize("frames", range(1, 9))
+def test_bf16_gradients_at_any_clip_length(span, frames):
+    conv = InflatedConv(torch.nn.Conv2d(32, 48, 3, padding=1, bias=False), span, frames)
+    images = torch.randn(20 * frames, 8, 8, 32, generator=torch.manual_seed(0)).permute(0, 3, 1, 2)
+    (exact,) = torch.autograd.grad(conv(images).sum(), conv.weight)
+    with torch.autocast("cpu", torch.bfloat16):
+        (rough,) = torch.autograd.grad(conv(images).float().sum(), conv.weight)
+    assert (rough - exact).abs().max() < 0.03 * exact.abs().max()
 
 
 def test_what_trains():

@@ -106,11 +106,12 @@ def test_a_growing_dataset_stores_only_its_new_videos_and_reports_name_those_lef
 
     now = {path: path.stat().st_mtime_ns for path in (shell.root / ".actorlab/store").iterdir()}
     assert (stored.items() < now.items(), len(now) - len(stored)) == (True, 2)
-    assert Dataset.load(shell.root / "prepared").videos.set_index("video").split[:-1].equals(splits.drop("test-01"))
+    after = Dataset.load(shell.root / "prepared").videos.set_index("video").split
+    assert after.to_dict() == splits.drop("test-01").to_dict() | {"yard": "train"}
     assert list(json.loads((shell.root / "reports/val/metrics.json").read_text())["left_out"]) == ["test-01"]
     for page in ("data", "val"):
         assert "Left out test-01" in (shell.root / f"reports/{page}/index.html").read_text()
     logged = shell.mlflow.list_artifacts(shell.runs("prepare")[0].info.run_id, "report")
     assert [file.path for file in logged] == ["report/index.html"]
-    leaky = "model=models/action", "data.validation=0.9"
+    leaky = "model=models/action", "data.validation=0.4"
     assert "The model was trained on" in shell("actorlab", "evaluate", *leaky, code=2)
