@@ -77,8 +77,9 @@ def _store_videos(workspace: Workspace, dataset: Dataset) -> tuple[dict[str, Pat
     media, hashes = dataset.media(workspace.dataset_folder), workspace.data_version.files
     settings, entries, unreadable = workspace.settings.store, {}, {}
     for video, one in media.items():
-        if all(path in hashes for path in one.files()):
-            entries[video] = workspace.store / settings.key(one, [hashes[path] for path in one.files()])
+        files = one.files()
+        if all(path in hashes for path in files):
+            entries[video] = workspace.store / settings.key(one, [hashes[path] for path in files])
         else:
             unreadable[video] = UnreadableVideo(one.path, "there is no such file under data/")
     failures = fill_store({entry: media[video] for video, entry in entries.items()}, settings)

@@ -10,7 +10,7 @@ import pandas as pd
 from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.geometry import is_sound
 from actorlab.components.data.name_lists import flatten, gather
-from actorlab.components.data.tables import KEYFRAME
+from actorlab.components.data.tables import BOX_TABLES, KEYFRAME
 from actorlab.components.errors import UserError
 from actorlab.components.video.timeline import TOLERANCE
 
@@ -45,7 +45,7 @@ def renamed(dataset: Dataset, names: Mapping[str, str]) -> Dataset:
 
 
 def without_bad_boxes(dataset: Dataset) -> Dataset:
-    tables = {name: getattr(dataset, name) for name in ("boxes", "ignored", "proposals")}
+    tables = {name: getattr(dataset, name) for name in BOX_TABLES}
     sound = {name: rows[is_sound(rows)] for name, rows in tables.items()}
     dropped = sum(len(tables[name]) - len(sound[name]) for name in tables)
     log.warning("Dropped %d boxes that are empty, inverted or wholly outside the picture.", dropped)

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from pydantic import ValidationError
 
 from actorlab.components.data.name_lists import flatten, multi_hot
-from actorlab.components.data.tables import KEYFRAME, SCHEMAS, empty, to_frame, to_table
+from actorlab.components.data.tables import BOX_TABLES, KEYFRAME, SCHEMAS, empty, to_frame, to_table
 from actorlab.components.errors import UserError, require_format
 from actorlab.components.section import Section
 from actorlab.components.video.media import Media
@@ -82,7 +82,7 @@ class Dataset:
     def at(self, keyframes: pd.DataFrame) -> "Dataset":
         """The labels of these keyframes alone, in order of video and time."""
         keyframes = keyframes[KEYFRAME].sort_values(KEYFRAME, ignore_index=True)
-        placed = {name: keyframes.merge(getattr(self, name), on=KEYFRAME) for name in ("boxes", "ignored", "proposals")}
+        placed = {name: keyframes.merge(getattr(self, name), on=KEYFRAME) for name in BOX_TABLES}
         return replace(self, keyframes=keyframes, **placed)
 
     def thinned(self, every: int) -> "Dataset":

@@ -30,6 +30,7 @@ SCHEMAS = {
     "ignored": pa.schema({**_PLACED_BOX, "track": _WHOLE}),
     "proposals": pa.schema({**_PLACED_BOX, "score": _REAL}),
 }
+BOX_TABLES = ("boxes", "ignored", "proposals")
 NULLABLE = {"fps", "start", "end", "group", "split", "track", "actions"}
 
 

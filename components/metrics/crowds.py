@@ -5,7 +5,7 @@ from scipy.optimize import linear_sum_assignment
 
 from actorlab.components.metrics.average_precision import unanchored_ap
 from actorlab.components.metrics.matching import Boxes, Pairs, best_overlap, inside, iou, match
-from actorlab.components.metrics.ordering import best_first, stable_order
+from actorlab.components.metrics.ordering import best_first, rows_by_group
 
 ABOVE_HALF = float(np.nextafter(0.5, 1))
 FALSE_POSITIVES_PER_IMAGE = np.logspace(-2, 0, 9).round(4)
@@ -19,7 +19,7 @@ def crowd_scores(truth: Boxes, ignored: Boxes, found: Boxes, scores: np.ndarray,
     excused, excused_truth = (best_overlap(boxes, ignored, inside) > 0.5 for boxes in (found, truth))
     right = right[right | ~excused[order]]
 
-    by_image = zip(_rows_by_image(found, images), _rows_by_image(truth, images), strict=True)
+    by_image = zip(rows_by_group(found.frames, images), rows_by_group(truth.frames, images), strict=True)
     jaccard = np.array(
         [
             _jaccard(iou(found.corners[i, None], truth.corners[None, j]), scores[i], excused[i], excused_truth[j])
@@ -51,7 +51,3 @@ def _jaccard(overlaps: np.ndarray, scores: np.ndarray, excused: np.ndarray, excu
         spare = np.delete(~excused[kept], i[matched]).sum() + np.delete(~excused_truth, j[matched]).sum()
         indices.append(matched.sum() / (matched.sum() + spare) if matched.sum() + spare else np.nan)
     return indices
-
-
-def _rows_by_image(boxes: Boxes, images: int) -> list[np.ndarray]:
-    return np.split(stable_order(boxes.frames), np.cumsum(np.bincount(boxes.frames, minlength=images))[:-1])

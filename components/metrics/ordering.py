@@ -40,6 +40,11 @@ def rank_within(groups: np.ndarray) -> np.ndarray:
     return ranks
 
 
+def rows_by_group(groups: np.ndarray, count: int) -> list[np.ndarray]:
+    """The rows of each of `count` groups, in their given order."""
+    return np.split(stable_order(groups), np.cumsum(np.bincount(groups, minlength=count))[:-1])
+
+
 def pair_up(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Every (i, j) with left[i] == right[j], by i and then by j, and a small number for the value that they share."""
     group_of_right, values = pd.factorize(right)

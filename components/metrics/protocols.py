@@ -8,7 +8,7 @@ import numpy as np
 
 from actorlab.components.metrics.average_precision import envelope_ap, trapezoid_ap
 from actorlab.components.metrics.matching import Boxes, Pairs, match
-from actorlab.components.metrics.ordering import best_first, rank_within, stable_order
+from actorlab.components.metrics.ordering import best_first, rank_within, rows_by_group
 
 FrameProtocol = Literal["ava", "ava-uncapped", "hie", "jhmdb"]
 
@@ -87,8 +87,7 @@ def score_pairs(
 ) -> Scores:
     """For boxes and tubes alike. Detections are numbered best first."""
     counts = np.bincount(true_classes, minlength=len(classes)).tolist()
-    ends = np.cumsum(np.bincount(detected_classes, minlength=len(classes)))
-    rows_of_class = np.split(stable_order(detected_classes), ends[:-1])
+    rows_of_class = rows_by_group(detected_classes, len(classes))
     by_threshold = {}
     for threshold in rules.thresholds:
         right = match(pairs, len(detected_classes), threshold, rules.second_choice)

@@ -13,7 +13,7 @@ from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.geometry import FURTHEST_REACH, measure
 from actorlab.components.data.name_lists import flatten, multi_hot
 from actorlab.components.data.splits import Split
-from actorlab.components.data.tables import BOX, KEYFRAME, NULLABLE, SCHEMAS, keyframe_numbers
+from actorlab.components.data.tables import BOX, BOX_TABLES, KEYFRAME, NULLABLE, SCHEMAS, keyframe_numbers
 from actorlab.components.errors import Problem
 from actorlab.components.video.timeline import TOLERANCE
 
@@ -35,7 +35,7 @@ def find_schema_problems(dataset: Dataset) -> list[Problem]:
 def find_problems(dataset: Dataset, durations: Mapping[str, float], needs_people: bool = True) -> list[Problem]:
     """Every bad row. `durations` has the length in seconds of each video that could be read."""
     problems = [*_check_videos(dataset), *_check_keyframes(dataset, durations)]
-    for table in ("boxes", "ignored", "proposals"):
+    for table in BOX_TABLES:
         if len(getattr(dataset, table)) or (table == "boxes" and needs_people):
             problems += _check_boxes(dataset, table)
     return [*problems, *_check_actions(dataset)]
@@ -107,7 +107,6 @@ def _check_boxes(dataset: Dataset, table: str) -> Iterator[Problem]:
         **measure(boxes),
         listed=(keyframe_numbers(dataset.keyframes, boxes) >= 0) | boxes[KEYFRAME].isna().any(axis=1),
     )
-    rows["in_picture"] |= rows.reach > FURTHEST_REACH  # one cause for each box
     rules = [
         *_completeness(table),
         rule.between(

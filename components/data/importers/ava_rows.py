@@ -82,18 +82,18 @@ def class_ids(classes: pd.Series) -> pd.Categorical:
 def read_exclusions(path: Path) -> pd.DataFrame:
     """It may have no rows, as AVA's own file for the test split has none."""
     nothing = pd.DataFrame({"video": pd.Series(dtype=str), "seconds": pd.Series(dtype=float)})
+    if not path.stat().st_size:
+        return nothing
     try:
-        rows, problems = read_table(path, [VIDEO, SECONDS]) if path.stat().st_size else (nothing, [])
+        rows, problems = read_table(path, [VIDEO, SECONDS])
     except NoRows:
         if len(path.read_bytes().strip().splitlines()) > 1:
             raise
-        rows, problems = nothing, []
+        return nothing
     broken = rows[~np.isfinite(rows.seconds) | (rows.video == "")]
-    problems += (
-        problems_at(path, broken, KEYFRAME, "A value is missing", "write rows of video,seconds.") if len(broken) else []
-    )
+    problems += problems_at(path, broken, KEYFRAME, "A value is missing", "write rows of video,seconds.")
     refuse_if_any(problems, f"{path} cannot be read.")
-    return pd.DataFrame({"video": rows.video.astype(str).map(bare_name).astype(str), "seconds": rows.seconds.round(6)})
+    return pd.DataFrame({"video": video_names(rows.video), "seconds": rows.seconds.round(6)}).astype({"video": str})
 
 
 def used_actions(rows: pd.DataFrame) -> list[str]:
