@@ -5,11 +5,37 @@ stages:
     deps: [data, flows/prepare.py, components/data, components/video, components/reports]
     params: [data, store]
     outs: [prepared, reports/data]
+  train-detector:
+    cmd: actorlab train-detector
+    deps:
+      - data
+      - prepared
+      - flows/train_detector.py
+      - components/data
+      - components/video
+      - components/detection
+      - components/training
+      - components/platform/workers.py
+      - components/metrics
+      - components/hardware.py
+    params: [detector]
+    # Not deleted before a run, so that a clone reuses the members that have not changed.
+    outs: [models/detector: {persist: true}]
   propose:
     cmd: actorlab propose split=val
-    deps: [prepared, flows/propose.py, components/data, components/video, components/detection]
+    deps:
+      - data
+      - prepared
+      - models/detector
+      - flows/propose.py
+      - components/data
+      - components/video
+      - components/detection
+      - components/metrics
+      - components/reports
     params: [propose]
-    outs: [proposals]
+    outs: [proposals, reports/detector/index.html]
+    metrics: [reports/detector/metrics.json]
   train-action:
     cmd: actorlab train-action
     deps:
@@ -44,5 +70,5 @@ stages:
     metrics: [reports/val/metrics.json]
   register:
     cmd: actorlab register model=models/action
-    deps: [models/action, reports/val/metrics.json, flows/register.py, components/inference]
-    params: [name, propose]
+    deps: [models/action, models/detector, proposals, reports/val/metrics.json, flows/register.py, components/inference]
+    params: [name]

@@ -1,5 +1,6 @@
 """What every benchmark shares: a peer's own folder of packages, and alternating repeats."""
 
+import json
 import platform
 import re
 import statistics
@@ -74,3 +75,10 @@ def cost_of(*command: object) -> Cost:
     output, _, usage = done.stdout.strip().rpartition("\n")
     cpu, kibibytes = map(float, usage.split())
     return Cost(output, round(time.perf_counter() - began, 2), round(cpu, 2), round(kibibytes * 1024 / 1e9, 2))
+
+
+def proposal_figures(*overrides: str) -> dict[str, dict]:
+    """Run `actorlab propose` in the current workspace. Returns its figures for each member and for `fusion`."""
+    page = cost_of("actorlab", "propose", *overrides).output.rpartition(": ")[2]
+    metrics = json.loads(Path(page).with_name("metrics.json").read_text())
+    return metrics["members"] | {"fusion": metrics}

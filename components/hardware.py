@@ -23,7 +23,7 @@ class Hardware:
         """This process's GPU if it has one, and otherwise the CPU."""
         cores, gpu = torch.get_num_threads(), torch.cuda.is_available()
         device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
-        native_bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+        native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False) if gpu else _cpu_has_bf16()
         if loaders is None:
             loaders = min(cores - 1, 16) if gpu else cores // 8  # on the CPU, the model needs the cores more
         return cls(device, native_bf16 if precision == "auto" else precision == "bf16", loaders)
@@ -43,6 +43,10 @@ class Hardware:
             pin_memory=self.device.type == "cuda",
         )
         return iter(loader)
+
+
+def _cpu_has_bf16() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 @dataclass

@@ -3,36 +3,51 @@
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, model_validator
 from ruamel.yaml import YAML, YAMLError
 
 from actorlab.components.action.model import ActionSettings
 from actorlab.components.action.saved import ModelCard
+from actorlab.components.action.task import ActionTrainSettings
 from actorlab.components.data.prepared import Prepared
 from actorlab.components.data.splits import DataSettings, Split
-from actorlab.components.detection.proposals import ProposeSettings
+from actorlab.components.detection.lineup import ProposeSettings, SourceSettings
+from actorlab.components.detection.members import DetectorSettings, MemberSettings
 from actorlab.components.errors import UserError
 from actorlab.components.metrics.frame_map import EvaluateSettings
 from actorlab.components.section import Section
-from actorlab.components.training.settings import TrainSettings
 from actorlab.components.video.clips import ClipSettings
 from actorlab.components.video.ingest import StoreSettings
 
 
 class Settings(Section):
-    seed: int = Field(0, ge=0, description="Of the first weights, the sampling and the augmentation")
+    seed: int = Field(0, ge=0, description="Of the action model's first weights, sampling and augmentation")
     data: DataSettings = DataSettings()
     store: StoreSettings = StoreSettings()
+    detector: DetectorSettings = DetectorSettings()
     propose: ProposeSettings = ProposeSettings()
     clip: ClipSettings = ClipSettings()
     action: ActionSettings = ActionSettings()
-    train: TrainSettings = TrainSettings()
+    train: ActionTrainSettings = ActionTrainSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
     name: str = Field("action", pattern=r"^[\w.-]+$", description="Of the registered model")
     split: Split = Field("val", description="What `propose` and `evaluate` work on")
     model: str | None = Field(None, description="A folder to evaluate or register; null finds these settings' model")
+
+    @model_validator(mode="after")
+    def _members_have_one_source(self) -> Self:
+        for name, own in self.propose.members.items():
+            if name in self.detector.members and (own.model or own.file):
+                raise ValueError(f"propose.members.{name} is trained in detector.members, so it takes no model or file")
+            if name not in self.detector.members and not (own.model or own.file):
+                raise ValueError(f"propose.members.{name} is not in detector.members, so it needs a model or a file")
+        return self
+
+    @property
+    def extra_datasets(self) -> list[str]:
+        return sorted({name for member in self.detector.members.values() for name in member.extra_data})
 
     def model_card(self, prepared: Prepared) -> ModelCard:
         """Describes the model that these settings train on that data."""
@@ -48,7 +63,7 @@ class Settings(Section):
 
     def flat(self) -> dict[str, Any]:
         """Every setting by its dotted key."""
-        return dict(_flatten(self.model_dump(mode="json")))
+        return flatten(self.model_dump(mode="json"))
 
 
 def load_settings(path: Path, arguments: Sequence[str] = ()) -> Settings:
@@ -88,21 +103,28 @@ def _parse_yaml(source: Path | str, name: str) -> Any:
         raise UserError(f"{name} is not valid YAML: {error}") from error
 
 
+def _member_keys(section: str, name: str) -> list[str]:
+    own = MemberSettings() if section == "detector" else SourceSettings()
+    return list(flatten(own.model_dump(), f"{section}.members.{name}."))
+
+
 def _explain(fault: Any) -> Iterator[str]:
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] != "extra_forbidden":
-        yield f"{key}: {fault['msg']}" + ("" if fault["type"] == "value_error" else f", not {fault['input']!r}")
+        yield f"{key}: {fault['msg']}".removeprefix(": ") + (
+            "" if fault["type"] == "value_error" else f", not {fault['input']!r}"
+        )
         return
-    known = list(Settings().flat())
-    for unknown in dict(_flatten({key: fault["input"]})) or [key]:
+    place = fault["loc"]
+    known = _member_keys(place[0], place[2]) if len(place) > 3 and place[1] == "members" else list(Settings().flat())
+    for unknown in flatten({key: fault["input"]}) or [key]:
         same_name = [name for name in known if name.rpartition(".")[2] == unknown.rpartition(".")[2]]
         nearest = get_close_matches(unknown, same_name or known, n=1, cutoff=0)[0]
         yield f"{unknown}: no such setting. Did you mean {nearest}?"
 
 
-def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) and value else {f"{prefix}{key}": value}
+    return flat

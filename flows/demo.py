@@ -43,8 +43,9 @@ def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]", file_okay=False
     )
     print(f"  Model:   {root / TRAIN_ACTION.output}, registered as models:/action@candidate")
     print(f"  Report:  {root / EVALUATE.output / 'index.html'}")
+    print(f"  People:  {root / 'reports/detector/index.html'}")
     print(f"  UI:      http://127.0.0.1:5000, after `actorlab ui` in {root}")
-    print(f"  Predict: actorlab predict models:/action@candidate {video} --boxes {DATA} --out runs/predicted")
+    print(f"  Predict: actorlab predict models:/action@candidate {video} --out runs/predicted")
 
 
 def _place_sample(root: Path) -> None:

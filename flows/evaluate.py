@@ -23,7 +23,7 @@ def evaluate(overrides: Overrides = None) -> Path:
     settings, folder = workspace.settings, workspace.model_folder()
     model, prepared = ActionModel.load(folder), prepared_data(workspace)
     model.card.require_fair_test(prepared, settings.store, settings.split)
-    proposals = proposals_for(workspace, prepared)
+    proposals = proposals_for(workspace)
     truth, people = prepared.dataset.of_split(settings.split).at(proposals.keyframes), proposals.people
     if not truth.action_matrix().any():
         raise UserError(f"No action is labelled on the {settings.split} keyframes, so there is nothing to score.")
@@ -35,7 +35,7 @@ def evaluate(overrides: Overrides = None) -> Path:
         method = {
             "protocol": settings.evaluate.protocol,
             "split": settings.split,
-            "boxes": settings.propose.origin,
+            "boxes": proposals.card.origin,
             "videos": len(truth.videos),
             "keyframes": len(truth.keyframes),
             "every": settings.propose.every,

@@ -4,13 +4,15 @@
 from pathlib import Path
 
 from actorlab.components.atomic import replacing
+from actorlab.components.data.adjusting import with_columns
 from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.prepared import Prepared
 from actorlab.components.data.profile import Profile
 from actorlab.components.data.splits import assign_splits, split_units
-from actorlab.components.errors import refuse_if_any
+from actorlab.components.errors import UserError, refuse_if_any
 from actorlab.components.platform.ingesting import fill_store
 from actorlab.components.platform.stages import PREPARE
+from actorlab.components.platform.tracking import tracked
 from actorlab.components.platform.workspace import Workspace
 from actorlab.components.reports.dataset import write_dataset_page
 from actorlab.components.video.media import UnreadableVideo
@@ -18,13 +20,12 @@ from actorlab.components.video.reader import open_stored
 from actorlab.flows.launch import Overrides, launch
 
 REPORT = "reports/data"
+HAS_PROBLEMS = "{} has problems. `actorlab check --json` lists every row."
 REPLACE_OR_SKIP = "replace the file with a whole copy, or set data.skip_bad_videos to true."
 
 
 def prepare(overrides: Overrides = None) -> Path:
     """Check the dataset, choose its validation videos, fill the clip store, and write a page about the data."""
-    from actorlab.components.platform.tracking import tracked  # here, so that `propose` does not wait for MLflow
-
     workspace = Workspace(overrides)
     destination = _prepare(workspace)
     prepared = Prepared.load(destination, workspace.store)
@@ -42,39 +43,56 @@ def prepare(overrides: Overrides = None) -> Path:
 def prepared_data(workspace: Workspace) -> Prepared:
     """For the later flows: what `prepare` makes, made now if any of it is missing."""
     prepared = Prepared.load(workspace.find(PREPARE) or _prepare(workspace), workspace.store)
-    _, unreadable = _store_videos(workspace, prepared.dataset)
+    _, unreadable = _store_videos(workspace, prepared.dataset, workspace.dataset_folder)
     refuse_if_any([error.as_problem() for error in unreadable.values()], "Some videos cannot be read.")
     return prepared
 
 
-def _prepare(workspace: Workspace) -> Path:
+def extra_data(workspace: Workspace, name: str) -> Prepared:
+    """Another dataset under data/, checked and stored. Its videos that came with no split are for training."""
+    checked = _checked(workspace, workspace.extra_folder(name))
+    dataset = with_columns(checked.dataset, split=checked.dataset.videos.split.fillna("train"))
+    if not (dataset.videos.split == "train").any():
+        raise UserError(f"The dataset {name} has only val and test videos, which are never trained on.")
+    return Prepared(dataset, checked.entries)
+
+
+def _checked(workspace: Workspace, folder: Path) -> Prepared:
     from actorlab.components.data.checks import rules  # here, so that later flows do not wait for Great Expectations
 
-    dataset, settings = Dataset.load(workspace.dataset_folder), workspace.settings.data
-    heading = f"{workspace.dataset_folder} has problems. `actorlab check --json` lists every row."
-    refuse_if_any(rules.find_schema_problems(dataset), heading)
-    entries, unreadable = _store_videos(workspace, dataset)
-    if settings.skip_bad_videos:
+    dataset = Dataset.load(folder)
+    refuse_if_any(rules.find_schema_problems(dataset), HAS_PROBLEMS.format(folder))
+    entries, unreadable = _store_videos(workspace, dataset, folder)
+    if workspace.settings.data.skip_bad_videos:
         dataset, unreadable = dataset.leaving_out({video: error.reason for video, error in unreadable.items()}), {}
     durations = {video: open_stored(entry).timeline.duration for video, entry in entries.items()}
     problems = [error.as_problem(REPLACE_OR_SKIP) for error in unreadable.values()]
-    refuse_if_any([*problems, *rules.find_problems(dataset, durations)], heading)
+    refuse_if_any([*problems, *rules.find_problems(dataset, durations)], HAS_PROBLEMS.format(folder))
+    return Prepared(dataset, entries)
 
+
+def _prepare(workspace: Workspace) -> Path:
+    from actorlab.components.data.checks import rules
+
+    checked, settings = _checked(workspace, workspace.dataset_folder), workspace.settings.data
+    dataset, heading = checked.dataset, HAS_PROBLEMS.format(workspace.dataset_folder)
     split = assign_splits(dataset, settings)
     if not (dataset.videos.split == "val").any():
         refuse_if_any(rules.find_split_problems(split.videos, split_units(split.videos, settings)), heading)
 
     destination = workspace.destination(PREPARE)
     with workspace.writing(PREPARE, destination) as draft:
-        Prepared(split, entries).save(draft)
+        Prepared(split, checked.entries).save(draft)
     sizes = ", ".join(f"{count} {name}" for name, count in split.videos.split.value_counts().items())
     print(f"Prepared {dataset.summary()} ({sizes}) in {destination}.")
     return destination
 
 
-def _store_videos(workspace: Workspace, dataset: Dataset) -> tuple[dict[str, Path], dict[str, UnreadableVideo]]:
+def _store_videos(
+    workspace: Workspace, dataset: Dataset, folder: Path
+) -> tuple[dict[str, Path], dict[str, UnreadableVideo]]:
     """The entry in the store of each sound video, and what is wrong with the others."""
-    media, hashes = dataset.media(workspace.dataset_folder), workspace.data_version.files
+    media, hashes = dataset.media(folder), workspace.data_version.files
     settings, entries, unreadable = workspace.settings.store, {}, {}
     for video, one in media.items():
         files = one.files()

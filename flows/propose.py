@@ -1,36 +1,59 @@
 #!/usr/bin/env python3
-"""Prepared keyframes in, boxes of people out."""
+"""Prepared keyframes and detectors in; fused boxes of people, and a report on them, out."""
 
 from pathlib import Path
 
-from actorlab.components.data.prepared import Prepared
-from actorlab.components.detection.proposals import Proposals, make_proposals
+from actorlab.components.atomic import replacing
+from actorlab.components.detection.proposals import Proposals, Proposer
 from actorlab.components.platform.stages import PROPOSE
+from actorlab.components.platform.tracking import metric_name, tracked
 from actorlab.components.platform.workspace import Workspace
+from actorlab.components.reports.detection import write_detection_report
 from actorlab.flows.launch import Overrides, launch
 from actorlab.flows.prepare import prepared_data
 
+REPORT = "reports/detector"
+
 
 def propose(overrides: Overrides = None) -> Path:
-    """Find the people on a split's keyframes, with the detector or from the labels."""
+    """Find the people on a split's keyframes with every member, fuse their boxes, and score them all."""
     workspace = Workspace(overrides)
-    return _propose(workspace, prepared_data(workspace))
+    prepared, lineup, split = prepared_data(workspace), workspace.lineup, workspace.settings.split
+    proposer = Proposer(prepared, lineup, workspace.settings.propose)
+    with tracked(workspace, "propose") as run:
+        destination = _propose(workspace, proposer)
+        fusion = proposer.assess(split, lineup.sources)
+        members = {
+            name: proposer.assess(split, [name]) if len(lineup.sources) > 1 else fusion for name in lineup.sources
+        }
+        report = workspace.root / REPORT if destination == workspace.root / PROPOSE.output else destination / "report"
+        with replacing(report) as draft:
+            write_detection_report(draft, fusion, members, prepared.entries, split)
+        for prefix, one in {"": fusion, **{f"/{metric_name(name)}": one for name, one in members.items()}}.items():
+            run.report(0, {f"{split}/detector{prefix}/{key}": value for key, value in one.headline.items()})
+        run.attach(report, "report")
+    print(f"AP {fusion.headline['ap']:.4f} and mMR {fusion.headline['mmr']:.4f} on {split}: {report / 'index.html'}")
+    return destination
 
 
-def proposals_for(workspace: Workspace, prepared: Prepared) -> Proposals:
-    """For `evaluate`: what `propose` makes, made now if it is missing."""
-    return Proposals.load(workspace.find(PROPOSE) or _propose(workspace, prepared))
+def proposals_for(workspace: Workspace) -> Proposals:
+    """For the later flows: the boxes that `propose` makes, made now if they are missing or a member has changed."""
+    if (folder := workspace.find(PROPOSE)) and (
+        found := Proposals.load(folder)
+    ).card.lineup == workspace.lineup.identity:
+        return found
+    proposer = Proposer(prepared_data(workspace), workspace.lineup, workspace.settings.propose)
+    return Proposals.load(_propose(workspace, proposer))
 
 
-def _propose(workspace: Workspace, prepared: Prepared) -> Path:
+def _propose(workspace: Workspace, proposer: Proposer) -> Path:
     settings = workspace.settings
-    dataset = prepared.dataset.of_split(settings.split)
-    proposals = make_proposals(dataset, prepared.entries, settings.propose, workspace.cache / "proposals")
+    proposals = proposer.proposals(settings.split, settings.store)
     destination = workspace.destination(PROPOSE)
     with workspace.writing(PROPOSE, destination) as draft:
         proposals.save(draft)
     found = f"{len(proposals.people):,} people on {len(proposals.keyframes):,} {settings.split} keyframes"
-    print(f"Proposed {found} from {settings.propose.origin} in {destination}.")
+    print(f"Proposed {found} from {proposals.card.origin} in {destination}.")
     return destination
 
 

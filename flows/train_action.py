@@ -8,7 +8,7 @@ from actorlab.components.action.saved import model_hash
 from actorlab.components.action.task import ActionTask
 from actorlab.components.platform.stages import TRAIN_ACTION
 from actorlab.components.platform.tracking import MODEL_HASH, tracked
-from actorlab.components.platform.workers import train_on_cluster
+from actorlab.components.platform.workers import Training, train_on_cluster
 from actorlab.components.platform.workspace import Workspace
 from actorlab.flows.launch import Overrides, launch
 from actorlab.flows.prepare import prepared_data
@@ -20,12 +20,18 @@ def train_action(overrides: Overrides = None) -> Path:
     settings = workspace.settings
     prepared = prepared_data(workspace)
     task = ActionTask(prepared, settings.model_card(prepared), settings.train)
+    essence = settings.model_copy(update={"train": settings.train.essence()})
+    destination = workspace.destination(TRAIN_ACTION)
 
-    with workspace.checkpoints(TRAIN_ACTION) as checkpoints, tracked(workspace, "train-action") as run:
-        best = train_on_cluster(task, settings.train, settings.seed, checkpoints, run)
-        destination = workspace.destination(TRAIN_ACTION)
+    def keep(best: Path) -> None:
         with workspace.writing(TRAIN_ACTION, destination) as draft:
             shutil.copytree(best, draft)
+
+    with (
+        workspace.checkpoints(workspace.key(TRAIN_ACTION, essence)) as folder,
+        tracked(workspace, "train-action") as run,
+    ):
+        train_on_cluster([Training(settings.name, task, settings.train, settings.seed, folder, run, keep)])
         run.tag(MODEL_HASH, model_hash(destination))
         run.attach(destination, "model")
     print(f"Trained the model in {destination}.")

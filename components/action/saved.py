@@ -1,39 +1,37 @@
 """An action model on disk: safetensors weights, and a card that says how to use them."""
 
 import hashlib
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file
 from torch import nn
 
 from actorlab.components.action.batches import People
 from actorlab.components.action.model import ActionSettings, ContextAwareRCNN
 from actorlab.components.action.scoring import action_scores
-from actorlab.components.atomic import replacing
 from actorlab.components.data.prepared import Prepared
-from actorlab.components.errors import UserError, require_format
+from actorlab.components.errors import UserError
 from actorlab.components.hardware import Hardware
 from actorlab.components.progress import progress_bar
 from actorlab.components.section import Section
 from actorlab.components.video.clips import ClipSettings
 from actorlab.components.video.ingest import StoreSettings
+from actorlab.components.weights import WEIGHTS, read_card, save_model
 
-FORMAT_VERSION = 1
-CARD, WEIGHTS = "model.json", "model.safetensors"
+CARD = "model.json"
 
 
 class ModelCard(Section):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     classes: tuple[str, ...]
     multi_label: bool
     store: StoreSettings
     clip: ClipSettings
     action: ActionSettings
-    full_precision: bool  # or bf16, on a GPU that has it
+    full_precision: bool  # or bf16, on hardware that has it
     training_videos: dict[str, str]
 
     def build(self, download: bool) -> ContextAwareRCNN:
@@ -54,20 +52,13 @@ class ModelCard(Section):
             )
 
     def save_with(self, network: nn.Module, folder: Path) -> None:
-        # Cloned, because under ZeRO the parameters are views of one flat tensor.
-        weights = {name: tensor.cpu().contiguous().clone() for name, tensor in network.state_dict().items()}
-        with replacing(folder) as draft:
-            draft.mkdir()
-            (draft / WEIGHTS).write_bytes(save(weights))
-            (draft / CARD).write_text(self.model_dump_json(indent=2), encoding="utf-8")
+        save_model(network, self, CARD, folder)
 
     @classmethod
     def load(cls, folder: Path) -> "ModelCard":
         if not (folder / CARD).is_file() or not (folder / WEIGHTS).is_file():
             raise UserError(f"{folder} is not an action model: it lacks {CARD} or {WEIGHTS}.")
-        fields = json.loads((folder / CARD).read_bytes())
-        require_format(fields.get("format_version"), FORMAT_VERSION, folder)
-        return cls.model_validate(fields)
+        return read_card(cls, folder / CARD)
 
 
 def model_hash(folder: Path) -> str:

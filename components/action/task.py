@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from pydantic import Field
 from torch import nn
 from torch.nn import functional
 
@@ -21,8 +22,13 @@ from actorlab.components.data.tables import KEYFRAME
 from actorlab.components.errors import UserError
 from actorlab.components.hardware import Hardware
 from actorlab.components.metrics.frame_map import frame_map
+from actorlab.components.training.sampling import Pool
 from actorlab.components.training.settings import TrainSettings
 from actorlab.components.video.clips import View
+
+
+class ActionTrainSettings(TrainSettings):
+    batch_of: Literal["boxes", "clips"] = Field("boxes", description="What `batch` counts")
 
 
 class LabelledBatch(NamedTuple):
@@ -34,7 +40,9 @@ class LabelledBatch(NamedTuple):
 class ActionTask:
     """A sample is one box, or one keyframe with its people, as `train.batch_of` says."""
 
-    def __init__(self, prepared: Prepared, card: ModelCard, train: TrainSettings) -> None:
+    unit, score_name = "boxes", "map"
+
+    def __init__(self, prepared: Prepared, card: ModelCard, train: ActionTrainSettings) -> None:
         self.card = card
         dataset, clip, action = prepared.dataset, card.clip, card.action
         training = _with_actions(dataset, "train")
@@ -43,13 +51,11 @@ class ActionTask:
         self._actions, self._labelled = (training.action_matrix(), training.labelled_matrix(training.boxes.video))
         self._mirrored = mirrored_classes(dataset.classes, clip)
         self._by_box = train.batch_of == "boxes"
-        self.boxes_per_sample = (
+        self.pool = Pool(
             np.ones(len(training.boxes), int) if self._by_box else np.minimum(self._people.counts, action.max_people)
         )
 
-        validation = _with_actions(dataset, "val")
-        count = min(len(validation.keyframes), train.validation_keyframes)
-        self._validation = validation.at(validation.keyframes.sample(count, random_state=0))
+        self._validation = _with_actions(dataset, "val").at_most(train.validation_keyframes)
         self._entries = prepared.entries
         card.build(download=False)  # so that bad settings are refused before any worker starts
 

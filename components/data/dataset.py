@@ -85,6 +85,10 @@ class Dataset:
         placed = {name: keyframes.merge(getattr(self, name), on=KEYFRAME) for name in BOX_TABLES}
         return replace(self, keyframes=keyframes, **placed)
 
+    def at_most(self, keyframes: int) -> "Dataset":
+        """A random few of the keyframes, the same ones every time."""
+        return self.at(self.keyframes.sample(min(len(self.keyframes), keyframes), random_state=0))
+
     def thinned(self, every: int) -> "Dataset":
         """The middle one of every `every` keyframes in each video; of a shorter video, its middle one."""
         ordered = self.keyframes.sort_values(KEYFRAME)

@@ -43,6 +43,11 @@ class Figure:
     def top(self) -> int:
         return self.y - (JUMP_HEIGHTS[self.phase % len(JUMP_HEIGHTS)] if self.motion == "jump" else 0)
 
+    @property
+    def box(self) -> tuple[float, ...]:
+        right, bottom = self.x + FIGURE_WIDTH, self.top + FIGURE_HEIGHT
+        return self.x / WIDTH, self.top / HEIGHT, right / WIDTH, bottom / HEIGHT
+
 
 def generate_sample(folder: Path, train_videos: int = 96, test_videos: int = 24) -> None:
     rng = random.Random(0)
@@ -52,7 +57,7 @@ def generate_sample(folder: Path, train_videos: int = 96, test_videos: int = 24)
             name = f"{split}-{number:02}"
             path = f"videos/{name}.mkv"
             frames, people = _film(rng)
-            _save_exactly(frames, folder / path)
+            save_exactly(frames, folder / path)
             videos.append((name, path, WIDTH, HEIGHT, f"{split}-park-{number // 2}", split, CLASSES))
             keyframes += [(name, second + 0.5) for second in range(SECONDS)]
             boxes += [(name, *person) for person in people]
@@ -67,7 +72,7 @@ def generate_sample(folder: Path, train_videos: int = 96, test_videos: int = 24)
 
 def _film(rng: random.Random) -> tuple[list[np.ndarray], list[tuple[object, ...]]]:
     """One video and its labels. Each second, the figures choose what to do; its middle is the keyframe."""
-    ground, parties = _ground(rng), _parties(rng)
+    ground, parties = draw_ground(rng), _parties(rng)
     figures = sorted((figure for party in parties for figure in party), key=lambda figure: figure.y)
     frames, people = [], []
     for second in range(SECONDS):
@@ -76,10 +81,10 @@ def _film(rng: random.Random) -> tuple[list[np.ndarray], list[tuple[object, ...]
         for party in parties:
             _choose_actions(party, rng)
         for tick in range(FPS):
-            frames.append(_draw(ground, figures))
+            frames.append(draw_figures(ground, figures))
             if tick == FPS // 2:
                 people += [
-                    (second + 0.5, *_box(figure), track, _actions(figure, figures, night))
+                    (second + 0.5, *figure.box, track, _actions(figure, figures, night))
                     for track, figure in enumerate(figures)
                 ]
             for figure in figures:
@@ -87,8 +92,8 @@ def _film(rng: random.Random) -> tuple[list[np.ndarray], list[tuple[object, ...]
     return frames, people
 
 
-def _ground(rng: random.Random) -> np.ndarray:
-    grass = _colour(rng, 50, 90)
+def draw_ground(rng: random.Random) -> np.ndarray:
+    grass = random_colour(rng, 50, 90)
     tiles = [[[shade + rng.randrange(16) for shade in grass] for _ in range(WIDTH // 8)] for _ in range(HEIGHT // 8)]
     return np.array(tiles, np.uint8).repeat(8, axis=0).repeat(8, axis=1)
 
@@ -98,9 +103,9 @@ def _parties(rng: random.Random) -> list[list[Figure]]:
     parties = []
     for _ in range(rng.randint(3, 4)):
         x, y = rng.randint(12, WIDTH - 36), rng.randint(SKY + 14, HEIGHT - FIGURE_HEIGHT - 4)
-        party = [Figure(x, y, _colour(rng, 120, 256))]
+        party = [Figure(x, y, random_colour(rng, 120, 256))]
         if rng.randrange(3) == 0:
-            party.append(Figure(x + rng.randint(6, 9), y + rng.randint(-3, 3), _colour(rng, 120, 256)))
+            party.append(Figure(x + rng.randint(6, 9), y + rng.randint(-3, 3), random_colour(rng, 120, 256)))
         parties.append(party)
     return parties
 
@@ -119,12 +124,7 @@ def _actions(figure: Figure, everyone: list[Figure], night: bool) -> list[str]:
     return [figure.motion, *(name for name, holds in extras.items() if holds)]
 
 
-def _box(figure: Figure) -> tuple[float, ...]:
-    right, bottom = figure.x + FIGURE_WIDTH, figure.top + FIGURE_HEIGHT
-    return figure.x / WIDTH, figure.top / HEIGHT, right / WIDTH, bottom / HEIGHT
-
-
-def _draw(ground: np.ndarray, figures: list[Figure]) -> np.ndarray:
+def draw_figures(ground: np.ndarray, figures: list[Figure]) -> np.ndarray:
     picture = ground.copy()
     for figure in figures:
         body = picture[figure.top : figure.top + FIGURE_HEIGHT, figure.x : figure.x + FIGURE_WIDTH]
@@ -136,11 +136,11 @@ def _draw(ground: np.ndarray, figures: list[Figure]) -> np.ndarray:
     return picture
 
 
-def _colour(rng: random.Random, low: int, high: int) -> Colour:
+def random_colour(rng: random.Random, low: int, high: int) -> Colour:
     return tuple(rng.randrange(low, high) for _ in range(3))
 
 
-def _save_exactly(frames: list[np.ndarray], path: Path) -> None:
+def save_exactly(frames: list[np.ndarray], path: Path) -> None:
     """Lossless, with no colour conversion, version string or random id."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w", options={"fflags": "+bitexact"}) as container:

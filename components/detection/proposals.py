@@ -1,88 +1,103 @@
 """The boxes that an action model is scored on."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-from typing import Literal
 
-import numpy as np
 import pandas as pd
-from pydantic import Field
 
-from actorlab.components.atomic import replacing
 from actorlab.components.data.dataset import Dataset
-from actorlab.components.data.tables import BOX, KEYFRAME
-from actorlab.components.detection.hub import DetectorSettings, HubDetector, detector_identity
+from actorlab.components.data.prepared import Prepared
+from actorlab.components.detection.ensemble import EnsembleCard, Seat
+from actorlab.components.detection.fusion import confident, fuse_tables
+from actorlab.components.detection.lineup import Lineup, ProposeSettings
 from actorlab.components.errors import UserError
-from actorlab.components.progress import progress_bar
-from actorlab.components.section import Section, fingerprint
-from actorlab.components.video.reader import open_stored
+from actorlab.components.metrics.detections import Assessment, Verdict
+from actorlab.components.section import Section
+from actorlab.components.video.ingest import StoreSettings
+from actorlab.components.weights import read_card
 
-CACHE_VERSION = 1
-COLUMNS = ["seconds", *BOX, "score"]
+CARD = "proposals.json"
 
 
-class ProposeSettings(Section):
-    boxes: Literal["detector", "imported", "truth"] = Field("detector", description="`detector`, `imported` or `truth`")
-    every: int = Field(1, ge=1, description="Score one keyframe in this many")
-    detector: DetectorSettings = DetectorSettings()
-
-    @property
-    def origin(self) -> str:
-        return {"truth": "ground truth", "imported": "imported proposals"}.get(self.boxes, self.detector.model)
+class ProposalsCard(Section):
+    format_version: int = 1
+    origin: str
+    lineup: str  # its identity
+    ensemble: EnsembleCard | None  # of the members that can run on new video, with a threshold for them alone
 
 
 @dataclass(frozen=True)
 class Proposals:
     """`keyframes` are all that were looked at; one with no row in `people` had nobody to be found."""
 
+    card: ProposalsCard
     keyframes: pd.DataFrame
     people: pd.DataFrame
 
     def save(self, folder: Path) -> None:
         folder.mkdir()
+        (folder / CARD).write_text(self.card.model_dump_json(indent=2), encoding="utf-8")
         self.keyframes.to_parquet(folder / "keyframes.parquet", index=False)
         self.people.to_parquet(folder / "people.parquet", index=False)
 
     @classmethod
     def load(cls, folder: Path) -> "Proposals":
-        return cls(pd.read_parquet(folder / "keyframes.parquet"), pd.read_parquet(folder / "people.parquet"))
+        tables = (pd.read_parquet(folder / f"{name}.parquet") for name in ("keyframes", "people"))
+        return cls(read_card(ProposalsCard, folder / CARD), *tables)
 
 
-def true_people(dataset: Dataset) -> pd.DataFrame:
-    return dataset.boxes[[*KEYFRAME, *BOX]].assign(score=1.0)
+class Proposer:
+    """Runs each member once on a split, and fuses and judges any choice of them."""
 
+    def __init__(self, prepared: Prepared, lineup: Lineup, settings: ProposeSettings) -> None:
+        self._prepared, self._lineup, self._settings = prepared, lineup, settings
+        self._found: dict[str, dict[str, pd.DataFrame]] = {}
+        self._judged: dict[tuple[str, ...], Verdict] = {}
 
-def detected_people(detector: HubDetector, entry: Path, seconds: np.ndarray) -> pd.DataFrame:
-    found = detector.detect(open_stored(entry), seconds)
-    times = np.repeat(seconds, [len(rows) for rows in found])
-    return pd.DataFrame(np.column_stack([times, np.concatenate(found)]), columns=COLUMNS)
+    def proposals(self, split: str, store: StoreSettings) -> Proposals:
+        lineup, settings = self._lineup, self._settings
+        people = self._fused(split, lineup.sources)
+        if settings.boxes != "truth":
+            people = confident(people, self._threshold(lineup.sources), settings.max_people)
+        ensemble = None
+        if lineup.models:
+            ensemble = EnsembleCard(
+                members={
+                    name: Seat(weight=lineup.weights[name], short_side=source.short_side)
+                    for name, source in lineup.models.items()
+                },
+                threshold=self._threshold(lineup.models),
+                fusion_iou=settings.fusion_iou,
+                max_people=settings.max_people,
+                store=store,
+            )
+        card = ProposalsCard(origin=lineup.origin, lineup=lineup.identity, ensemble=ensemble)
+        return Proposals(card, self._truth(split).keyframes, people)
 
+    def assess(self, split: str, names: Collection[str]) -> Assessment:
+        """Of the fusion of these members."""
+        return Assessment(self._verdict(split, names), self._threshold(names))
 
-def _best(people: pd.DataFrame, settings: DetectorSettings) -> pd.DataFrame:
-    confident = people[people.score > settings.threshold].sort_values("score", ascending=False, kind="stable")
-    return confident.groupby(KEYFRAME).head(settings.max_people).sort_index(ignore_index=True)
+    def _threshold(self, names: Collection[str]) -> float:
+        given = self._settings.threshold
+        return self._verdict("val", names).best_threshold() if given is None else given
 
+    def _verdict(self, split: str, names: Collection[str]) -> Verdict:
+        if (split, *names) not in self._judged:
+            self._judged[split, *names] = Verdict.of(self._truth(split), self._fused(split, names))
+        return self._judged[split, *names]
 
-def make_proposals(dataset: Dataset, entries: dict[str, Path], settings: ProposeSettings, kept: Path) -> Proposals:
-    """Each video's detections stay in the folder `kept`, so only new videos cost anything."""
-    never_run = sorted(set(dataset.videos.video) - set(dataset.proposals.video.unique()))
-    dataset = dataset.thinned(settings.every)
-    if settings.boxes == "truth":
-        return Proposals(dataset.keyframes, true_people(dataset))
-    if settings.boxes == "imported":
-        if never_run:
-            raise UserError(f"No proposals were imported for {', '.join(never_run)}. Import them with --proposals.")
-        return Proposals(dataset.keyframes, _best(dataset.proposals, settings.detector))
-    get_detector: Callable[[], HubDetector] = cache(lambda: HubDetector(settings.detector))
-    identity, tables = detector_identity(settings.detector), []
-    with progress_bar("Finding people", len(dataset.keyframes), "keyframe") as bar:
-        for video, seconds in dataset.keyframes.groupby("video").seconds:
-            path = kept / f"{fingerprint(CACHE_VERSION, entries[video].name, identity, seconds.tolist())}.parquet"
-            if not path.exists():
-                with replacing(path) as draft:
-                    detected_people(get_detector(), entries[video], seconds.to_numpy()).to_parquet(draft)
-            tables.append(pd.read_parquet(path).assign(video=video))
-            bar.update(len(seconds))
-    return Proposals(dataset.keyframes, pd.concat(tables, ignore_index=True)[["video", *COLUMNS]])
+    def _fused(self, split: str, names: Collection[str]) -> pd.DataFrame:
+        if split not in self._found:
+            self._lineup.require_unseen(self._prepared, split)
+            asked = self._prepared.dataset.of_split(split), self._settings.every, self._prepared.entries
+            self._found[split] = {name: source.boxes(*asked) for name, source in self._lineup.sources.items()}
+        tables, weights = [self._found[split][name] for name in names], [self._lineup.weights[name] for name in names]
+        return fuse_tables(tables, weights, self._settings.fusion_iou)
+
+    def _truth(self, split: str) -> Dataset:
+        truth = self._prepared.dataset.of_split(split).thinned(self._settings.every)
+        if truth.boxes.empty:
+            raise UserError(f"Nobody is labelled on the {split} keyframes, so there is nothing to score.")
+        return truth

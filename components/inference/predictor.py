@@ -9,48 +9,54 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from actorlab.components.action.saved import CARD, WEIGHTS, ActionModel
+from actorlab.components.action.saved import CARD, ActionModel
 from actorlab.components.data.tables import BOX
-from actorlab.components.detection.hub import DetectorSettings, HubDetector
-from actorlab.components.detection.proposals import ProposeSettings, detected_people
+from actorlab.components.detection.ensemble import ENSEMBLE_CARD, Ensemble, EnsembleCard, Seat
+from actorlab.components.detection.hub import HubDetector
+from actorlab.components.detection.saved import DETECTOR_CARD
 from actorlab.components.errors import UserError
 from actorlab.components.inference.tracks import link_tracks
 from actorlab.components.video.ingest import ingest
 from actorlab.components.video.media import Media
 from actorlab.components.video.reader import open_stored
+from actorlab.components.weights import WEIGHTS
 
-DETECTOR_SETTINGS, DETECTOR_WEIGHTS = "detector.json", "detector"
+DETECTOR = "detector"
+STOCK_DETECTOR, STOCK_THRESHOLD = "facebook/detr-resnet-50", 0.8
 COLUMNS = ["video", "seconds", *BOX, "action", "score", "track"]
 
 log = logging.getLogger(__name__)
 
 
-def make_bundle(model: Path, settings: ProposeSettings, bundle: Path) -> None:
-    """An action model with its detector. One that was scored on true boxes has only the detector's name."""
+def make_bundle(action_model: Path | None, ensemble: Ensemble | None, bundle: Path) -> None:
+    """What a registered version holds: an action model, its detectors, or both."""
     bundle.mkdir()
-    for name in (CARD, WEIGHTS):
-        shutil.copyfile(model / name, bundle / name)
-    (bundle / DETECTOR_SETTINGS).write_text(settings.detector.model_dump_json(indent=2), encoding="utf-8")
-    if settings.boxes == "detector":
-        HubDetector(settings.detector).save(bundle / DETECTOR_WEIGHTS)
+    if action_model:
+        for name in (CARD, WEIGHTS):
+            shutil.copyfile(action_model / name, bundle / name)
+    if ensemble:
+        ensemble.save(bundle / DETECTOR)
 
 
 class Predictor:
-    """Finds each person in a video and scores every action for them."""
+    """Finds each person in a video and scores every action for them. A detector alone has one action, `person`."""
 
     def __init__(self, folder: Path) -> None:
-        """`folder` is a bundle, or a bare action model, which gets the default detector. It may then go away."""
-        self._model = ActionModel.load(folder)
-        self.classes = list(self._model.card.classes)
-        named = folder / DETECTOR_SETTINGS
-        self._detection = DetectorSettings.model_validate_json(named.read_bytes() if named.exists() else "{}")
-        if (folder / DETECTOR_WEIGHTS).exists():
-            self._detector = HubDetector(self._detection, folder / DETECTOR_WEIGHTS)
+        """`folder` is a bundle, or a trained action model or detector. It may then go away."""
+        carries_detector = (folder / DETECTOR / ENSEMBLE_CARD).exists()
+        is_detector = (folder / DETECTOR_CARD).exists()
+        if carries_detector or is_detector:
+            self._ensemble = Ensemble.load(folder / DETECTOR) if carries_detector else Ensemble.of_one(folder)
+        has_actions = (folder / CARD).exists() or not (carries_detector or is_detector)
+        self._model = ActionModel.load(folder) if has_actions else None
+        self._store = (self._model or self._ensemble).card.store
+        self.classes = list(self._model.card.classes) if self._model else ["person"]
 
     @cached_property
-    def _detector(self) -> HubDetector:
-        log.info("This model carries no detector's weights; using %s.", self._detection.model)
-        return HubDetector(self._detection)
+    def _ensemble(self) -> Ensemble:
+        log.info("This model carries no detector; using %s.", STOCK_DETECTOR)
+        card = EnsembleCard(members={"stock": Seat()}, threshold=STOCK_THRESHOLD)
+        return Ensemble(card, {"stock": HubDetector(STOCK_DETECTOR)})
 
     def predict(self, video: str | Path, interval: float = 1.0, boxes: pd.DataFrame | None = None) -> pd.DataFrame:
         """A row for each person and action, every `interval` seconds from the start.
@@ -63,17 +69,17 @@ class Predictor:
         with tempfile.TemporaryDirectory() as scratch:
             # Through the store, so that the model sees the pixels that it was trained and scored on.
             entry = Path(scratch, "video")
-            ingest(Media(Path(video)), entry, self._model.card.store)
+            ingest(Media(Path(video)), entry, self._store)
             duration = open_stored(entry).timeline.duration
             if boxes is None:
                 keyframes = np.arange(0, duration, interval).round(6)
-                people = detected_people(self._detector, entry, keyframes)
+                people = self._ensemble.people(open_stored(entry), keyframes)
             else:
                 people = boxes[["seconds", *BOX]].sort_values("seconds", kind="stable").assign(score=1.0)
                 keyframes = people.seconds.unique()
                 if (people.seconds > duration).any():
                     raise UserError(f"{video} lasts {duration:g} s, but has boxes until {keyframes.max():g} s.")
             people = people.reset_index(drop=True).assign(video=name)
-            scores = self._model.score(people, {name: entry})
+            scores = self._model.score(people, {name: entry}) if self._model else people.score.to_numpy()
         rows = people.assign(track=link_tracks(people, keyframes)).loc[people.index.repeat(len(self.classes))]
         return rows.assign(action=self.classes * len(people), score=scores.ravel())[COLUMNS].reset_index(drop=True)

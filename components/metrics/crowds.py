@@ -14,10 +14,9 @@ SCORE_THRESHOLDS = np.arange(10) / 10
 
 def crowd_scores(truth: Boxes, ignored: Boxes, found: Boxes, scores: np.ndarray, images: int) -> dict[str, float]:
     """AP, the log-average miss rate, and the Jaccard index at its best score threshold."""
-    order = best_first(scores)
-    right = match(Pairs.of(found, truth, order), len(order), ABOVE_HALF, second_choice=True)
+    claims, counted = claimed_people(truth, ignored, found, best_first(scores))
+    right = claims[counted] >= 0
     excused, excused_truth = (best_overlap(boxes, ignored, inside) > 0.5 for boxes in (found, truth))
-    right = right[right | ~excused[order]]
 
     by_image = zip(rows_by_group(found.frames, images), rows_by_group(truth.frames, images), strict=True)
     jaccard = np.array(
@@ -26,12 +25,18 @@ def crowd_scores(truth: Boxes, ignored: Boxes, found: Boxes, scores: np.ndarray,
             for i, j in by_image
         ]
     )
-    counted = np.maximum(1, np.isfinite(jaccard).sum(axis=0))
+    images_counted = np.maximum(1, np.isfinite(jaccard).sum(axis=0))
     return {
         "ap": unanchored_ap(right, len(truth)),
         "mmr": _log_average_miss_rate(right, len(truth), images),
-        "ji": float((np.nansum(jaccard, axis=0) / counted).max()),
+        "ji": float((np.nansum(jaccard, axis=0) / images_counted).max()),
     }
+
+
+def claimed_people(truth: Boxes, ignored: Boxes, found: Boxes, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For the detections in this order: whom each claims or -1, and whether it counts. An ignore region excuses."""
+    claims = match(Pairs.of(found, truth, order), len(order), ABOVE_HALF, second_choice=True)
+    return claims, (claims >= 0) | (best_overlap(found, ignored, inside) <= 0.5)[order]
 
 
 def _log_average_miss_rate(right: np.ndarray, truths: int, images: int) -> float:

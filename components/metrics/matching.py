@@ -71,7 +71,7 @@ def best_overlap(boxes: Boxes, regions: Boxes, overlap: Overlap) -> np.ndarray:
 
 
 def match(pairs: Pairs, detections: int, threshold: float, second_choice: bool) -> np.ndarray:
-    """Which detections, numbered best first, claim a true item.
+    """For each detection, numbered best first, the true item that it claims, or -1.
 
     Each wants the one that it overlaps most. If that is taken it is wrong, or with `second_choice`
     it tries the next.
@@ -85,12 +85,13 @@ def match(pairs: Pairs, detections: int, threshold: float, second_choice: bool) 
         turns = turns[np.cumsum(first_choice) - 1]
     else:
         close = close[first_choice]
-    right, taken = np.zeros(detections, bool), np.zeros(pairs.truths.max(initial=0) + 1, bool)
+    claims, taken = np.full(detections, -1, np.int32), np.zeros(pairs.truths.max(initial=0) + 1, bool)
     for turn in np.split(close[np.argsort(turns, kind="stable")], np.cumsum(np.bincount(turns))[:-1]):
         free = turn[~taken[pairs.truths[turn]]]
         winners, best = np.unique(pairs.detections[free], return_index=True)
-        right[winners] = taken[pairs.truths[free[best]]] = True
-    return right
+        claims[winners] = pairs.truths[free[best]]
+        taken[claims[winners]] = True
+    return claims
 
 
 def _share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

@@ -90,7 +90,7 @@ def score_pairs(
     rows_of_class = rows_by_group(detected_classes, len(classes))
     by_threshold = {}
     for threshold in rules.thresholds:
-        right = match(pairs, len(detected_classes), threshold, rules.second_choice)
+        right = match(pairs, len(detected_classes), threshold, rules.second_choice) >= 0
         counted = np.ones(len(right), bool) if excused is None else right | ~excused
         by_threshold[threshold] = {
             name: rules.average_precision(right[rows][counted[rows]], count)

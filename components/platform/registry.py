@@ -1,34 +1,44 @@
-"""The model registry: a version holds the action model, its detector, and the code to run them."""
+"""The model registry: a version holds an action model, its detectors, or both, and the code to run them."""
 
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import requires
 from pathlib import Path
 
 import mlflow
-from mlflow import MlflowClient
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema
 
 import actorlab
 from actorlab.components.errors import UserError
 from actorlab.components.platform.mlflow_store import connected
+from actorlab.components.platform.tracking import MODEL_HASH, tracked, training_run
 from actorlab.components.platform.versioning import find_workspace
+from actorlab.components.platform.workspace import Workspace
 
 ALIAS = "candidate"
 BUNDLE = "bundle"
 
 
-def find_version(client: MlflowClient, name: str, tags: dict[str, str]) -> str | None:
-    conditions = [f"name = '{name}'", *(f"tags.`{key}` = '{value}'" for key, value in tags.items())]
-    return next((str(found.version) for found in client.search_model_versions(" and ".join(conditions))), None)
+def register_once(workspace: Workspace, name: str, identity: dict[str, str], make: Callable[[Path], None]) -> str:
+    """The version with these tags, which becomes the candidate. If there is none, `make` writes its bundle."""
+    with connected(workspace.root) as client:
+        conditions = [f"name = '{name}'", *(f"tags.`{key}` = '{value}'" for key, value in identity.items())]
+        version = next((str(found.version) for found in client.search_model_versions(" and ".join(conditions))), None)
+        if version is None:
+            trained = training_run(client, identity[MODEL_HASH])
+            lineage = {"actorlab.training_run": trained.info.run_id} if trained else {}
+            with tracked(workspace, "register"), tempfile.TemporaryDirectory() as scratch:
+                make(Path(scratch, BUNDLE))
+                version = _add_version(name, Path(scratch, BUNDLE), identity | lineage)
+        client.set_registered_model_alias(name, ALIAS, version)
+    return version
 
 
-def add_version(name: str, bundle: Path, tags: dict[str, str]) -> str:
-    """Log the folder `bundle` under the active run, and register it."""
-    assert bundle.name == BUNDLE
+def _add_version(name: str, bundle: Path, tags: dict[str, str]) -> str:
+    """Log the bundle under the active run, and register it."""
     warnings.filterwarnings("ignore", ".*An input example was not provided")  # it would have to be a whole video
     logged = mlflow.pyfunc.log_model(
         name=name.replace(".", "_"),

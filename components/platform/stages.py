@@ -11,6 +11,7 @@ class Stage:
 
 
 PREPARE = Stage("prepare", "prepared", ("data", "store"))
-PROPOSE = Stage("propose", "proposals", (*PREPARE.sections, "propose", "split"))
+TRAIN_DETECTOR = Stage("train-detector", "models/detector", (*PREPARE.sections, "detector"))
+PROPOSE = Stage("propose", "proposals", (*TRAIN_DETECTOR.sections, "propose", "split"))
 TRAIN_ACTION = Stage("train-action", "models/action", (*PREPARE.sections, "seed", "clip", "action", "train"))
 EVALUATE = Stage("evaluate", "reports/val", (*PROPOSE.sections, *TRAIN_ACTION.sections, "evaluate", "model"))

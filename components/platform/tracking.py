@@ -8,7 +8,7 @@ from pathlib import Path
 
 import mlflow
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Run
+from mlflow.entities import Metric, Param, Run
 from mlflow.utils.time import get_current_time_millis
 
 from actorlab.components.errors import UserError
@@ -18,6 +18,7 @@ from actorlab.components.platform.workspace import Workspace
 
 MODEL_HASH = "actorlab.model_hash"
 FLOW = "actorlab.flow"
+MEMBER = "actorlab.member"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,20 @@ class TrackedRun:
 
     def attach(self, folder: Path, name: str) -> None:
         self.client.log_artifacts(self.id, str(folder), name)
+
+    @contextmanager
+    def child(self, name: str, params: Mapping[str, object]) -> Iterator["TrackedRun"]:
+        """A run under this one, with its tags. Unlike MLflow's nested runs, several can be open at once."""
+        parent = self.client.get_run(self.id)
+        run_name = f"{parent.info.run_name}-{name}"
+        tags = parent.data.tags | {"mlflow.parentRunId": self.id, "mlflow.runName": run_name, MEMBER: name}
+        run_id, status = self.client.create_run(parent.info.experiment_id, tags=tags).info.run_id, "FAILED"
+        try:
+            self.client.log_batch(run_id, params=[Param(key, str(value)) for key, value in params.items()])
+            yield TrackedRun(self.client, run_id)
+            status = "FINISHED"
+        finally:
+            self.client.set_terminated(run_id, status)
 
 
 @contextmanager
@@ -59,7 +74,7 @@ def tracked(workspace: Workspace, flow: str) -> Iterator[TrackedRun]:
 def training_run(client: MlflowClient, model_hash: str) -> Run | None:
     """The latest run that made this model. DVC's outputs hold no run id, so the weights are the link."""
     experiments = [experiment.experiment_id for experiment in client.search_experiments()]
-    query = f"tags.`{MODEL_HASH}` = '{model_hash}' and tags.`{FLOW}` = 'train-action'"
+    query = f"tags.`{MODEL_HASH}` = '{model_hash}' and tags.`{FLOW}` like 'train-%'"
     return next(iter(client.search_runs(experiments, query, max_results=1)), None)
 
 

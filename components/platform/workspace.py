@@ -1,6 +1,7 @@
 """A workspace: its settings, its data, and where each result goes."""
 
 import fcntl
+import logging
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -10,9 +11,9 @@ from pathlib import Path
 
 from actorlab.components.atomic import replacing
 from actorlab.components.data.dataset import MANIFEST
-from actorlab.components.detection.hub import detector_identity
+from actorlab.components.detection.lineup import Lineup
 from actorlab.components.errors import UserError
-from actorlab.components.platform.stages import TRAIN_ACTION, Stage
+from actorlab.components.platform.stages import TRAIN_ACTION, TRAIN_DETECTOR, Stage
 from actorlab.components.platform.versioning import (
     CACHE,
     DATA,
@@ -24,8 +25,11 @@ from actorlab.components.platform.versioning import (
 )
 from actorlab.components.section import fingerprint
 from actorlab.components.settings import Settings, load_settings
+from actorlab.components.training.settings import LATEST_CHECKPOINT
 
 KEY_FILE = "made-from.txt"
+
+log = logging.getLogger(__name__)
 
 
 class Workspace:
@@ -44,33 +48,59 @@ class Workspace:
 
     @cached_property
     def dataset_folder(self) -> Path:
-        data, chosen = self.root / DATA, self.settings.data.dataset
-        found = [
-            path.parent.relative_to(data).as_posix() for path in [*data.glob(MANIFEST), *data.glob(f"*/{MANIFEST}")]
-        ]
-        if not found:
-            raise UserError(f"There is no dataset in {data}. Run `actorlab import ... --out data`, or `dvc pull`.")
+        chosen, found = self.settings.data.dataset, self._datasets
+        if chosen is None:  # the extra datasets are no candidates
+            found = [name for name in found if name not in self.settings.extra_datasets] or found
         if chosen in found or (chosen is None and len(found) == 1):
-            return data / (chosen or found[0])
-        raise UserError(f"Set data.dataset to one of the datasets in {data}: {', '.join(map(repr, sorted(found)))}.")
+            return self.root / DATA / (chosen or found[0])
+        raise UserError(
+            f"Set data.dataset to one of the datasets in {self.root / DATA}: {', '.join(map(repr, found))}."
+        )
+
+    def extra_folder(self, name: str) -> Path:
+        others = [one for one in self._datasets if self.root / DATA / one != self.dataset_folder]
+        if name not in others:
+            raise UserError(
+                f"extra_data names {name}, but beside the main dataset {self.root / DATA} has only {others}. "
+                f"Import it with `--out data/{name}`."
+            )
+        return self.root / DATA / name
 
     @cached_property
     def data_version(self) -> DataVersion:
         assert self.dataset_folder.exists()
         return DataVersion.of(self.root)
 
+    def data_hash(self, extra: str | None = None) -> str:
+        """Of the main dataset or an extra one alone, so that adding another beside it retrains nothing."""
+        return self._data_hashes[self.extra_folder(extra) if extra else self.dataset_folder]
+
     def key(self, stage: Stage, settings: Settings | None = None) -> str:
         settings = settings or self.settings
-        sections = [getattr(settings, name) for name in stage.sections]
-        if "propose" in stage.sections:
-            sections.append(detector_identity(settings.propose.detector))
-        return fingerprint(stage.name, self.data_version.hash, sections)
+        extras = self.settings.extra_datasets if "detector" in stage.sections else []
+        data = [self.data_hash(name) for name in (None, *extras)]
+        return fingerprint(stage.name, data, [getattr(settings, name) for name in stage.sections])
 
     def find(self, stage: Stage) -> Path | None:
         """This stage's latest result for the present data and settings."""
-        marks = [folder / KEY_FILE for folder in (self.root / stage.output, self._side_folder(stage))]
-        fitting = [mark for mark in marks if mark.is_file() and mark.read_text().strip() == self.key(stage)]
-        return max(fitting, key=lambda mark: mark.stat().st_mtime).parent if fitting else None
+        places = self.root / stage.output, self._side_folder(stage)
+        fitting = [folder for folder in places if is_made_from(folder, self.key(stage))]
+        return max(fitting, key=lambda folder: (folder / KEY_FILE).stat().st_mtime, default=None)
+
+    @cached_property
+    def lineup(self) -> Lineup:
+        """The members whose boxes `propose` fuses."""
+        settings, trained = self.settings.propose, {}
+        wanted = settings.roll(self.settings.detector.members).keys() & self.settings.detector.members
+        if wanted and settings.boxes == "detector":
+            folder = self.find(TRAIN_DETECTOR)
+            if folder is None:
+                raise UserError(
+                    "No detector has been trained on this data with these settings. "
+                    "Run `dvc repro` or `actorlab train-detector`, which reuses the members that have not changed."
+                )
+            trained = {name: folder / name for name in wanted}
+        return Lineup.of(settings, trained, self.root, self.cache / "proposals")
 
     def model_folder(self) -> Path:
         folder = Path(self.settings.model).resolve() if self.settings.model else self.find(TRAIN_ACTION)
@@ -95,21 +125,47 @@ class Workspace:
         """Yield a folder to make, which becomes this stage's result."""
         with replacing(destination) as draft:
             yield draft
-            (draft / KEY_FILE).write_text(self.key(stage) + "\n")
+            mark(draft, self.key(stage))
 
     @contextmanager
-    def checkpoints(self, stage: Stage) -> Iterator[Path]:
-        """A folder that only the same data, settings and code come back to, until the training ends well."""
-        essence = self.settings.model_copy(update={"train": self.settings.train.essence()})
-        folder = self.cache / "checkpoints" / fingerprint(self.key(stage, essence), code_version())
+    def checkpoints(self, key: str) -> Iterator[Path]:
+        """A folder that only the same key and code come back to, until the training ends well."""
+        folder = self.cache / "checkpoints" / fingerprint(key, code_version())
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "lock").open("w") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise UserError("The very same training is already running in this workspace.") from None
+            if (folder / LATEST_CHECKPOINT).exists():
+                log.info("Going on from the checkpoint in %s.", folder)
             yield folder
             shutil.rmtree(folder)
 
     def _side_folder(self, stage: Stage) -> Path:
         return self.root / "runs" / f"{stage.name}-{self.key(stage)[:10]}"
+
+    @cached_property
+    def _datasets(self) -> list[str]:
+        data = self.root / DATA
+        manifests = [*data.glob(MANIFEST), *data.glob(f"*/{MANIFEST}")]
+        if not manifests:
+            raise UserError(f"There is no dataset in {data}. Run `actorlab import ... --out data`, or `dvc pull`.")
+        return sorted(path.parent.relative_to(data).as_posix() for path in manifests)
+
+    @cached_property
+    def _data_hashes(self) -> dict[Path, str]:
+        files: dict[str, dict[str, str]] = {name: {} for name in (*self._datasets, ".")}
+        skipped = len(str(self.root / DATA)) + 1
+        for path, md5 in self.data_version.files.items():
+            name = str(path)[skipped:]
+            files.get(name.partition("/")[0], files["."])[name] = md5
+        return {self.root / DATA / name: fingerprint(hashes) for name, hashes in files.items()}
+
+
+def mark(folder: Path, key: str) -> None:
+    (folder / KEY_FILE).write_text(key + "\n")
+
+
+def is_made_from(folder: Path, key: str) -> bool:
+    return (folder / KEY_FILE).is_file() and (folder / KEY_FILE).read_text().strip() == key

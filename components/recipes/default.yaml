@@ -8,12 +8,15 @@ data:
 store:
   max_short_side: null
 
+# If everyone on your keyframes is labelled, train a member to fuse with DETR: `members: {own: {start_from: coco}}`.
+detector:
+  members: {}
+
 propose:
   boxes: detector
   every: 1
-  detector:
-    model: facebook/detr-resnet-50
-    threshold: 0.8
+  members:
+    detr: {model: facebook/detr-resnet-50}
 
 clip:
   frames: 16

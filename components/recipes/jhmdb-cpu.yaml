@@ -8,14 +8,17 @@ data:
 store:
   quantizer: 21
 
+# JHMDB labels one person a clip, so it can neither train a detector of everyone nor choose its threshold.
+detector:
+  members: {}
+
 propose:
   boxes: detector
   every: 10
-  detector:
-    model: facebook/detr-resnet-50
-    short_side: 320
-    threshold: 0.8
-    max_people: 4
+  members:
+    detr: {model: facebook/detr-resnet-50, short_side: 320}
+  threshold: 0.8
+  max_people: 4
 
 clip:
   frames: 4
@@ -43,6 +46,7 @@ train:
   validate_every: 100
   validation_keyframes: 400
   checkpoint_every: 100
+  precision: fp32
 
 evaluate:
   protocol: jhmdb

@@ -1,4 +1,4 @@
-# For the generated sample: a tiny ResNet, trained from nothing on a CPU.
+# For the generated sample: two tiny detectors and a tiny action model, trained from nothing on a CPU.
 seed: 0
 name: action
 
@@ -8,8 +8,36 @@ data:
 store:
   quantizer: 21
 
+detector:
+  members:
+    near: {}
+    far: {pictures: {short_sides: [96, 120], test_short_side: 108}}
+  backbone_lr: 1
+  network:
+    backbone: test_resnet
+    pretrained: false
+    strides: [4]
+    channels: 24
+    anchor_sizes: [17]
+    anchor_ratios: [2]
+    proposals: 60
+    sampled_proposals: 64
+    pool_size: 5
+    hidden: 128
+    stages: 2
+  pictures:
+    short_sides: [120, 144]
+    test_short_side: 132
+  train:
+    steps: 600
+    batch: 2
+    lr: 0.003
+    warmup_steps: 30
+    validate_every: 300
+    precision: fp32
+
 propose:
-  boxes: truth
+  boxes: detector
 
 clip:
   frames: 4
@@ -38,6 +66,7 @@ train:
   warmup_steps: 50
   validate_every: 250
   checkpoint_every: 250
+  precision: fp32
 
 evaluate:
   protocol: ava-uncapped

@@ -1,23 +1,18 @@
 """A dataset's profile, for the terminal and as a page with a contact sheet for each class."""
 
-import base64
-import io
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
-from PIL import Image
 from rich.console import Console
 from rich.table import Column, Table
 
 from actorlab.components.data.prepared import Prepared
 from actorlab.components.data.profile import Profile
 from actorlab.components.data.tables import KEYFRAME
-from actorlab.components.reports.drawing import draw_people
+from actorlab.components.reports.drawing import spread_over_videos, thumbnail
 from actorlab.components.reports.pages import write_page
-from actorlab.components.video.reader import open_stored
 
-EXAMPLES, THUMBNAIL = 4, (400, 400)
+EXAMPLES, THUMBNAIL = 4, 400
 
 
 def print_profile(profile: Profile) -> None:
@@ -48,18 +43,10 @@ def write_dataset_page(folder: Path, prepared: Prepared, profile: Profile) -> No
 
 
 def _contact_sheet(prepared: Prepared, people: pd.DataFrame) -> list[tuple[str, str]]:
-    """Captions and JPEGs of a few keyframes, from different videos where there are enough."""
+    """Captions and JPEGs of a few keyframes."""
     keyframes = people[KEYFRAME].sample(min(len(people), 200), random_state=0).drop_duplicates()
     examples = []
-    for video, seconds in keyframes.iloc[
-        np.argsort(keyframes.groupby("video").cumcount(), kind="stable")[:EXAMPLES]
-    ].to_numpy():
-        image = Image.fromarray(next(open_stored(prepared.entries[video]).pictures([seconds])))
-        scale = min(THUMBNAIL[0] / image.width, THUMBNAIL[1] / image.height)
-        small = np.asarray(image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale)))))
-        jpeg = io.BytesIO()
-        draw_people(small, people[(people.seconds == seconds) & (people.video == video)], named=False).save(
-            jpeg, "JPEG"
-        )
-        examples.append((f"{video}, {seconds:g} s", base64.b64encode(jpeg.getvalue()).decode()))
+    for video, seconds in spread_over_videos(keyframes, EXAMPLES):
+        here = people[(people.seconds == seconds) & (people.video == video)]
+        examples.append((f"{video}, {seconds:g} s", thumbnail(prepared.entries[video], seconds, here, THUMBNAIL)))
     return examples

@@ -17,9 +17,9 @@ from deepspeed.utils.tensor_fragment import fragment_address
 from actorlab.components.atomic import replacing
 from actorlab.components.errors import UserError, require_format
 from actorlab.components.training.engine import Engine
+from actorlab.components.training.settings import LATEST_CHECKPOINT
 
 FORMAT_VERSION = 1
-LATEST = "latest.json"
 ZERO_CLASSES = [LossScaler, ZeroStageEnum, fragment_address]
 
 
@@ -46,7 +46,7 @@ class Checkpoints:
         state = f"state-{position.step}"
         engine.save_checkpoint(self._folder, tag=state, save_latest=False)
         if dist.get_rank() == 0:
-            with replacing(self._folder / LATEST) as draft:
+            with replacing(self._folder / LATEST_CHECKPOINT) as draft:
                 draft.write_text(
                     json.dumps({"format_version": FORMAT_VERSION, "workers": dist.get_world_size(), **asdict(position)})
                 )
@@ -56,9 +56,9 @@ class Checkpoints:
         dist.barrier()
 
     def restore(self, engine: Engine) -> Position:
-        if not (self._folder / LATEST).exists():
+        if not (self._folder / LATEST_CHECKPOINT).exists():
             return Position()
-        fields = json.loads((self._folder / LATEST).read_text())
+        fields = json.loads((self._folder / LATEST_CHECKPOINT).read_text())
         require_format(fields.pop("format_version"), FORMAT_VERSION, self._folder)
         workers, position = fields.pop("workers"), Position(**fields)
         if workers != dist.get_world_size() and engine.zero_optimization():

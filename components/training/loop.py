@@ -23,7 +23,7 @@ from actorlab.components.training.task import Reporter, Task
 
 class MicroBatch(NamedTuple):
     batch: Any
-    boxes: int
+    units: int
     weight: float  # turns its summed loss into its part of the global batch's mean
 
 
@@ -33,25 +33,25 @@ def train(task: Task[Any], settings: TrainSettings, seed: int, folder: Path, rep
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))  # DeepSpeed's choice; Ray's can differ
     hardware = Hardware.find(settings.precision, settings.loaders)
-    sampler = Sampler(len(task.boxes_per_sample), settings.batch, settings.micro_batch, dist.get_world_size(), seed)
+    sampler = Sampler(task.pool, settings.batch, settings.micro_batch, dist.get_world_size(), seed)
     torch.manual_seed(seed)
     engine = start_engine(task.build_model(), task.lr_scale, settings, sampler.passes, hardware)
     checkpoints = Checkpoints(folder)
     position = checkpoints.restore(engine)
     remaining = range(position.step * sampler.passes, settings.steps * sampler.passes)
     micro_batches = hardware.prefetch(partial(_load, task, sampler, rank), remaining)
-    meter = Meter(hardware.device)
+    meter = Meter(hardware.device, task.unit)
 
     for step in range(position.step, settings.steps):
         torch.manual_seed(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0])
         rate = learning_rate(settings, step)
         set_learning_rate(engine, rate)
         for _ in range(sampler.passes):
-            batch, boxes, weight = meter.wait_for(micro_batches)
+            batch, units, weight = meter.wait_for(micro_batches)
             loss = task.summed_loss(engine, batch, hardware.device)
             engine.backward(loss * weight)
             engine.step()
-            meter.add(loss * bool(boxes), boxes)
+            meter.add(loss * bool(units), units)
 
         position.step = step + 1
         validating = position.step % settings.validate_every == 0 or position.step == settings.steps
@@ -59,9 +59,9 @@ def train(task: Task[Any], settings: TrainSettings, seed: int, folder: Path, rep
         if validating or saving or position.step % settings.log_every == 0:
             metrics = meter.read() | {"train/lr": rate}
             if not math.isfinite(metrics["train/loss"]):
-                raise UserError(f"The loss stopped being finite by step {position.step}. Try a lower train.lr.")
+                raise UserError(f"The loss stopped being finite by step {position.step}. Try a lower `lr`.")
             if validating:
-                metrics["train/val_map"] = _validate(task, engine, hardware, position, checkpoints)
+                metrics[f"train/val_{task.score_name}"] = _validate(task, engine, hardware, position, checkpoints)
             if saving:
                 checkpoints.save(engine, position)
             if rank == 0:
@@ -75,10 +75,10 @@ def _load(task: Task[Any], sampler: Sampler, rank: int, number: int) -> MicroBat
     everyone, mine = sampler.global_batch(step), sampler.share(step, rank, forward_pass)
     # Workers must keep in step, so one with nothing to do runs a sample that counts for nothing.
     batch = task.load(mine if len(mine) else everyone[:1], [sampler.seed, step])
-    boxes = int(task.boxes_per_sample[mine].sum())
-    # DeepSpeed averages over workers and passes, which would favour those with few boxes.
-    weight = sampler.workers * sampler.passes / int(task.boxes_per_sample[everyone].sum())
-    return MicroBatch(batch, boxes, weight if boxes else 0.0)
+    units = int(task.pool.units[mine].sum())
+    # DeepSpeed averages over workers and passes, which would favour those with few units.
+    weight = sampler.workers * sampler.passes / int(task.pool.units[everyone].sum())
+    return MicroBatch(batch, units, weight if units else 0.0)
 
 
 def _validate(

@@ -13,13 +13,13 @@ Item = TypeVar("Item")
 class Meter:
     """Sums over the steps since `restart`. The loss stays on its device until it is read."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, unit: str) -> None:
+        self._device, self._unit = device, unit
         self.restart()
 
     def restart(self) -> None:
         self._loss = torch.zeros((), device=self._device)
-        self._boxes, self._waited, self._began = 0, 0.0, time.perf_counter()
+        self._units, self._waited, self._began = 0, 0.0, time.perf_counter()
 
     def wait_for(self, items: Iterator[Item]) -> Item:
         asked = time.perf_counter()
@@ -27,19 +27,19 @@ class Meter:
         self._waited += time.perf_counter() - asked
         return item
 
-    def add(self, summed_loss: torch.Tensor, boxes: int) -> None:
+    def add(self, summed_loss: torch.Tensor, units: int) -> None:
         self._loss += summed_loss.detach()
-        self._boxes += boxes
+        self._units += units
 
     def read(self) -> dict[str, float]:
         """Over all workers, each of which must call this."""
-        totals = torch.cat([self._loss[None], torch.tensor([self._boxes, self._waited], device=self._device)])
+        totals = torch.cat([self._loss[None], torch.tensor([self._units, self._waited], device=self._device)])
         dist.all_reduce(totals)
-        loss, boxes, waited = totals.tolist()
+        loss, units, waited = totals.tolist()
         elapsed, waited = time.perf_counter() - self._began, waited / dist.get_world_size()
         return {
-            "train/loss": loss / boxes,
-            "speed/boxes_per_second": boxes / elapsed,
+            "train/loss": loss / units,
+            f"speed/{self._unit}_per_second": units / elapsed,
             "speed/data_wait_seconds": waited,
             "speed/data_wait_share": waited / elapsed,
         }

@@ -1,16 +1,17 @@
 """What the training loop is told."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
 from actorlab.components.section import Section
 
+LATEST_CHECKPOINT = "latest.json"  # written last, so it marks a whole one
+
 
 class TrainSettings(Section):
     steps: int = Field(10_000, ge=1, description="Optimiser steps")
     batch: int = Field(16, ge=1, description="The global batch, whatever the number of workers")
-    batch_of: Literal["boxes", "clips"] = Field("boxes", description="What `batch` counts")
     micro_batch: int = Field(8, ge=1, description="The most of them in one forward pass; the rest accumulate")
 
     optimizer: Literal["adamw", "sgd"] = Field("adamw", description="sgd has Nesterov momentum of 0.9")
@@ -24,9 +25,9 @@ class TrainSettings(Section):
     drop_at: tuple[int, ...] = Field((), description="Where the `steps` schedule divides the rate by 10")
 
     workers: int | None = Field(None, ge=1, description="null: one for each GPU, or one on the CPU")
-    loaders: int | None = Field(None, ge=0, description="Processes that read clips for a worker; null fits its cores")
+    loaders: int | None = Field(None, ge=0, description="Processes that read video for a worker; null fits its cores")
     zero: Literal[0, 1, 2] = Field(0, description="DeepSpeed's ZeRO stage")
-    precision: Literal["auto", "bf16", "fp32"] = Field("auto", description="auto: bf16 on a GPU that has it")
+    precision: Literal["auto", "bf16", "fp32"] = Field("auto", description="auto: bf16 on a GPU or CPU that has it")
 
     log_every: int = Field(10, ge=1, description="Steps between points on the curves")
     checkpoint_every: int = Field(500, ge=1, description="Steps between checkpoints")
@@ -34,11 +35,11 @@ class TrainSettings(Section):
     validation_keyframes: int = Field(2000, ge=1, description="The most keyframes that each validation scores")
 
     @model_validator(mode="after")
-    def _drops_need_their_schedule(self) -> "TrainSettings":
+    def _drops_need_their_schedule(self) -> Self:
         if self.drop_at and self.schedule != "steps":
             raise ValueError("drop_at works only with `schedule: steps`")
         return self
 
-    def essence(self) -> "TrainSettings":
+    def essence(self) -> Self:
         """Without the settings that only say how the work is done, so that changing one keeps the checkpoints."""
-        return TrainSettings(**self.model_dump(exclude={"micro_batch", "loaders", "log_every", "checkpoint_every"}))
+        return type(self)(**self.model_dump(exclude={"micro_batch", "loaders", "log_every", "checkpoint_every"}))

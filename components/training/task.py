@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from actorlab.components.hardware import Hardware
+from actorlab.components.training.sampling import Pool
 
 Batch = TypeVar("Batch")
 
@@ -16,9 +17,9 @@ Batch = TypeVar("Batch")
 class Task(Protocol[Batch]):
     """A model with its samples, loss and validation. It is pickled to each worker."""
 
-    @property
-    def boxes_per_sample(self) -> np.ndarray:
-        """The loss is averaged over the boxes of the global batch."""
+    pool: Pool
+    unit: str  # what the loss is averaged over, such as "boxes"
+    score_name: str  # of what `validate` returns
 
     def build_model(self) -> nn.Module: ...
 
@@ -28,7 +29,7 @@ class Task(Protocol[Batch]):
         """Read and augment. How a sample looks depends on `seed`, never on the samples beside it."""
 
     def summed_loss(self, model: Callable[..., Any], batch: Batch, device: torch.device) -> torch.Tensor:
-        """The sum of the losses of the batch's boxes."""
+        """The sum of the losses of the batch's units."""
 
     def validate(self, model: nn.Module, hardware: Hardware) -> float:
         """Higher is better. Every worker calls this, and gets the same answer."""

@@ -61,4 +61,4 @@ def read_clip(video: StoredVideo, times: np.ndarray, people: np.ndarray, view: V
     boxes = expand(people, view.expansions)
     if scene:
         boxes = np.vstack([boxes, view.scene_box(video.width, video.height)])
-    return cut(video, times, boxes, view.size, view.flip)
+    return cut(video, times, boxes, (view.size, view.size), view.flip)

@@ -23,8 +23,10 @@ def to_pixels(boxes: np.ndarray, width: int, height: int) -> np.ndarray:
     return 2 * np.hstack([start, end]).astype(int)
 
 
-def cut(video: StoredVideo, seconds: np.ndarray, boxes: np.ndarray, size: int, flip: bool) -> np.ndarray:
-    """Crop each box from the frames shown at `seconds`, as uint8 RGB of (boxes, frames, size, size, 3).
+def cut(video: StoredVideo, seconds: np.ndarray, boxes: np.ndarray, size: tuple[int, int], flip: bool) -> np.ndarray:
+    """Crop each box from the frames shown at `seconds`, as uint8 RGB of (boxes, frames, height, width, 3).
+
+    `size` is the crops' width and height, both even.
 
     Frames are decoded once for all boxes. Turning whole frames into RGB would cost as much as
     decoding them, so the planes are cropped and resized first.
@@ -32,20 +34,21 @@ def cut(video: StoredVideo, seconds: np.ndarray, boxes: np.ndarray, size: int, f
     rectangles = to_pixels(boxes, video.width, video.height)
     windows = [[np.s_[y1:y2, x1:x2] for x1, y1, x2, y2 in (rectangles // step).tolist()] for step in (1, 2, 2)]
     # The crops of a box are stacked into one tall I420 picture, to be converted in one call.
-    count, rows = len(boxes), len(seconds) * size
-    stacked = np.empty((count, 6, rows * size // 4), np.uint8)
+    width, height = size
+    count, rows = len(boxes), len(seconds) * height
+    stacked = np.empty((count, 6, rows * width // 4), np.uint8)
     resized = [
-        part.reshape(count, len(seconds), side, side, copy=False)
-        for part, side in zip(np.split(stacked, [4, 5], axis=1), (size, size // 2, size // 2), strict=True)
+        part.reshape(count, len(seconds), height // step, width // step, copy=False)
+        for part, step in zip(np.split(stacked, [4, 5], axis=1), (1, 2, 2), strict=True)
     ]
     for i, planes in video.planes(seconds):
         for plane, plane_windows, targets in zip(planes, windows, resized, strict=True):
             for window, target in zip(plane_windows, targets[:, i], strict=True):
-                cv2.resize(plane[window], target.shape, dst=target, interpolation=cv2.INTER_LINEAR)
+                cv2.resize(plane[window], target.shape[::-1], dst=target, interpolation=cv2.INTER_LINEAR)
                 if flip:
                     cv2.flip(target, 1, dst=target)
 
-    crops = np.empty((count, rows, size, 3), np.uint8)
+    crops = np.empty((count, rows, width, 3), np.uint8)
     for picture, crop in zip(stacked, crops, strict=True):
-        cv2.cvtColor(picture.reshape(-1, size), cv2.COLOR_YUV2RGB_I420, dst=crop)
-    return crops.reshape(count, len(seconds), size, size, 3)
+        cv2.cvtColor(picture.reshape(-1, width), cv2.COLOR_YUV2RGB_I420, dst=crop)
+    return crops.reshape(count, len(seconds), height, width, 3)

@@ -8,22 +8,19 @@ import pandas as pd
 
 from actorlab.components.data.importers.ava_rows import (
     NO_ACTION,
-    SCORE,
     TRACK,
     read_exclusions,
     read_rows,
     used_actions,
 )
 from actorlab.components.data.importers.label_maps import read_label_map
+from actorlab.components.data.importers.proposals import read_proposals
 from actorlab.components.data.labels import Labels
 from actorlab.components.data.name_lists import gather
-from actorlab.components.data.reading.documents import parse_objects
-from actorlab.components.data.reading.pickles import load_pickle
 from actorlab.components.data.reading.text_table import problems_at
 from actorlab.components.data.shelf import Shelf
 from actorlab.components.data.tables import BOX, KEYFRAME, keyframe_numbers
-from actorlab.components.data.video_files import bare_name
-from actorlab.components.errors import Problem, UserError
+from actorlab.components.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +56,10 @@ def read(
     shelf.open_by_time(rows.groupby("video").seconds.max().to_dict())
     detections = None
     if proposals:
-        detections, faults = _read_proposals(proposals)
-        detections = detections.assign(seconds=detections.seconds - time_offset, file=str(proposals))
+        detections, faults = read_proposals(proposals)
+        detections = detections[detections.has_box].assign(
+            seconds=lambda rows: rows.seconds - time_offset, file=str(proposals)
+        )
         problems += faults
     return Labels(
         _people(rows[rows.has_box], numbers[rows.has_box], list(classes)),
@@ -97,27 +96,3 @@ def _people(rows: pd.DataFrame, numbers: np.ndarray, classes: list[str]) -> pd.D
     return people.assign(
         actions=gather(person[numbers >= 0], numbers[numbers >= 0], classes, np.zeros(len(people), bool))
     )
-
-
-def _read_proposals(path: Path) -> tuple[pd.DataFrame, list[Problem]]:
-    """FAIR's CSV, which repeats a box for each of its labels, or MMAction2's pickle."""
-    if path.suffix.lower() not in (".pkl", ".pickle"):
-        rows, problems = read_rows(path, SCORE)
-        rows = rows[rows.has_box].drop_duplicates([*KEYFRAME, *BOX])
-        return rows if rows.score.notna().any() else rows.assign(score=1.0), problems
-    videos, tables = [], [np.empty((0, 6))]
-    for key, boxes in parse_objects(load_pickle(path), dict[str, object], path, "a pickle of proposals").items():
-        video, _, seconds = key.rpartition(",")
-        try:
-            found = np.asarray(boxes, float)
-            if found.size:
-                scores = [np.ones(len(found))] if found.shape[-1] == 4 else []
-                tables.append(
-                    np.column_stack([np.full(len(found), float(seconds)), found, *scores]).reshape(len(found), 6)
-                )
-                videos += [bare_name(video)] * len(found)
-        except (TypeError, ValueError, IndexError) as error:
-            raise UserError(
-                f"{path}: {key!r} should be `video,seconds`, with rows of x1, y1, x2, y2, score."
-            ) from error
-    return pd.DataFrame(np.concatenate(tables), columns=["seconds", *BOX, "score"]).assign(video=videos), []

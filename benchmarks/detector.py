@@ -1,0 +1,69 @@
+"""The `crowd-cpu` recipe's ensemble beside off-the-shelf DETR, on one camera of PETS 2009.
+
+`ratio` is our AP over DETR's on the test frames. It measures a fit to this camera, not generalisation.
+"""
+
+import json
+import os
+import sys
+import tempfile
+from contextlib import chdir
+from pathlib import Path
+
+import av
+import numpy as np
+
+from benchmarks.harness import cost_of, processor, proposal_figures
+
+FRAMES = {"train": (1, 500), "val": (501, 600), "test": (601, 795)}
+MOST_MINUTES = 60
+DETR = ("detector.members={}", "propose.members={detr: {model: facebook/detr-resnet-50, short_side: 800}}")
+
+
+def cut(source: Path, first: int, last: int, video: Path) -> Path:
+    """These frames as a video of their own, without loss. Returns its labels, which count from 1 again."""
+    with av.open(source / "S2L1.avi") as whole, av.open(video, "w") as part:
+        original = whole.streams.video[0]
+        stream = part.add_stream("ffv1", rate=original.average_rate, width=original.width, height=original.height)
+        for number, frame in enumerate(whole.decode(original), 1):
+            if first <= number <= last:
+                frame.pts, frame.time_base = number - first, 1 / original.average_rate
+                part.mux(stream.encode(frame))
+        part.mux(stream.encode())
+    rows = np.loadtxt(source / "gt.txt", delimiter=",")
+    rows = rows[(rows[:, 0] >= first) & (rows[:, 0] <= last)]
+    rows[:, 0] -= first - 1
+    np.savetxt(video.with_suffix(".txt"), rows, "%.10g", ",")
+    return video.with_suffix(".txt")
+
+
+def import_pets(source: Path, scratch: Path) -> None:
+    for split, (first, last) in FRAMES.items():
+        labels = cut(source, first, last, scratch / f"{split}.mkv")
+        cost_of(
+            "actorlab", "import", "mot", labels, "--videos", scratch, "--out", "data", "--split", split, "--interval", 0
+        )
+
+
+def main() -> None:
+    source = Path(os.environ.get("ACTORLAB_TEST_DATA", "../shared"), "data/pets2009").resolve()
+    if not source.is_dir():
+        sys.exit(f"There is no {source}. Set ACTORLAB_TEST_DATA to the folder of real data.")
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as workspace, chdir(workspace):
+        cost_of("actorlab", "init", ".", "--recipe", "crowd-cpu")
+        import_pets(source, Path(scratch))
+        cost_of("actorlab", "prepare")
+        training = cost_of("timeout", "--verbose", "--signal=INT", f"{MOST_MINUTES}m", "actorlab", "train-detector")
+        ours = proposal_figures("split=test")
+        detr = proposal_figures("split=test", "propose.threshold=0.8", *DETR)["fusion"]
+    figures = {
+        name: {key: round(one[key], 4) for key in ("ap", "mmr", "ji")} for name, one in (ours | {"detr": detr}).items()
+    }
+    for name, one in figures.items():
+        print(f"{name:12} AP {100 * one['ap']:.1f}  mMR {100 * one['mmr']:.1f}  JI {100 * one['ji']:.1f}")
+    ratio, minutes = round(ours["fusion"]["ap"] / detr["ap"], 4), round(training.wall_seconds / 60, 1)
+    print(json.dumps({"name": "detector", "ratio": ratio, "training_minutes": minutes, "cpu": processor(), **figures}))
+
+
+if __name__ == "__main__":
+    main()

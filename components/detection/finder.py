@@ -1,0 +1,26 @@
+"""What every detector can do."""
+
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import pandas as pd
+
+from actorlab.components.data.tables import BOX
+from actorlab.components.video.reader import StoredVideo
+
+SCORE_FLOOR = 0.01
+PICTURES_PER_BATCH = 4
+COLUMNS = ["seconds", *BOX, "score"]
+
+
+class Finder(Protocol):
+    def detect(self, video: StoredVideo, seconds: np.ndarray) -> list[np.ndarray]:
+        """For each time, rows of fractional x1, y1, x2, y2 and a score above the floor, best first."""
+
+    def save(self, folder: Path) -> None: ...
+
+
+def as_table(seconds: np.ndarray, found: list[np.ndarray]) -> pd.DataFrame:
+    times = np.repeat(seconds, [len(rows) for rows in found])
+    return pd.DataFrame(np.column_stack([times, np.concatenate([np.empty((0, 5)), *found])]), columns=COLUMNS)

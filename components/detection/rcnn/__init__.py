@@ -1,0 +1,1 @@
+"""Cascade R-CNN with set prediction."""

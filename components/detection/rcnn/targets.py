@@ -1,0 +1,60 @@
+"""What each anchor and proposal should predict."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torchvision.ops import box_area, box_iou
+
+FOREGROUND, BACKGROUND, UNUSED = 1, 0, -1
+COMPANION_IOU = 0.5
+
+
+class Truth(NamedTuple):
+    """One picture's boxes, in pixels."""
+
+    people: Tensor
+    ignored: Tensor
+
+    def to(self, device: torch.device) -> "Truth":
+        return Truth(*(boxes.to(device, non_blocking=True) for boxes in self))
+
+    def hides(self, boxes: Tensor) -> Tensor:
+        """Which boxes lie mostly in an ignore region."""
+        corners = torch.maximum(boxes[:, None, :2], self.ignored[:, :2])
+        sides = (torch.minimum(boxes[:, None, 2:], self.ignored[:, 2:]) - corners).clamp(min=0)
+        return (sides.prod(2) > box_area(boxes)[:, None] / 2).any(1)
+
+
+class SetTargets(NamedTuple):
+    present: Tensor  # bool (proposals, instances): whether the slot holds a person
+    people: Tensor  # (proposals, instances, 4): that person's box
+    counted: Tensor  # bool (proposals,): false for background inside an ignore region
+
+    @property
+    def labels(self) -> Tensor:
+        """By the first slot."""
+        return torch.where(self.counted, self.present[:, 0].long(), UNUSED)
+
+
+def set_targets(proposals: Tensor, truth: Truth, instances: int, threshold: float) -> SetTargets:
+    """Each proposal takes the people that it overlaps most.
+
+    Only the first must reach the stage's `threshold`. If the others had to as well, late stages, whose proposals
+    fit one person tightly, would never see a set.
+    """
+    people = torch.cat([truth.people, proposals.new_zeros(instances, 4)])  # so that there are always enough
+    overlaps, chosen = box_iou(proposals, people).nan_to_num().topk(instances, dim=1)
+    present = (overlaps >= COMPANION_IOU) & (overlaps[:, :1] >= threshold)
+    boxes = torch.where(present[..., None], people[chosen], proposals[:, None])
+    return SetTargets(present, boxes, present[:, 0] | ~truth.hides(proposals))
+
+
+def draw(labels: Tensor, count: int) -> Tensor:
+    """The positions of up to `count` random labels, of which at most half are foreground."""
+    chosen = labels.new_empty(0)
+    for label, limit in ((FOREGROUND, count // 2), (BACKGROUND, count)):
+        places = (labels == label).nonzero()[:, 0]
+        luckiest = torch.rand(len(places), device=labels.device).topk(min(len(places), limit - len(chosen))).indices
+        chosen = torch.cat([chosen, places[luckiest]])
+    return chosen

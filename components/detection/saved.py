@@ -1,0 +1,75 @@
+"""One of our detectors on disk: safetensors weights, and a card that says how to use them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from actorlab.components.detection.finder import PICTURES_PER_BATCH, SCORE_FLOOR
+from actorlab.components.detection.pictures import PictureSettings
+from actorlab.components.detection.rcnn.network import CascadeRCNN
+from actorlab.components.detection.rcnn.released import read_released, start_from
+from actorlab.components.detection.rcnn.settings import NetworkSettings
+from actorlab.components.hardware import Hardware
+from actorlab.components.section import Section
+from actorlab.components.video.ingest import StoreSettings
+from actorlab.components.video.reader import StoredVideo
+from actorlab.components.weights import WEIGHTS, Tensors, read_card, save_model
+
+DETECTOR_CARD = "detector.json"
+
+
+class DetectorCard(Section):
+    format_version: int = 1
+    network: NetworkSettings
+    pictures: PictureSettings = PictureSettings()
+    store: StoreSettings = StoreSettings()
+    full_precision: bool = False  # or bf16, on hardware that has it
+    threshold: float = 0.5  # for use on its own; a training chooses it on validation
+    training_videos: dict[str, str] = {}  # noqa: RUF012
+
+
+def read_detector(path: Path) -> tuple[Tensors, DetectorCard]:
+    """From a folder of ours, or a file that CrowdDet or torchvision released."""
+    if path.is_dir():
+        return load_file(path / WEIGHTS), read_card(DetectorCard, path / DETECTOR_CARD)
+    tensors, network = read_released(path)
+    return tensors, DetectorCard(network=network)
+
+
+@dataclass(frozen=True)
+class CrowdDetector:
+    card: DetectorCard
+    network: CascadeRCNN
+    hardware: Hardware
+
+    @classmethod
+    def load(cls, path: Path, short_side: int | None = None) -> "CrowdDetector":
+        tensors, card = read_detector(path)
+        if short_side:
+            longest = card.pictures.max_long_side * short_side // card.pictures.test_short_side
+            pictures = card.pictures.model_copy(update={"test_short_side": short_side, "max_long_side": longest})
+            card = card.model_copy(update={"pictures": pictures})
+        network, hardware = (
+            CascadeRCNN(card.network, download=False),
+            Hardware.find("fp32" if card.full_precision else "auto"),
+        )
+        start_from(network, tensors, card.network, path)
+        return cls(card, network.to(hardware.device).eval(), hardware)
+
+    def detect(self, video: StoredVideo, seconds: np.ndarray) -> list[np.ndarray]:
+        found = []
+        for first in range(0, len(seconds), PICTURES_PER_BATCH):
+            pictures = self.card.pictures.read(video, seconds[first : first + PICTURES_PER_BATCH])
+            with self.hardware.autocast():
+                batch = self.network.detect(torch.from_numpy(pictures).to(self.hardware.device), SCORE_FLOOR)
+            height, width = pictures.shape[1:3]
+            for pixels in batch:
+                rows = (pixels.cpu().double().numpy() / (width, height, width, height, 1)).clip(0, 1)
+                found.append(rows[(rows[:, :2] < rows[:, 2:4]).all(axis=1)])
+        return found
+
+    def save(self, folder: Path) -> None:
+        save_model(self.network, self.card, DETECTOR_CARD, folder)

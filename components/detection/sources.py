@@ -1,0 +1,126 @@
+"""Where a member's boxes come from: a model, a file, or the dataset itself."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+import pandas as pd
+
+from actorlab.components.atomic import replacing
+from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.geometry import FURTHEST_REACH, measure
+from actorlab.components.data.importers.proposals import read_proposals
+from actorlab.components.data.reading.text_table import problems_at
+from actorlab.components.data.tables import BOX, KEYFRAME
+from actorlab.components.detection.ensemble import open_finder
+from actorlab.components.detection.finder import COLUMNS, Finder, as_table
+from actorlab.components.errors import UserError, refuse_if_any
+from actorlab.components.progress import progress_bar
+from actorlab.components.section import fingerprint
+from actorlab.components.video.reader import open_stored
+from actorlab.components.weights import content_hash
+
+CACHE_VERSION = 1
+SAME_MOMENT = 0.001  # files often round their times to milliseconds
+
+
+class Source(Protocol):
+    @property
+    def identity(self) -> str:
+        """Changes whenever its boxes on the same data may."""
+
+    def boxes(self, dataset: Dataset, every: int, entries: Mapping[str, Path]) -> pd.DataFrame:
+        """On one in `every` of the dataset's keyframes."""
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Each video's detections stay in the folder `kept`, so only new videos cost anything."""
+
+    name: str
+    model: Path | str  # a folder or a file, or a name on the hub
+    short_side: int | None
+    kept: Path
+
+    @cached_property
+    def finder(self) -> Finder:
+        return open_finder(self.model, self.short_side)
+
+    @property
+    def identity(self) -> str:
+        return fingerprint(content_hash(self.model) if isinstance(self.model, Path) else self.model, self.short_side)
+
+    def boxes(self, dataset: Dataset, every: int, entries: Mapping[str, Path]) -> pd.DataFrame:
+        keyframes, identity, tables = dataset.thinned(every).keyframes, self.identity, []
+        with progress_bar(f"Finding people with {self.name}", len(keyframes), "keyframe") as bar:
+            for video, column in keyframes.groupby("video").seconds:
+                seconds, entry = column.to_numpy(), entries[video]
+                path = self.kept / f"{fingerprint(CACHE_VERSION, entry.name, identity, seconds.tolist())}.parquet"
+                if not path.exists():
+                    with replacing(path) as draft:
+                        as_table(seconds, self.finder.detect(open_stored(entry), seconds)).to_parquet(draft)
+                tables.append(pd.read_parquet(path).assign(video=video))
+                bar.update(len(seconds))
+        return pd.concat(tables, ignore_index=True)[["video", *COLUMNS]]
+
+
+@dataclass(frozen=True)
+class FileSource:
+    path: Path
+
+    @property
+    def identity(self) -> str:
+        return content_hash(self.path)
+
+    def boxes(self, dataset: Dataset, every: int, entries: Mapping[str, Path]) -> pd.DataFrame:
+        keyframes = dataset.keyframes.assign(moment=dataset.keyframes.seconds).sort_values("moment")
+        rows = self._rows.astype({"video": keyframes.video.dtype})
+        rows = pd.merge_asof(rows, keyframes, "moment", by="video", tolerance=SAME_MOMENT, direction="nearest")
+        rows = rows.dropna(subset="seconds")
+        if never_run := sorted(set(keyframes.video) - set(rows.video.unique())):
+            raise UserError(
+                f"{self.path} has no row on a keyframe of {len(never_run)} videos, such as {never_run[0]}. Name videos "
+                "and times as the dataset does. Where nobody was found, write a row of `video,seconds` alone."
+            )
+        return dataset.thinned(every).keyframes.merge(rows[rows.score > 0], on=KEYFRAME)[["video", *COLUMNS]]
+
+    @cached_property
+    def _rows(self) -> pd.DataFrame:
+        rows, problems = read_proposals(self.path)
+        boxes = rows[rows.has_box]
+        shape = measure(boxes)
+        for sound, cause, fix in (
+            (
+                shape["reach"] <= FURTHEST_REACH,
+                "A box is not in fractions",
+                "divide by the picture's width and height.",
+            ),
+            (shape["extent"] >= 0, "A box is inverted", "write x1, y1, x2, y2."),
+            (boxes.score.between(0, 1), "A score is missing, or not between 0 and 1", "give each box a probability."),
+        ):
+            problems += problems_at(self.path, boxes[~sound], [*KEYFRAME, *BOX, "score"], cause, fix)
+        refuse_if_any(problems, f"{self.path} cannot be read as a detector's boxes.")
+        rows = rows.assign(score=rows.score.where(rows.has_box))[["video", *COLUMNS]]
+        return rows.rename(columns={"seconds": "moment"}).dropna(subset="moment").sort_values("moment", kind="stable")
+
+
+class ImportedSource:
+    identity = "imported"
+
+    def boxes(self, dataset: Dataset, every: int, entries: Mapping[str, Path]) -> pd.DataFrame:
+        if never_run := sorted(set(dataset.videos.video) - set(dataset.proposals.video.unique())):
+            raise UserError(f"No proposals were imported for {', '.join(never_run)}. Import them with --proposals.")
+        return dataset.thinned(every).proposals
+
+
+class TrueSource:
+    identity = "truth"
+
+    def boxes(self, dataset: Dataset, every: int, entries: Mapping[str, Path]) -> pd.DataFrame:
+        return true_people(dataset.thinned(every))
+
+
+def true_people(dataset: Dataset) -> pd.DataFrame:
+    return dataset.boxes[[*KEYFRAME, *BOX]].assign(score=1.0)

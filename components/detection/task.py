@@ -1,0 +1,113 @@
+"""Training a detector, as a task for the one loop."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from actorlab.components.data.prepared import Prepared
+from actorlab.components.detection.finder import as_table
+from actorlab.components.detection.keyframes import TrainingKeyframes
+from actorlab.components.detection.members import MemberSettings
+from actorlab.components.detection.pictures import padded
+from actorlab.components.detection.rcnn.network import CascadeRCNN
+from actorlab.components.detection.rcnn.released import start_from
+from actorlab.components.detection.rcnn.targets import Truth
+from actorlab.components.detection.saved import DETECTOR_CARD, CrowdDetector, DetectorCard, read_detector
+from actorlab.components.errors import UserError
+from actorlab.components.hardware import Hardware
+from actorlab.components.metrics.detections import Verdict
+from actorlab.components.video.ingest import StoreSettings
+from actorlab.components.video.reader import open_stored
+from actorlab.components.weights import save_model
+
+
+class Batch(NamedTuple):
+    pictures: torch.Tensor  # uint8 (pictures, height, width, 3)
+    truths: list[Truth]
+
+
+class DetectorTask:
+    """A sample is one keyframe of the main dataset or of an extra one, with or without people."""
+
+    unit, score_name = "pictures", "ap"
+
+    def __init__(
+        self,
+        settings: MemberSettings,
+        prepared: Prepared,
+        store: StoreSettings,
+        extras: Mapping[str, Prepared] = {},
+        start: Path | None = None,
+    ) -> None:
+        """`extras` has the datasets that `settings.extra_data` names, and `start` is where `start_from` is."""
+        self._settings, self._start = settings, start
+        self._keyframes = TrainingKeyframes(
+            prepared, {name: extras[name] for name in settings.extra_data}, settings.extra_data
+        )
+        self.pool = self._keyframes.pool
+        self.card = DetectorCard(
+            network=settings.network,
+            pictures=settings.pictures,
+            store=store,
+            full_precision=settings.train.precision == "fp32",
+            training_videos=prepared.identities("train"),
+        )
+        self._validation = prepared.dataset.of_split("val").at_most(settings.train.validation_keyframes)
+        if self._validation.boxes.empty:
+            raise UserError("Nobody is labelled on the validation keyframes. Import more, or change data.split_seed.")
+        self._entries = prepared.entries
+        self._build(download=False)  # so that bad settings are refused before any worker starts
+
+    def build_model(self) -> nn.Module:
+        return self._build(download=self._start is None)
+
+    def lr_scale(self, parameter_name: str) -> float:
+        return self._settings.backbone_lr if parameter_name.startswith("backbone.") else 1.0
+
+    def load(self, samples: np.ndarray, seed: list[int]) -> Batch:
+        settings, pictures, truths = self._settings.pictures, [], []
+        short_side = np.random.default_rng(seed).choice(settings.short_sides)  # one for the step: less padding
+        for sample in samples:
+            entry, seconds, people, ignored = self._keyframes[sample]
+            rng = np.random.default_rng([*seed, 1 + sample])
+            picture, *boxes = settings.augment(open_stored(entry), seconds, people, ignored, short_side, rng)
+            pictures.append(picture)
+            truths.append(Truth(*map(torch.from_numpy, boxes)))
+        return Batch(torch.from_numpy(padded(pictures)), truths)
+
+    def summed_loss(self, model: Callable[..., Any], batch: Batch, device: torch.device) -> torch.Tensor:
+        return model(batch.pictures.to(device, non_blocking=True), [truth.to(device) for truth in batch.truths])
+
+    def validate(self, model: nn.Module, hardware: Hardware) -> float:
+        """AP. It also chooses the threshold that is saved with these weights."""
+        assert isinstance(model, CascadeRCNN)
+        detector, mine = CrowdDetector(self.card, model, hardware), []
+        for video, seconds in (
+            self._validation.keyframes[dist.get_rank() :: dist.get_world_size()].groupby("video").seconds
+        ):
+            times = seconds.to_numpy()
+            mine.append(as_table(times, detector.detect(open_stored(self._entries[video]), times)).assign(video=video))
+        everyones: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(everyones, mine)
+        verdict = Verdict.of(self._validation, pd.concat([table for part in everyones for table in part]))
+        self.card = self.card.model_copy(update={"threshold": verdict.best_threshold()})
+        return verdict.ap
+
+    def save(self, model: nn.Module, folder: Path) -> None:
+        save_model(model, self.card, DETECTOR_CARD, folder)
+
+    def _build(self, download: bool) -> CascadeRCNN:
+        network = CascadeRCNN(self._settings.network, download)
+        if self._start:
+            tensors, source = read_detector(self._start)
+            start_from(network, tensors, source.network, self._start)
+            self.card = self.card.model_copy(
+                update={"training_videos": source.training_videos | self.card.training_videos}
+            )
+        return network

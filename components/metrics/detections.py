@@ -1,0 +1,116 @@
+"""How well a table of detections finds a dataset's people, by CrowdHuman's rules."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+
+from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.tables import BOX, keyframe_numbers
+from actorlab.components.metrics.average_precision import unanchored_ap
+from actorlab.components.metrics.crowds import claimed_people, crowd_scores
+from actorlab.components.metrics.matching import Boxes, iou
+from actorlab.components.metrics.ordering import best_first, pair_up
+
+OCCLUSION_EDGES = (0.1, 0.3, 0.5)  # of a person's greatest IoU with another
+HEIGHT_EDGES = (40, 80, 160, 320)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    truth: Dataset
+    detections: pd.DataFrame  # best first, with the columns `right` and `counted`
+    found_at: np.ndarray  # for each true person, the score of the detection that claims them, or -inf
+
+    @classmethod
+    def of(cls, truth: Dataset, detections: pd.DataFrame) -> "Verdict":
+        """`detections` lie on `truth`'s keyframes."""
+        ranked = detections.iloc[best_first(detections.score.to_numpy(float))].reset_index(drop=True)
+        people, ignored, found = _located(truth, truth.boxes, truth.ignored, ranked)
+        claims, counted = claimed_people(people, ignored, found, np.arange(len(ranked)))
+        found_at = np.full(len(truth.boxes), -np.inf)
+        found_at[claims[claims >= 0]] = ranked.score[claims >= 0]
+        return cls(truth, ranked.assign(right=claims >= 0, counted=counted), found_at)
+
+    @property
+    def ap(self) -> float:
+        return unanchored_ap(self.detections.right[self.detections.counted].to_numpy(), len(self.found_at))
+
+    def curve(self) -> pd.DataFrame:
+        """What keeping the detections down to each score gives. Equal scores are kept or dropped together."""
+        counted = self.detections[self.detections.counted]
+        hits, kept = counted.right.cumsum(), np.arange(1, len(counted) + 1)
+        points = {
+            "precision": hits / kept,
+            "recall": hits / len(self.found_at),
+            "fppi": (kept - hits) / len(self.truth.keyframes),
+        }
+        return counted[["score"]].assign(**points).drop_duplicates("score", keep="last").reset_index(drop=True)
+
+    def best_threshold(self) -> float:
+        """Scores above it give the best F1. It lies midway between the last one kept and the first one dropped."""
+        curve = self.curve()
+        if not curve.recall.any():
+            return 0.5
+        last = int((curve.precision * curve.recall / (curve.precision + curve.recall)).idxmax())
+        return float(np.append(curve.score, 0)[last : last + 2].mean())
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """A detector's verdict, with the score above which its boxes are used."""
+
+    verdict: Verdict
+    threshold: float
+
+    @cached_property
+    def headline(self) -> dict[str, float]:
+        truth, found = self.verdict.truth, self.verdict.detections
+        kept = found.right[found.counted & (found.score > self.threshold)]
+        people, ignored, boxes = _located(truth, truth.boxes, truth.ignored, found)
+        return crowd_scores(people, ignored, boxes, found.score.to_numpy(float), len(truth.keyframes)) | {
+            "threshold": self.threshold,
+            "precision": float(kept.sum() / max(1, len(kept))),
+            "recall": float(kept.sum() / len(truth.boxes)),
+        }
+
+    @cached_property
+    def figures(self) -> dict[str, object]:
+        truth = self.verdict.truth
+        return {**self.headline, "by_occlusion": self._by(occlusions(truth)), "by_height": self._by(heights(truth))}
+
+    def _by(self, bands: pd.Categorical) -> dict[str, dict[str, float]]:
+        """For each band that has someone in it."""
+        found = pd.Series(self.verdict.found_at > self.threshold).groupby(bands, observed=True)
+        return found.agg(people="size", recall="mean").to_dict("index")
+
+
+def occlusions(truth: Dataset) -> pd.Categorical:
+    """Each person's greatest IoU with another, in bands. Labels seldom say how much of a person is visible."""
+    (people,) = _located(truth, truth.boxes)
+    i, j, _ = pair_up(people.frames, people.frames)
+    greatest = np.zeros(len(people))
+    np.maximum.at(greatest, i, iou(people.corners[i], people.corners[j]) * (i != j))
+    return _bands(greatest, OCCLUSION_EDGES)
+
+
+def heights(truth: Dataset) -> pd.Categorical:
+    """Each person's height in pixels, in bands."""
+    picture_heights = truth.boxes.video.map(truth.videos.set_index("video").height)
+    return _bands(((truth.boxes.y2 - truth.boxes.y1) * picture_heights).to_numpy(float).round(6), HEIGHT_EDGES)
+
+
+def _bands(values: np.ndarray, edges: tuple[float, ...]) -> pd.Categorical:
+    names = [f"under {edges[0]}", *(f"{low} to {high}" for low, high in pairwise(edges)), f"{edges[-1]} and over"]
+    return pd.Categorical.from_codes(np.searchsorted(edges, values, side="right"), names)
+
+
+def _located(truth: Dataset, *tables: pd.DataFrame) -> tuple[Boxes, ...]:
+    frames = [keyframe_numbers(truth.keyframes, table).to_numpy() for table in tables]
+    assert all((numbers >= 0).all() for numbers in frames), "people are found on the keyframes that are scored"
+    return tuple(
+        Boxes(numbers, np.zeros_like(numbers), table[BOX].to_numpy(float).clip(0, 1))
+        for numbers, table in zip(frames, tables, strict=True)
+    )

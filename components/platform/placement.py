@@ -1,0 +1,28 @@
+"""Sharing a cluster's GPUs, or its cores, among trainings."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from actorlab.components.errors import UserError
+from actorlab.components.training.settings import TrainSettings
+
+
+class Share(NamedTuple):
+    workers: int
+    gpu: bool  # one for each worker
+    cores: int  # for each worker
+
+
+def share_out(nodes: Sequence[Mapping[str, float]], trainings: Sequence[TrainSettings]) -> tuple[int, list[Share]]:
+    """How many of the trainings run at once, and what each gets. `nodes` has each machine's resources."""
+    gpus, sizes = int(sum(node.get("GPU", 0) for node in nodes)), [int(node.get("CPU", 0)) for node in nodes]
+    room = gpus or sum(sizes)
+    workers = [one.workers or min(max(gpus // len(trainings), 1), one.batch) for one in trainings]
+    if max(workers) > room:
+        raise UserError(f"`workers` is {max(workers)}, but the cluster has {room} {'GPUs' if gpus else 'cores'}.")
+    at_once = min(len(trainings), room // max(workers))
+    if gpus:
+        cores = int(min(node.get("CPU", 0) // node["GPU"] for node in nodes if node.get("GPU")))
+    else:
+        cores = max(n for n in range(1, max(sizes) + 1) if sum(size // n for size in sizes) >= at_once * max(workers))
+    return at_once, [Share(count, bool(gpus), cores) for count in workers]

@@ -1,0 +1,52 @@
+"""Carrying a training's reports from its first worker to the process that started it."""
+
+import logging
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from ray.util.queue import Queue
+
+from actorlab.components.progress import progress_bar
+from actorlab.components.training.task import Reporter
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def relay(reporter: Reporter, name: str, steps: int) -> Iterator[Queue]:
+    """A queue whose reports reach `reporter` and a progress bar."""
+    queue = Queue(actor_options={"num_cpus": 0})
+
+    def pass_on() -> None:
+        shown: dict[str, str] = {}
+        unsent: list[tuple[int, dict[str, float]]] = []
+        with progress_bar(f"Training {name}", steps, "step") as bar:
+            for step, metrics in iter(queue.get, None):
+                shown |= {
+                    key[6:]: f"{value:.3f}"
+                    for key, value in metrics.items()
+                    if key.startswith(("train/loss", "train/val"))
+                }
+                bar.set_postfix(shown, refresh=False)
+                bar.update(step - bar.n)
+                unsent.append((step, metrics))
+                _send(unsent, reporter)
+
+    with ThreadPoolExecutor(1) as thread:
+        passing = thread.submit(pass_on)
+        try:
+            yield queue
+        finally:
+            queue.put(None)
+    passing.result()
+
+
+def _send(unsent: list[tuple[int, dict[str, float]]], reporter: Reporter) -> None:
+    """What cannot be logged now is tried again with the next report: curves are not worth a training."""
+    try:
+        while unsent:
+            reporter.report(*unsent[0])
+            unsent.pop(0)
+    except Exception as error:
+        log.warning("%d reports are not logged yet: %s", len(unsent), error)

@@ -1,0 +1,90 @@
+"""Weight files: getting released ones, and storing our own."""
+
+import hashlib
+import json
+import logging
+from functools import lru_cache
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+import requests
+import torch
+from safetensors.torch import save
+from torch import nn
+
+from actorlab.components.atomic import replacing
+from actorlab.components.errors import UserError, require_format
+from actorlab.components.section import Section, fingerprint
+
+Tensors = dict[str, torch.Tensor]
+Card = TypeVar("Card", bound=Section)
+WEIGHTS = "model.safetensors"
+
+log = logging.getLogger(__name__)
+
+
+def fetch(address: str, root: Path) -> Path:
+    """A path from `root`, or a URL, which is downloaded once into torch's cache."""
+    if urlsplit(address).scheme not in ("http", "https"):
+        path = root / Path(address).expanduser()
+        if not path.exists():
+            raise UserError(f"There are no weights at {path}.")
+        return path
+    # Many releases call their file model_final, so the folder is named after the whole address.
+    path = Path(torch.hub.get_dir(), "actorlab", fingerprint(address)[:12], Path(urlsplit(address).path).name)
+    if not path.is_file():
+        log.info("Downloading %s.", address)
+        try:
+            with requests.get(address, stream=True, timeout=30) as response, replacing(path) as draft:
+                response.raise_for_status()
+                with draft.open("wb") as file:  # unlike torch's own download, this notices one that ends early
+                    file.writelines(response.iter_content(1 << 20))
+        except requests.RequestException as error:
+            raise UserError(
+                f"Cannot download {address}: {error}\nGet it another way, and save it as {path}."
+            ) from error
+    return path
+
+
+def read_torch_file(path: Path) -> Tensors:
+    """The state dict in a checkpoint, read without running any code that the file carries."""
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle can raise anything
+        raise UserError(f"{path} is cut short, is not a torch checkpoint, or holds more than plain data.") from error
+    if isinstance(content, dict):
+        content = content.get("state_dict", content)
+    if not isinstance(content, dict) or not all(isinstance(value, torch.Tensor) for value in content.values()):
+        raise UserError(f"{path} does not hold a state dict.")
+    return {str(name).removeprefix("module."): tensor for name, tensor in content.items()}
+
+
+def save_model(network: nn.Module, card: Section, card_name: str, folder: Path) -> None:
+    # Cloned, because under ZeRO the parameters are views of one flat tensor.
+    weights = {name: tensor.cpu().contiguous().clone() for name, tensor in network.state_dict().items()}
+    with replacing(folder) as draft:
+        draft.mkdir()
+        (draft / WEIGHTS).write_bytes(save(weights))
+        (draft / card_name).write_text(card.model_dump_json(indent=2), encoding="utf-8")
+
+
+def read_card(kind: type[Card], path: Path) -> Card:
+    """`kind` has a `format_version`, whose default is the one that this release reads."""
+    fields = json.loads(path.read_bytes())
+    require_format(fields.get("format_version"), kind.model_fields["format_version"].default, path.parent)
+    return kind.model_validate(fields)
+
+
+def content_hash(path: Path) -> str:
+    """Of a file, or of the files directly in a model's folder but for notes."""
+    files = [path]
+    if path.is_dir():
+        files = sorted(file for file in path.iterdir() if file.is_file() and file.suffix not in (".txt", ".md"))
+    return fingerprint([_file_hash(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+
+
+@lru_cache
+def _file_hash(path: Path, *_signs_of_change: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
