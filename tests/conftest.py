@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch.distributed as dist
 from hypothesis import settings
 
 from actorlab.components.data.dataset import Dataset
@@ -51,6 +52,17 @@ def prepared(small_sample, tmp_path_factory):
         ingest(media, store / video, StoreSettings())
     videos = dataset.videos.assign(split=["train"] * 4 + ["val"] * 2 + ["test"] * 2)
     return Prepared(replace(dataset, videos=videos), {video: store / video for video in videos.video})
+
+
+@pytest.fixture(scope="session")
+def process_group(tmp_path_factory):
+    """Lets the training loop run in this process, as the only worker."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}.items():
+            patch.setenv(name, value)
+        dist.init_process_group("gloo", (tmp_path_factory.mktemp("group") / "file").as_uri(), rank=0, world_size=1)
+        yield
+        dist.destroy_process_group()
 
 
 @pytest.fixture

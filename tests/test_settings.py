@@ -28,6 +28,12 @@ def test_overrides_in_both_spellings():
         ("train.lr=.nan", "train.lr: .*finite"),
         ("clip.size=33", "clip.size: .*multiple of 2"),
         ("train.drop_at=[5]", "only with `schedule: steps`"),
+        ("detector.members.far.network.stage=1", "Did you mean detector.members.far.network.stages"),
+        ("detector.network.strides=[4, 16]", "consecutive powers of two"),
+        ("detector.members={../up: {}}", "should match pattern"),
+        ("propose.members.near.wieght=2", "Did you mean propose.members.near.weight"),
+        ("propose.members.nera.weight=2", "nera is not in detector.members"),
+        ("propose.members.near.file=boxes.csv", "takes no model or file"),
         ("train.steps", "key=value"),
         ("clip.flip_swaps=[[a", "not valid YAML"),
     ],
@@ -37,6 +43,16 @@ def test_mistakes(argument, message):
         sample_settings(argument)
 
 
+def test_a_member_differs_only_where_it_says():
+    members = sample_settings("detector.pictures.flip=false", "detector.members.far.train.lr=0.5").detector.members
+    assert [
+        (one.pictures.flip, one.pictures.test_short_side, one.train.lr, one.train.steps) for one in members.values()
+    ] == [
+        (False, 132, 0.003, 600),
+        (False, 108, 0.5, 600),
+    ]
+
+
 @pytest.mark.parametrize("recipe", recipe_names())
 def test_recipes_are_valid_and_have_every_section_that_dvc_reads(recipe):
     load_settings(RECIPES / f"{recipe}.yaml")
@@ -44,10 +60,15 @@ def test_recipes_are_valid_and_have_every_section_that_dvc_reads(recipe):
     assert set(written) == {section for stage in PIPELINE.values() for section in stage["params"]}
 
 
-@pytest.mark.parametrize("stage", [stages.PREPARE, stages.PROPOSE, stages.TRAIN_ACTION, stages.EVALUATE])
+@pytest.mark.parametrize(
+    "stage", [stages.PREPARE, stages.TRAIN_DETECTOR, stages.PROPOSE, stages.TRAIN_ACTION, stages.EVALUATE]
+)
 def test_dvc_and_the_flows_agree_on_what_decides_a_result(stage):
+    def outputs(name):
+        return {out if isinstance(out, str) else min(out) for out in PIPELINE[name].get("outs", [])}
+
     def sections(name):
-        makers = [other for other in PIPELINE if set(PIPELINE[other].get("outs", [])) & set(PIPELINE[name]["deps"])]
+        makers = [other for other in PIPELINE if outputs(other) & set(PIPELINE[name]["deps"])]
         return set(PIPELINE[name]["params"]).union(*map(sections, makers))
 
     assert sections(stage.name) == set(stage.sections) - {"split", "model"}
@@ -56,4 +77,5 @@ def test_dvc_and_the_flows_agree_on_what_decides_a_result(stage):
 
 def test_every_setting_is_documented():
     page = (ROOT / "docs/settings.md").read_text()
-    assert [key for key in Settings().flat() if f"`{key}`" not in page] == []
+    keys = Settings(propose={"members": {"NAME": {"file": "boxes.csv"}}}).flat()
+    assert [key for key in keys if f"`{key.replace('detector.train.', 'train.')}`" not in page] == []

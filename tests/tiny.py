@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from actorlab.components.action.task import ActionTask
+from actorlab.components.detection.task import DetectorTask
 from actorlab.components.settings import load_settings
+from actorlab.components.video.ingest import StoreSettings
 
 ROOT = Path(__file__).parents[1]
 
@@ -15,6 +17,11 @@ def sample_settings(*overrides):
 def action_task(prepared, *overrides):
     settings = sample_settings(*overrides)
     return ActionTask(prepared, settings.model_card(prepared), settings.train), settings.train
+
+
+def detector_task(prepared, *overrides, **options):
+    settings = sample_settings(*overrides).detector.members["near"]
+    return DetectorTask(settings, prepared, StoreSettings(), **options), settings.train
 
 
 class Recorder(dict):

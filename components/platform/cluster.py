@@ -35,6 +35,8 @@ def ray_cluster(gpus: bool = False) -> Iterator[bool]:
 def _start_private_cluster(gpus: bool) -> None:
     with (
         patch.dict(os.environ, LOOPBACK_ONLY),
+        # Each training needs five helper processes, and Ray warns of a leak at four times this number.
+        patch.dict(os.environ, RAY_worker_maximum_startup_concurrency=str(max(8, os.cpu_count() or 1))),
         patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         # Even with the dashboard and usage statistics off, this process asks three clouds' metadata services.
         patch("ray._private.node.Node.start_api_server"),

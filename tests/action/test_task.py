@@ -26,7 +26,7 @@ def test_a_crowd_shares_one_decode_and_one_scene(prepared, monkeypatch):
     monkeypatch.setattr(StoredVideo, "planes", lambda *given: decodes.append(given) or planes(*given))
     task, _ = action_task(prepared)
     inputs = task.load(np.array([0, 7]), [0]).inputs
-    first, second = task.boxes_per_sample[[0, 7]]
+    first, second = task.pool.units[[0, 7]]
     assert (len(decodes), len(inputs.crops), inputs.crops.dtype) == (2, first + second + 2, torch.uint8)
     assert inputs.scene_crops.tolist() == [first] * first + [first + second + 1] * second
 
@@ -60,15 +60,13 @@ def test_people_whose_actions_were_not_labelled_are_not_trained_on(prepared):
     boxes = prepared.dataset.boxes
     unlabelled = replace(prepared.dataset, boxes=boxes.assign(actions=boxes.actions.mask(boxes.track == 0)))
     everyone, some = (action_task(replace(prepared, dataset=one))[0] for one in (prepared.dataset, unlabelled))
-    assert (everyone.boxes_per_sample - some.boxes_per_sample == 1).all()
-    assert torch.equal(
-        some.load(np.array([0]), [0]).actions.any(dim=1), torch.ones(some.boxes_per_sample[0], dtype=bool)
-    )
+    assert (everyone.pool.units - some.pool.units == 1).all()
+    assert torch.equal(some.load(np.array([0]), [0]).actions.any(dim=1), torch.ones(some.pool.units[0], dtype=bool))
 
 
 def test_crowded_clips_are_capped(prepared):
     task, _ = action_task(prepared, "action.max_people=2")
-    assert len(task.load(np.array([0]), [0]).actions) == task.boxes_per_sample[0] == 2
+    assert len(task.load(np.array([0]), [0]).actions) == task.pool.units[0] == 2
 
 
 def test_classes_that_name_a_side_must_be_paired():

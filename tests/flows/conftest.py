@@ -14,7 +14,11 @@ class Shell:
     def __init__(self, root, **environment):
         self.root = root
         self.environment = {
-            **{name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "MLFLOW_"))},
+            **{
+                name: value
+                for name, value in os.environ.items()
+                if not name.startswith(("RAY_", "MLFLOW_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "GLOO_"))
+            },
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "HF_HUB_OFFLINE": "1",  # the demo downloads no weights
             "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -63,13 +67,16 @@ def shell_in():
 def new_workspace(small_sample, tmp_path_factory):
     """Makes workspaces that hold the small sample and train for a few steps."""
 
-    def new_workspace():
+    def new_workspace(members=False):
         shell = Shell(tmp_path_factory.mktemp("a workspace"))
         shell("actorlab", "init", ".", "--recipe", "sample")
         shell("cp", "-r", small_sample, "data")
         shell("dvc", "add", "data")
         shell.edit("params.yaml", "steps: 1000", "steps: 20")
         shell.edit("params.yaml", "validation: 0.2", "validation: 0.25")  # one of the three groups
+        if not members:
+            shell.edit("params.yaml", "boxes: detector", "boxes: truth")
+            shell.edit("params.yaml", "    near: {}\n    far:", "    # near: {}\n    # far:")
         return shell
 
     return new_workspace

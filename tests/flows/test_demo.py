@@ -10,8 +10,10 @@ import pytest
 from actorlab.components.action.saved import ActionModel
 from actorlab.components.data.prepared import Prepared
 from actorlab.components.data.sample import MOTION_CLASSES
-from actorlab.components.detection.proposals import true_people
+from actorlab.components.data.tables import BOX
+from actorlab.components.detection.sources import true_people
 from actorlab.components.metrics.frame_map import frame_map
+from actorlab.components.metrics.matching import iou
 from actorlab.components.platform.versioning import tracked_hash
 
 pytestmark = pytest.mark.slow
@@ -28,7 +30,9 @@ def demo(shell_in, tmp_path_factory):
 def test_it_learns_and_says_where_things_are(demo):
     assert demo.metrics["map"] >= 0.8
     assert min(demo.metrics["per_class"].values()) >= 0.7
-    assert demo.metrics["boxes"] == "ground truth"
+    assert demo.metrics["boxes"] == "far + near"
+    people = json.loads((demo.root / "reports/detector/metrics.json").read_text())
+    assert min(one["ap"] for one in (people, *people["members"].values())) > 0.95
     for place in ("models/action", "reports/val/index.html"):
         assert str(demo.root / place) in demo.printed
     assert "actorlab ui" in demo.printed
@@ -70,15 +74,22 @@ def test_the_test_split_is_a_separate_call(demo):
 
 def test_registering_again_adds_nothing(demo):
     assert "Version 1 " in demo("actorlab", "register")
-    assert len(demo.mlflow.search_model_versions()) == 1
+    versions = sorted(version.name for version in demo.mlflow.search_model_versions())
+    assert versions == ["action", "action-detector-far", "action-detector-near"]
 
 
-def test_the_registered_model_predicts(demo):
-    demo(*demo.printed.split("Predict:")[1].split())
-    predictions = pd.read_csv(demo.root / "runs/predicted/predictions.csv")
+def test_the_registered_model_finds_the_people_by_itself(demo):
+    hidden = (demo.root / "models").rename(demo.root / "hidden")
+    demo(*demo.printed.split("Predict:")[1].split(), "--interval", 0.5)
+    hidden.rename(demo.root / "models")
+    said = pd.read_csv(demo.root / "runs/predicted/predictions.csv").query("score > 0.5")
     people = pd.read_parquet(demo.root / "data/boxes.parquet").query("video == 'test-00'")
-    said = [set(rows.action[rows.score > 0.5]) for _, rows in predictions.groupby(predictions.index // 7)]
-    assert np.mean([ours == set(theirs) for ours, theirs in zip(said, people.actions, strict=True)]) > 0.75
+    right = [
+        set(said.action[(said.seconds == person.seconds) & (iou(said[BOX].to_numpy(), box) > 0.6)])
+        == set(person.actions)
+        for person, box in zip(people.itertuples(), people[BOX].to_numpy(), strict=True)
+    ]
+    assert np.mean(right) > 0.75
 
 
 def test_it_never_replaces_other_data(small_sample, shell_in, tmp_path):

@@ -26,7 +26,7 @@ assert len(direct) == 6 * 3 * 7 and direct.score.equals(served.score)
 @pytest.fixture(scope="module")
 def shell(new_workspace):
     shell = new_workspace()
-    assert shell.repro() == ["prepare", "propose", "train-action", "evaluate", "register"]
+    assert shell.repro() == ["prepare", "train-detector", "propose", "train-action", "evaluate", "register"]
     shell.first = results(shell)
     return shell
 
@@ -65,9 +65,11 @@ def test_a_training_setting_reruns_training_and_what_follows(shell):
 
 def test_a_detector_reruns_no_training_and_travels_with_the_model(shell, shell_in, small_sample, tmp_path):
     detector = save_random_detector(tmp_path / "detector")
-    shell.edit("params.yaml", "boxes: truth", f"boxes: detector\n  detector: {{model: {detector}, threshold: 0.5}}")
+    shell.edit(
+        "params.yaml", "boxes: truth", f"boxes: detector\n  members: {{detr: {{model: {detector}}}}}\n  threshold: 0.5"
+    )
     assert shell.repro() == ["propose", "evaluate", "register"]
-    assert json.loads((shell.root / "reports/val/metrics.json").read_text())["boxes"] == str(detector)
+    assert json.loads((shell.root / "reports/val/metrics.json").read_text())["boxes"] == "detr"
 
     hidden = detector.rename(tmp_path / "hidden")
     elsewhere = shell_in(tmp_path, MLFLOW_TRACKING_URI=shell.mlflow.tracking_uri)

@@ -7,7 +7,8 @@ from tiny import action_task, save_random_detector
 
 import actorlab
 from actorlab.components.action.saved import ActionModel, ModelCard
-from actorlab.components.detection.proposals import ProposeSettings, true_people
+from actorlab.components.detection.ensemble import Ensemble, EnsembleCard, open_finder
+from actorlab.components.detection.sources import true_people
 from actorlab.components.inference.predictor import make_bundle
 from actorlab.components.inference.tracks import link_tracks
 
@@ -19,8 +20,10 @@ def bundle(prepared, tmp_path_factory):
     task, _ = action_task(prepared)
     card = ModelCard(**dict(task.card) | {"classes": ("=1+1", *task.card.classes[1:])})
     card.save_with(task.build_model(), folder / "action")
-    detector = {"model": str(save_random_detector(folder / "detr")), "threshold": 0.5}
-    make_bundle(folder / "action", ProposeSettings(detector=detector), folder / "bundle")
+    finders = {"detr": open_finder(save_random_detector(folder / "detr"), None)}
+    make_bundle(
+        folder / "action", Ensemble(EnsembleCard(members={"detr": {}}, threshold=0.5), finders), folder / "bundle"
+    )
     shutil.rmtree(folder / "detr")
     return folder / "bundle"
 

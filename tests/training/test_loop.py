@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 from safetensors.torch import load_file
 from tiny import Recorder, action_task
 
 from actorlab.components.errors import UserError
-from actorlab.components.platform.workers import train_on_cluster
+from actorlab.components.platform.workers import Training, train_on_cluster
 from actorlab.components.training.loop import train
 from actorlab.components.training.sampling import Sampler
 
@@ -16,14 +15,13 @@ SHORT = ("train.steps=10", "train.warmup_steps=0", "train.log_every=1", "train.b
 SGD = (*SHORT, "train.optimizer=sgd", "train.lr=0.2", "train.max_grad_norm=0")
 
 
-@pytest.fixture(scope="module", autouse=True)
-def process_group(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}.items():
-            patch.setenv(name, value)
-        dist.init_process_group("gloo", (tmp_path_factory.mktemp("group") / "file").as_uri(), rank=0, world_size=1)
-        yield
-        dist.destroy_process_group()
+pytestmark = pytest.mark.usefixtures("process_group")
+
+
+def on_cluster(*job):
+    best = []
+    train_on_cluster([Training("action", *job, best.append)])
+    return best[0]
 
 
 @pytest.fixture
@@ -51,7 +49,7 @@ def test_accumulation_is_plain_sgd_on_the_mean_over_boxes(prepared, trained, uni
     start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     optimizer = torch.optim.SGD(model.parameters(), 0.2, momentum=0.9, nesterov=True)
     for step in range(10):
-        batch = task.load(Sampler(len(task.boxes_per_sample), 5, 5, 1, 0).global_batch(step), [0, step])
+        batch = task.load(Sampler(task.pool, 5, 5, 1, 0).global_batch(step), [0, step])
         optimizer.zero_grad()
         (task.summed_loss(model, batch, torch.device("cpu")) / len(batch.actions)).backward()
         optimizer.step()
@@ -63,10 +61,10 @@ def test_accumulation_is_plain_sgd_on_the_mean_over_boxes(prepared, trained, uni
 @pytest.mark.parametrize(("zero", "micro_batch"), [(0, 6), (1, 2), (2, 1)])
 def test_two_workers_match_one(prepared, trained, zero, micro_batch):
     """Five clips do not divide between two workers, and with a micro-batch of one, one worker idles."""
-    assert len(set(action_task(prepared)[0].boxes_per_sample)) > 1
+    assert len(set(action_task(prepared)[0].pool.units)) > 1
     alone, alone_reports = trained(*SGD)
     options = "train.workers=2", f"train.zero={zero}", f"train.micro_batch={micro_batch}"
-    together, reports = trained(*SGD, *options, runner=train_on_cluster)
+    together, reports = trained(*SGD, *options, runner=on_cluster)
     assert distance(alone, together) < 1e-5
     for metric in ("train/loss", "train/val_map"):
         assert reports[10][metric] == pytest.approx(alone_reports[10][metric], abs=1e-3)
@@ -114,7 +112,7 @@ def test_reports(trained):
     assert reports[10]["train/loss"] < reports[4]["train/loss"]
 
 
-@pytest.mark.parametrize("runner", [train, pytest.param(train_on_cluster, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("runner", [train, pytest.param(on_cluster, marks=pytest.mark.slow)])
 def test_a_loss_that_blows_up_stops_training(trained, runner):
     with pytest.raises(UserError, match=r"^The loss stopped being finite by step"):
         trained(*SGD, "train.lr=1e12", runner=runner)
@@ -122,5 +120,5 @@ def test_a_loss_that_blows_up_stops_training(trained, runner):
 
 @pytest.mark.slow
 def test_more_workers_than_the_cluster_has(trained):
-    with pytest.raises(UserError, match=r"train\.workers is 9999"):
-        trained("train.workers=9999", runner=train_on_cluster)
+    with pytest.raises(UserError, match=r"`workers` is 9999"):
+        trained("train.workers=9999", runner=on_cluster)

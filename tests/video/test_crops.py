@@ -30,9 +30,9 @@ def test_rectangles_are_inside_the_picture_and_close_to_the_box(a, b, c, d, widt
 @pytest.mark.parametrize("flip", [False, True])
 def test_crops_match_cropping_the_whole_picture(tmp_path, store, flip):
     video = store(write_video(tmp_path / "bars.mp4", 30))
-    crops = cut(video, np.array([21 / 25]), np.array([[0.25, 0.25, 0.75, 0.75], [0.5, -1, 2, 0.5]]), 48, flip)
+    crops = cut(video, np.array([21 / 25]), np.array([[0.25, 0.25, 0.75, 0.75], [0.5, -1, 2, 0.5]]), (48, 36), flip)
     for crop, window in zip(crops[:, 0], [np.s_[24:72, 32:96], np.s_[:48, 64:]], strict=True):
-        expected = cv2.resize(paint(21)[window], (48, 48))[:, :: -1 if flip else 1]
+        expected = cv2.resize(paint(21)[window], (48, 36))[:, :: -1 if flip else 1]
         assert np.abs(crop.astype(int) - expected).mean() < 3
 
 

@@ -23,7 +23,7 @@ def assert_shows(video, seconds, numbers):
     """Both readers, asked in a shuffled order."""
     order = np.random.default_rng(0).permutation(len(seconds))
     seconds, numbers = np.asarray(seconds)[order], np.asarray(numbers)[order].tolist()
-    assert [number_in(frame) for frame in cut(video, seconds, WHOLE, 64, flip=False)[0]] == numbers
+    assert [number_in(frame) for frame in cut(video, seconds, WHOLE, (64, 64), flip=False)[0]] == numbers
     assert [number_in(picture) for picture in video.pictures(seconds)] == numbers
 
 
@@ -140,14 +140,14 @@ def test_colours(tmp_path, store, colorspace, color_range):
     colours = {"dst_colorspace": colorspace, "dst_color_range": color_range}
     video = store(write_video(tmp_path / "red.mp4", 2, colours=colours, options={"x264-params": tags}))
     assert next(video.pictures([0]))[72, 32].tolist() == pytest.approx(RED, abs=4)
-    assert cut(video, np.zeros(1), WHOLE, 64, flip=False)[0, 0, 48, 16].tolist() == pytest.approx(RED, abs=4)
+    assert cut(video, np.zeros(1), WHOLE, (64, 64), flip=False)[0, 0, 48, 16].tolist() == pytest.approx(RED, abs=4)
 
 
 @pytest.mark.parametrize("side", [96, 100, 128, 144])
 def test_the_two_readers_give_the_same_pixels(tmp_path, store, side):
     video = store(write_video(tmp_path / "square.mp4", 40, size=(side, side)))
     seconds = video.timeline.starts
-    fast = cut(video, seconds, WHOLE, side, flip=False)[0].astype(int)
+    fast = cut(video, seconds, WHOLE, (side, side), flip=False)[0].astype(int)
     difference = np.abs(fast - np.stack(list(video.pictures(seconds))))
     assert difference.mean() < 1.5  # OpenCV and FFmpeg round and clip colours differently
     assert difference.max() < 16

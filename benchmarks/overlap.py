@@ -1,0 +1,55 @@
+"""Set prediction beside the plain head, and fusion beside its members, on generated throngs.
+
+`ratio` is the mean, over three seeds, of how many overlapped people the set head recalls for each that the plain
+head does, at the same precision, on the test videos.
+"""
+
+import json
+import statistics
+import tempfile
+from contextlib import chdir
+from pathlib import Path
+
+import pandas as pd
+
+from actorlab.components.detection.proposals import Proposer
+from actorlab.components.metrics.detections import Assessment, Verdict
+from actorlab.components.platform.workspace import Workspace
+from actorlab.flows.prepare import prepared_data
+from benchmarks.harness import cost_of
+from benchmarks.throngs import generate_throngs
+
+PRECISION = 0.98
+PLAIN = {"network": {"instances": 1, "refine": False, "set_nms": False}}
+
+
+def overlapped_recall(verdict: Verdict) -> float:
+    """Of the people whose IoU with another is at least 0.5, at the lowest threshold that keeps the precision."""
+    curve = verdict.curve()
+    threshold = curve.score[curve.precision >= PRECISION].min() - 1e-12
+    return Assessment(verdict, threshold).figures["by_occlusion"]["0.5 and over"]["recall"]
+
+
+def measure(seed: int) -> dict[str, float]:
+    overrides = [f"detector.seed={seed}", f"detector.members={json.dumps({'plain': PLAIN, 'a': {}, 'b': {}})}"]
+    cost_of("actorlab", "train-detector", *overrides)
+    workspace = Workspace(overrides)
+    proposer = Proposer(prepared_data(workspace), workspace.lineup, workspace.settings.propose)
+    choices = {"plain": ["plain"], "set_a": ["a"], "set_b": ["b"], "fusion": ["a", "b"]}
+    verdicts = {name: proposer.assess("test", members).verdict for name, members in choices.items()}
+    recalls = {f"{name}_recall": round(overlapped_recall(verdict), 4) for name, verdict in verdicts.items()}
+    return recalls | {f"{name}_ap": round(verdict.ap, 4) for name, verdict in verdicts.items()}
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        cost_of("actorlab", "init", ".", "--recipe", "sample")
+        generate_throngs(Path("data"), {"train": 20, "val": 2, "test": 6})
+        seeds = [measure(seed) for seed in range(3)]
+    print(pd.DataFrame(seeds).rename_axis("seed").to_string())
+    ratio = statistics.mean((one["set_a_recall"] + one["set_b_recall"]) / 2 / one["plain_recall"] for one in seeds)
+    print(json.dumps({"name": "overlap", "ratio": round(ratio, 2), "precision": PRECISION, "seeds": seeds}))
+
+
+if __name__ == "__main__":
+    main()

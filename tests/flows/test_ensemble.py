@@ -1,0 +1,77 @@
+"""`train-detector` and `propose`, as a user runs them."""
+
+import json
+import shutil
+
+import pandas as pd
+import pytest
+from PIL import Image
+
+from actorlab.components.platform.placement import Share, share_out
+from actorlab.components.training.settings import TrainSettings
+
+
+@pytest.mark.parametrize(
+    ("nodes", "workers", "expected"),
+    [
+        ([{"CPU": 64, "GPU": 8}], [None, None], (2, [Share(4, True, 8)] * 2)),
+        ([{"CPU": 16, "GPU": 1}], [None, None], (1, [Share(1, True, 16)] * 2)),
+        ([{"CPU": 8, "GPU": 2}] * 2, [3, None], (1, [Share(3, True, 4), Share(2, True, 4)])),
+        ([{"CPU": 2}], [None] * 3, (2, [Share(1, False, 1)] * 3)),
+        ([{"CPU": 8}], [None], (1, [Share(1, False, 8)])),
+    ],
+)
+def test_members_share_the_cluster(nodes, workers, expected):
+    assert share_out(nodes, [TrainSettings(workers=count) for count in workers]) == expected
+
+
+@pytest.fixture(scope="module")
+def shell(new_workspace, tmp_path_factory):
+    """Three members, of which one also trains on COCO stills and one diverges."""
+    shell, stills = new_workspace(members=True), tmp_path_factory.mktemp("stills")
+    Image.new("RGB", (60, 90), "grey").save(stills / "one.jpg")
+    labels = {
+        "images": [{"id": 1, "file_name": "one.jpg", "width": 60, "height": 90}],
+        "annotations": [{"id": 1, "image_id": 1, "category_id": 1, "bbox": [5, 5, 12, 24], "iscrowd": 0}],
+        "categories": [{"id": 1, "name": "person"}],
+    }
+    (stills / "coco.json").write_text(json.dumps(labels))
+    shell("actorlab", "import", "coco", stills / "coco.json", "--videos", stills, "--out", "data/coco")
+    shell.edit("params.yaml", "near: {}", "near: {extra_data: {coco: 0.2}}")
+    shell.edit("params.yaml", "steps: 600", "steps: 100")
+    shell.failure = shell("actorlab", "train-detector", "detector.members.far.train.lr=1e30", code=2)
+    shell.printed = shell("dvc", "repro", "propose")
+    return shell
+
+
+@pytest.mark.slow
+def test_a_member_that_fails_costs_only_itself(shell):
+    assert "Error: far: The loss stopped being finite" in shell.failure
+    assert "Training near on 1 x" in shell.failure
+    assert ("Reused near" in shell.printed, "Trained far" in shell.printed) == (True, True)
+    members = [run for run in shell.runs("train-detector") if "actorlab.member" in run.data.tags]
+    outcomes = sorted((run.data.tags["actorlab.member"], run.info.status) for run in members)
+    assert outcomes == [("far", "FAILED"), ("far", "FINISHED"), ("near", "FINISHED")]
+
+
+@pytest.mark.slow
+def test_each_member_is_a_run_and_a_model_that_predicts(shell):
+    version = shell.mlflow.get_model_version_by_alias("action-detector-near", "candidate")
+    run = shell.mlflow.get_run(version.tags["actorlab.training_run"])
+    assert (run.data.params["detector.extra_data.coco"], run.data.metrics["train/val_ap"] > 0.5) == ("0.2", True)
+    report = json.loads((shell.root / "reports/detector/metrics.json").read_text())
+    assert report["members"]["near"]["ap"] == pytest.approx(run.data.metrics["train/val_ap"], abs=1e-6)
+    assert shell.runs("propose")[0].data.metrics["val/detector/ap"] == report["ap"]
+
+    shell("actorlab", "predict", "models:/action-detector-near@candidate", "data/videos/test-00.mkv", "--out", "runs/p")
+    people = pd.read_csv(shell.root / "runs/p/predictions.csv")
+    assert (set(people.action), people.seconds.nunique()) == ({"person"}, 6)
+
+
+@pytest.mark.slow
+def test_a_clone_without_the_cache_retrains_nothing_to_drop_a_member(shell):
+    shutil.rmtree(shell.root / ".actorlab/detectors")
+    shell.edit("params.yaml", "    far: {", "    # far: {")
+    printed = shell("dvc", "repro", "train-detector")
+    assert ("Reused near, which is models:/action-detector-near/1" in printed, "Training" in printed) == (True, False)
+    assert not (shell.root / "models/detector/far").exists()
