@@ -54,7 +54,7 @@ def main() -> None:
         import_pets(source, Path(scratch))
         cost_of("actorlab", "prepare")
         training = cost_of("timeout", "--verbose", "--signal=INT", f"{MOST_MINUTES}m", "actorlab", "train-detector")
-        ours = proposal_figures("split=test")
+        tuned, ours = proposal_figures()["fusion"], proposal_figures("split=test")
         detr = proposal_figures("split=test", "propose.threshold=0.8", *DETR)["fusion"]
     figures = {
         name: {key: round(one[key], 4) for key in ("ap", "mmr", "ji")} for name, one in (ours | {"detr": detr}).items()
@@ -62,7 +62,8 @@ def main() -> None:
     for name, one in figures.items():
         print(f"{name:12} AP {100 * one['ap']:.1f}  mMR {100 * one['mmr']:.1f}  JI {100 * one['ji']:.1f}")
     ratio, minutes = round(ours["fusion"]["ap"] / detr["ap"], 4), round(training.wall_seconds / 60, 1)
-    print(json.dumps({"name": "detector", "ratio": ratio, "training_minutes": minutes, "cpu": processor(), **figures}))
+    context = {"val_ap": round(tuned["ap"], 4), "training_minutes": minutes, "cpu": processor()}
+    print(json.dumps({"name": "detector", "ratio": ratio, **context, **figures}))
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ class ProposeSettings(Section):
     boxes: Literal["detector", "imported", "truth"] = Field("detector", description="`detector`, `imported` or `truth`")
     every: int = Field(1, ge=1, description="Score one keyframe in this many")
     members: dict[MemberName, SourceSettings] = Field(
-        {}, description="Members beside the trained ones, and the weights of those; see below"
+        {}, description="Members beside the trained ones, and the weights of those"
     )
     fusion_iou: float = Field(0.55, gt=0, lt=1, description="Two members' boxes may fuse above this overlap")
     threshold: float | None = Field(None, ge=0, lt=1, description="Boxes score above this; null: the best F1 on val")
