@@ -18,6 +18,7 @@ stages:
       - components/platform/workers.py
       - components/metrics
       - components/hardware.py
+      - components/weights.py
     params: [detector]
     # Not deleted before a run, so that a clone reuses the members that have not changed.
     outs: [models/detector: {persist: true}]
@@ -49,6 +50,7 @@ stages:
       - components/settings.py
       - components/metrics
       - components/hardware.py
+      - components/weights.py
     params: [seed, clip, action, train]
     outs: [models/action]
   evaluate:

@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 
 import requests
 import torch
-from safetensors.torch import save
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
 from torch import nn
 
 from actorlab.components.atomic import replacing
@@ -38,6 +39,8 @@ def fetch(address: str, root: Path) -> Path:
         try:
             with requests.get(address, stream=True, timeout=30) as response, replacing(path) as draft:
                 response.raise_for_status()
+                if response.headers.get("Content-Type", "").startswith("text/html"):
+                    raise requests.RequestException("the answer is a web page")
                 with draft.open("wb") as file:  # unlike torch's own download, this notices one that ends early
                     file.writelines(response.iter_content(1 << 20))
         except requests.RequestException as error:
@@ -67,6 +70,13 @@ def save_model(network: nn.Module, card: Section, card_name: str, folder: Path) 
         draft.mkdir()
         (draft / WEIGHTS).write_bytes(save(weights))
         (draft / card_name).write_text(card.model_dump_json(indent=2), encoding="utf-8")
+
+
+def read_weights(folder: Path) -> Tensors:
+    try:
+        return load_file(folder / WEIGHTS)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{folder / WEIGHTS} is missing or damaged: {error}") from error
 
 
 def read_card(kind: type[Card], path: Path) -> Card:

@@ -7,7 +7,7 @@ from actorlab.components.atomic import replacing
 from actorlab.components.data.adjusting import with_columns
 from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.prepared import Prepared
-from actorlab.components.data.profile import Profile
+from actorlab.components.data.profile import Profile, left_out_notes
 from actorlab.components.data.splits import assign_splits, split_units
 from actorlab.components.errors import UserError, refuse_if_any
 from actorlab.components.platform.ingesting import fill_store
@@ -54,6 +54,8 @@ def extra_data(workspace: Workspace, name: str) -> Prepared:
     dataset = with_columns(checked.dataset, split=checked.dataset.videos.split.fillna("train"))
     if not (dataset.videos.split == "train").any():
         raise UserError(f"The dataset {name} has only val and test videos, which are never trained on.")
+    for note in left_out_notes(dataset.manifest.left_out):
+        print(f"{name}: {note}")
     return Prepared(dataset, checked.entries)
 
 

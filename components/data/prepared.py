@@ -1,10 +1,13 @@
 """A checked dataset, with its splits chosen and its videos in the clip store."""
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from actorlab.components.data.dataset import Dataset
+from actorlab.components.errors import UserError
+from actorlab.components.video.ingest import KEY_JOINT
 
 STORE_KEYS = "store.json"
 
@@ -15,10 +18,20 @@ class Prepared:
     entries: dict[str, Path]  # each video's place in the store
 
     def identities(self, split: str) -> dict[str, str]:
-        """The videos of a split, each with a name for its content."""
-        return {
-            video: self.entries[video].name for video in self.dataset.videos.video[self.dataset.videos.split == split]
-        }
+        """The videos of a split, each with a name for its content, whatever the store's settings."""
+        videos = self.dataset.videos.video[self.dataset.videos.split == split]
+        return {video: self.entries[video].name.partition(KEY_JOINT)[0] for video in videos}
+
+    def require_unseen(self, seen: Collection[str], split: str, who: str) -> None:
+        """`seen` has the identities that `who` was trained on. A copy inside this dataset is the dataset's affair."""
+        leaked = set(seen) - set(self.identities("train").values()) if split != "train" else set()
+        if videos := [video for video, identity in self.identities(split).items() if identity in leaked]:
+            raise UserError(f"{who} was trained on {len(videos)} of the {split} videos, such as {videos[0]}.")
+
+    def require_apart(self, extra: "Prepared", name: str) -> None:
+        held_out = {identity for split in ("val", "test") for identity in self.identities(split).values()}
+        if shared := [video for video, identity in extra.identities("train").items() if identity in held_out]:
+            raise UserError(f"The dataset {name} would train on {shared[0]}, which the main dataset holds out.")
 
     def save(self, folder: Path) -> None:
         keys = {video: entry.name for video, entry in self.entries.items()}

@@ -19,10 +19,8 @@ ASPECT_EDGES = (0.65, 0.9, 1.15, 1.55)
 class TrainingKeyframes:
     def __init__(self, main: Prepared, extras: Mapping[str, Prepared], weights: Mapping[str, float]) -> None:
         """The main dataset has weight 1. Only the training split of each is used."""
-        held_out = {key for split in ("val", "test") for key in main.identities(split).values()}
         for name, extra in extras.items():
-            if shared := [video for video, key in extra.identities("train").items() if key in held_out]:
-                raise UserError(f"The dataset {name} would train on {shared[0]}, which the main dataset holds out.")
+            main.require_apart(extra, name)
         parts = [one.dataset.of_split("train") for one in (main, *extras.values())]
         if all(part.boxes.empty for part in parts):
             raise UserError("Nobody is labelled on the training keyframes. Import more, or change data.split_seed.")

@@ -80,13 +80,11 @@ class Lineup:
         return {name: source for name, source in self.sources.items() if isinstance(source, ModelSource)}
 
     def require_unseen(self, prepared: Prepared, split: str) -> None:
-        """A detector that is named by its folder, or started from one, may come from another split of this data."""
-        held_out = {key: video for video, key in prepared.identities(split).items()}
+        """A detector that is named by its folder may come from another split of this data."""
         for name, source in self.models.items():
-            if split != "train" and isinstance(source.model, Path) and (source.model / DETECTOR_CARD).exists():
-                seen = read_card(DetectorCard, source.model / DETECTOR_CARD).training_videos.values()
-                if video := next((held_out[key] for key in seen if key in held_out), None):
-                    raise UserError(f"The detector {name} was trained on {video}, which is in the {split} split.")
+            if isinstance(source.model, Path) and (source.model / DETECTOR_CARD).exists():
+                seen = read_card(DetectorCard, source.model / DETECTOR_CARD).training_videos
+                prepared.require_unseen(seen, split, f"The detector {name}")
 
 
 def _source(name: str, own: SourceSettings, folder: Path | None, root: Path, kept: Path) -> Source:

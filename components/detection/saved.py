@@ -5,18 +5,18 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 
 from actorlab.components.detection.finder import PICTURES_PER_BATCH, SCORE_FLOOR
 from actorlab.components.detection.pictures import PictureSettings
 from actorlab.components.detection.rcnn.network import CascadeRCNN
 from actorlab.components.detection.rcnn.released import read_released, start_from
 from actorlab.components.detection.rcnn.settings import NetworkSettings
+from actorlab.components.errors import UserError
 from actorlab.components.hardware import Hardware
 from actorlab.components.section import Section
 from actorlab.components.video.ingest import StoreSettings
 from actorlab.components.video.reader import StoredVideo
-from actorlab.components.weights import WEIGHTS, Tensors, read_card, save_model
+from actorlab.components.weights import Tensors, read_card, read_weights, save_model
 
 DETECTOR_CARD = "detector.json"
 
@@ -28,13 +28,15 @@ class DetectorCard(Section):
     store: StoreSettings = StoreSettings()
     full_precision: bool = False  # or bf16, on hardware that has it
     threshold: float = 0.5  # for use on its own; a training chooses it on validation
-    training_videos: dict[str, str] = {}  # noqa: RUF012
+    training_videos: tuple[str, ...] = ()  # their identities, with those of the weights that it started from
 
 
 def read_detector(path: Path) -> tuple[Tensors, DetectorCard]:
     """From a folder of ours, or a file that CrowdDet or torchvision released."""
     if path.is_dir():
-        return load_file(path / WEIGHTS), read_card(DetectorCard, path / DETECTOR_CARD)
+        if not (path / DETECTOR_CARD).is_file():
+            raise UserError(f"{path} is not one member's folder: it lacks {DETECTOR_CARD}.")
+        return read_weights(path), read_card(DetectorCard, path / DETECTOR_CARD)
     tensors, network = read_released(path)
     return tensors, DetectorCard(network=network)
 

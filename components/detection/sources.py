@@ -22,7 +22,6 @@ from actorlab.components.section import fingerprint
 from actorlab.components.video.reader import open_stored
 from actorlab.components.weights import content_hash
 
-CACHE_VERSION = 1
 SAME_MOMENT = 0.001  # files often round their times to milliseconds
 
 
@@ -57,7 +56,7 @@ class ModelSource:
         with progress_bar(f"Finding people with {self.name}", len(keyframes), "keyframe") as bar:
             for video, column in keyframes.groupby("video").seconds:
                 seconds, entry = column.to_numpy(), entries[video]
-                path = self.kept / f"{fingerprint(CACHE_VERSION, entry.name, identity, seconds.tolist())}.parquet"
+                path = self.kept / f"{fingerprint(entry.name, identity, seconds.tolist())}.parquet"
                 if not path.exists():
                     with replacing(path) as draft:
                         as_table(seconds, self.finder.detect(open_stored(entry), seconds)).to_parquet(draft)

@@ -51,12 +51,17 @@ class DetectorTask:
             prepared, {name: extras[name] for name in settings.extra_data}, settings.extra_data
         )
         self.pool = self._keyframes.pool
+        seen = set(read_detector(start)[1].training_videos if start else ())
+        for split in ("val", "test"):
+            prepared.require_unseen(seen, split, f"The detector in {start}")
+        for dataset in (prepared, *(extras[name] for name in settings.extra_data)):
+            seen.update(dataset.identities("train").values())
         self.card = DetectorCard(
             network=settings.network,
             pictures=settings.pictures,
             store=store,
             full_precision=settings.train.precision == "fp32",
-            training_videos=prepared.identities("train"),
+            training_videos=tuple(sorted(seen)),
         )
         self._validation = prepared.dataset.of_split("val").at_most(settings.train.validation_keyframes)
         if self._validation.boxes.empty:
@@ -107,7 +112,4 @@ class DetectorTask:
         if self._start:
             tensors, source = read_detector(self._start)
             start_from(network, tensors, source.network, self._start)
-            self.card = self.card.model_copy(
-                update={"training_videos": source.training_videos | self.card.training_videos}
-            )
         return network

@@ -95,9 +95,14 @@ def git_state(root: Path) -> dict[str, str]:
 @cache
 def code_version() -> str:
     """The release, with a hash that tells apart two installs from git."""
-    package = Path(actorlab.__file__).parent
-    sources = sorted(path for part in ("components", "flows") for path in (package / part).rglob("*.py"))
-    return f"{version('actorlab')}+{hashlib.sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()[:12]}"
+    return f"{version('actorlab')}+{source_hash('.', '../flows')}"
+
+
+def source_hash(*parts: str) -> str:
+    """Of these files and folders, by their paths from components/."""
+    places = [Path(actorlab.__file__).parent / "components" / part for part in parts]
+    sources = [path for place in places for path in (sorted(place.rglob("*.py")) if place.is_dir() else [place])]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
 
 
 def note_code_version(root: Path) -> None:

@@ -80,30 +80,39 @@ def _job(training: Training, share: Share, private: bool, relays: ExitStack) -> 
 def _fit_together(waiting: list[tuple[Training, _Job]], at_once: int) -> None:
     fit = ray.remote(num_cpus=0, max_retries=0)(_fit)
     running: dict[ray.ObjectRef, Training] = {}
-    failures: list[Exception] = []
-    while waiting or running:
-        while waiting and len(running) < at_once:
-            training, job = waiting.pop(0)
-            running[fit.remote(job)] = training
-        (done,), _ = ray.wait(list(running))
-        training = running.pop(done)
-        try:
-            best = ray.get(done)
-        except ray.exceptions.RayTaskError as error:
-            failures.append(UserError(f"{training.name}: {error.cause}") if isinstance(error, UserError) else error)
-            if waiting or running:
-                log.error("%s failed, and the others go on: %s", training.name, error.cause)
-        else:
-            training.finish(best)
+    failures: dict[str, Exception] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < at_once:
+                training, job = waiting.pop(0)
+                running[fit.remote(job)] = training
+            (done,), _ = ray.wait(list(running))
+            training = running.pop(done)
+            try:
+                training.finish(ray.get(done))
+            except (ray.exceptions.RayError, OSError) as error:
+                failures[training.name] = getattr(error, "cause", error)
+                log.error("%s failed: %s", training.name, failures[training.name])
+    finally:
+        for unfinished in running:
+            ray.cancel(unfinished, force=True)
+    for failure in failures.values():
+        if not isinstance(failure, UserError):
+            raise failure
     if failures:
-        raise failures[0]
+        raise UserError("\n".join(f"{name}: {failure}" for name, failure in failures.items()))
+
+
+class _Trainer(TorchTrainer):
+    def _register_sigint_handler(self, controller: object) -> None:
+        """Ray's handler exits with 0, which DVC would record as a success, and it outlives the cluster."""
 
 
 def _fit(job: _Job) -> Path:
     share = job.share
     with tempfile.TemporaryDirectory() as ray_files:
         by_file = FileRendezvous("nccl" if share.gpu else "gloo", Path(ray_files, "rendezvous").as_uri())
-        trainer = TorchTrainer(
+        trainer = _Trainer(
             _work,  # type: ignore[arg-type]  # Ray's hints are those of its first Train API
             train_loop_config={"job": job},
             scaling_config=ray.train.ScalingConfig(

@@ -22,12 +22,14 @@ from actorlab.components.platform.versioning import (
     code_version,
     find_workspace,
     note_code_version,
+    source_hash,
 )
 from actorlab.components.section import fingerprint
 from actorlab.components.settings import Settings, load_settings
 from actorlab.components.training.settings import LATEST_CHECKPOINT
 
 KEY_FILE = "made-from.txt"
+EXTERNAL = "external"  # under data/: weights, boxes and masks, which belong to no dataset
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +51,9 @@ class Workspace:
     @cached_property
     def dataset_folder(self) -> Path:
         chosen, found = self.settings.data.dataset, self._datasets
-        if chosen is None:  # the extra datasets are no candidates
-            found = [name for name in found if name not in self.settings.extra_datasets] or found
+        if chosen is None:  # data/ itself comes first, and extra datasets last
+            others = [name for name in found if name not in self.settings.extra_datasets]
+            found = ["."] if "." in found else others or found
         if chosen in found or (chosen is None and len(found) == 1):
             return self.root / DATA / (chosen or found[0])
         raise UserError(
@@ -85,6 +88,8 @@ class Workspace:
         """This stage's latest result for the present data and settings."""
         places = self.root / stage.output, self._side_folder(stage)
         fitting = [folder for folder in places if is_made_from(folder, self.key(stage))]
+        if "DVC_STAGE" in os.environ:  # its own output is what dvc.lock records
+            return next(iter(fitting), None)
         return max(fitting, key=lambda folder: (folder / KEY_FILE).stat().st_mtime, default=None)
 
     @cached_property
@@ -100,7 +105,7 @@ class Workspace:
                     "Run `dvc repro` or `actorlab train-detector`, which reuses the members that have not changed."
                 )
             trained = {name: folder / name for name in wanted}
-        return Lineup.of(settings, trained, self.root, self.cache / "proposals")
+        return Lineup.of(settings, trained, self.root, self.cache / "proposals" / source_hash("detection", "video"))
 
     def model_folder(self) -> Path:
         folder = Path(self.settings.model).resolve() if self.settings.model else self.find(TRAIN_ACTION)
@@ -155,7 +160,7 @@ class Workspace:
 
     @cached_property
     def _data_hashes(self) -> dict[Path, str]:
-        files: dict[str, dict[str, str]] = {name: {} for name in (*self._datasets, ".")}
+        files: dict[str, dict[str, str]] = {name: {} for name in (*self._datasets, ".", EXTERNAL)}
         skipped = len(str(self.root / DATA)) + 1
         for path, md5 in self.data_version.files.items():
             name = str(path)[skipped:]

@@ -42,4 +42,6 @@ class TrainSettings(Section):
 
     def essence(self) -> Self:
         """Without the settings that only say how the work is done, so that changing one keeps the checkpoints."""
-        return type(self)(**self.model_dump(exclude={"micro_batch", "loaders", "log_every", "checkpoint_every"}))
+        return type(self)(
+            **self.model_dump(exclude={"workers", "micro_batch", "loaders", "log_every", "checkpoint_every"})
+        )

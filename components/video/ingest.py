@@ -20,14 +20,17 @@ from actorlab.components.video.reader import StoredVideo
 from actorlab.components.video.source import Source, open_source
 from actorlab.components.video.timeline import TOLERANCE
 
+KEY_JOINT = "+"
+
 
 class StoreSettings(Section):
     quantizer: int = Field(21, ge=1, le=51, description="x264's QP: lower is closer to the source, and larger")
     max_short_side: int | None = Field(None, ge=16, description="Shrink larger videos; null keeps their size")
 
     def key(self, media: Media, hashes: list[str]) -> str:
-        """A video's name in the store, given the hash of each of its files."""
-        return fingerprint(layout.FORMAT_VERSION, hashes, media.fps, media.start, media.end, self)
+        """A video's name in the store, given the hash of each of its files: what it shows, and then how it is stored."""
+        content = fingerprint(hashes, media.fps, media.start, media.end)
+        return f"{content}{KEY_JOINT}{fingerprint(layout.FORMAT_VERSION, self)[:12]}"
 
 
 def is_stored(entry: Path) -> bool:

@@ -107,8 +107,14 @@ def test_a_detector_is_not_scored_on_videos_that_it_trained_on(propose, prepared
     task, _ = detector_task(prepared)
     task.save(task.build_model(), tmp_path / "detector")
     videos = prepared.dataset.videos.assign(split=["val"] + ["train"] * 7)
-    with pytest.raises(UserError, match="detr was trained on train-00"):
-        propose(data=replace(prepared, dataset=replace(prepared.dataset, videos=videos)), **HUB)
+    other_store = {video: entry.with_name(f"{entry.name}+other") for video, entry in prepared.entries.items()}
+    resplit = replace(prepared, dataset=replace(prepared.dataset, videos=videos), entries=other_store)
+    with pytest.raises(UserError, match="was trained on 1 of the val videos"):
+        detector_task(resplit, start=tmp_path / "detector")
+    with pytest.raises(UserError, match="not one member's folder"):
+        detector_task(prepared, start=tmp_path)
+    with pytest.raises(UserError, match="detr was trained on 1 of the val videos, such as train-00"):
+        propose(data=resplit, **HUB)
 
 
 def test_no_member_and_a_member_that_knows_no_people(propose, tmp_path):

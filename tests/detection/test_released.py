@@ -73,6 +73,8 @@ def test_a_cascade_of_sets_starts_by_saying_what_the_coco_model_says(coco):
 def test_no_tensor_is_skipped(coco, tmp_path):
     with pytest.raises(UserError, match=r"do not fit .* are for backbone=resnet50"):
         loaded(coco[1], backbone="resnet101")
+    with pytest.raises(UserError, match="crowddet_geometry to be False"):
+        loaded(coco[1], crowddet_geometry=True)
     state = torch.load(coco[1])
     torch.save(state | {"roi_heads.mask_head.weight": torch.ones(1)}, tmp_path / "more.pth")
     with pytest.raises(UserError, match=r"no place for, such as roi_heads\.mask_head"):

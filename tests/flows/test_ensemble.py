@@ -2,12 +2,16 @@
 
 import json
 import shutil
+import signal
 
 import pandas as pd
+import psutil
 import pytest
 from PIL import Image
 
 from actorlab.components.platform.placement import Share, share_out
+from actorlab.components.platform.stages import TRAIN_ACTION
+from actorlab.components.platform.workspace import Workspace
 from actorlab.components.training.settings import TrainSettings
 
 
@@ -75,3 +79,23 @@ def test_a_clone_without_the_cache_retrains_nothing_to_drop_a_member(shell):
     printed = shell("dvc", "repro", "train-detector")
     assert ("Reused near, which is models:/action-detector-near/1" in printed, "Training" in printed) == (True, False)
     assert not (shell.root / "models/detector/far").exists()
+
+
+@pytest.mark.slow
+def test_other_datasets_and_external_files_retrain_nothing(shell, monkeypatch):
+    monkeypatch.chdir(shell.root)
+    before = Workspace().key(TRAIN_ACTION)
+    shell("cp", "-r", "data/coco", "data/more")
+    shell("install", "-D", "params.yaml", "data/external/boxes.csv")
+    assert Workspace().key(TRAIN_ACTION) == before
+
+
+@pytest.mark.slow
+def test_ctrl_c_is_no_success(shell):
+    with shell.start("actorlab", "train-detector", "detector.train.steps=100000") as process:
+        next(line for line in process.stdout if "loss=" in line)
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(signal.SIGINT)
+        process.communicate(timeout=120)
+    assert process.returncode != 0
+    assert psutil.wait_procs(family, timeout=30)[1] == []

@@ -48,6 +48,8 @@ def start_from(network: CascadeRCNN, tensors: Tensors, source: NetworkSettings, 
     What is added starts by repeating what the source would have said, and an added instance by saying nobody.
     """
     wanted, state = network.settings, network.state_dict()
+    if wanted.crowddet_geometry != source.crowddet_geometry:  # which changes no tensor's shape
+        raise UserError(f"{origin} needs detector.network.crowddet_geometry to be {source.crowddet_geometry}.")
     tensors = _with_anchors(tensors, source, wanted)
     for stage in range(source.stages, wanted.stages):
         tensors |= _later_stage(tensors, source.stages - 1, stage)
