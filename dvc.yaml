@@ -37,10 +37,24 @@ stages:
     params: [propose]
     outs: [proposals, reports/detector/index.html]
     metrics: [reports/detector/metrics.json]
+  bank:
+    cmd: actorlab bank
+    deps:
+      - data
+      - prepared
+      - proposals
+      - flows/bank.py
+      - components/data
+      - components/video
+      - components/action
+      - components/training
+    params: [seed, clip, action, train]
+    outs: [bank]
   train-action:
     cmd: actorlab train-action
     deps:
       - prepared
+      - bank
       - flows/train_action.py
       - components/data
       - components/video
@@ -56,6 +70,7 @@ stages:
   evaluate:
     cmd: actorlab evaluate split=val model=models/action
     deps:
+      - data
       - prepared
       - proposals
       - models/action
@@ -67,10 +82,10 @@ stages:
       - components/detection
       - components/reports
       - components/hardware.py
-    params: [evaluate]
+    params: [rescore, evaluate]
     outs: [reports/val/index.html]
     metrics: [reports/val/metrics.json]
   register:
     cmd: actorlab register model=models/action
-    deps: [models/action, models/detector, proposals, reports/val/metrics.json, flows/register.py, components/inference]
+    deps: [data, models/action, models/detector, proposals, reports/val/metrics.json, flows/register.py, components/inference]
     params: [name]

@@ -21,7 +21,7 @@ from actorlab.components.video.ingest import StoreSettings, ingest
 from actorlab.components.video.media import Media
 from actorlab.components.video.reader import open_stored
 from benchmarks.footage import videos
-from benchmarks.harness import processor, race, use_mmaction2
+from benchmarks.harness import MMACTION2, processor, race, use_peer
 
 FRAMES, STRIDE, SIZE, CLIPS = 32, 2, 224, 30
 # Two lossy copies of the same frames agree this well; neighbouring frames do not.
@@ -32,7 +32,7 @@ class PeerPipeline:
     """MMAction2's training transforms, with the crop given to them and not drawn at random."""
 
     def __init__(self, folder: Path) -> None:
-        sys.path.append(str(use_mmaction2()))
+        sys.path.append(str(use_peer("mmaction2", MMACTION2)))
         from mmaction.datasets.transforms import Flip, FormatShape, RandomCrop, RawFrameDecode, Resize
 
         self._folder = str(folder)

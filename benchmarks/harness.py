@@ -18,12 +18,12 @@ MMACTION2 = [
 ]
 
 
-def use_mmaction2() -> Path:
+def use_peer(name: str, packages: list[str]) -> Path:
     """Install the peer apart from our environment. It shares our torch, NumPy and OpenCV, to keep the race even."""
-    folder = PEERS / "mmaction2"
+    folder = PEERS / name
     if not (folder / "ready").exists():
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target"]
-        subprocess.run([*install, str(folder), *MMACTION2], check=True, stdout=sys.stderr)
+        subprocess.run([*install, str(folder), *packages], check=True, stdout=sys.stderr)
         (folder / "ready").touch()
     return folder
 

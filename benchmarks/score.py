@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import ava_files
-from benchmarks.harness import cost_of, processor, use_mmaction2
+from benchmarks.harness import MMACTION2, cost_of, processor, use_peer
 
 VIDEOS = 64
 # The peer works in single precision.
@@ -39,7 +39,7 @@ def main() -> None:
         runs = []
         for _ in range(int(os.environ.get("REPEATS", 3))):  # the peer takes minutes each time
             ours, capped = cost_of(*command, "ava-uncapped"), cost_of(*command, "ava")
-            peer = cost_of(sys.executable, "-c", PEER, use_mmaction2(), pred, labels, truth)
+            peer = cost_of(sys.executable, "-c", PEER, use_peer("mmaction2", MMACTION2), pred, labels, truth)
             answers = json.loads(ours.output)["map"], float(peer.output.split()[-1])
             if abs(answers[0] - answers[1]) > TOLERANCE:
                 sys.exit(f"The two evaluators disagree: {answers}.")

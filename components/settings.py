@@ -1,6 +1,6 @@
 """The whole settings tree: `params.yaml`, with `key=value` arguments on top."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Self
@@ -8,9 +8,12 @@ from typing import Any, Self
 from pydantic import Field, ValidationError, model_validator
 from ruamel.yaml import YAML, YAMLError
 
-from actorlab.components.action.model import ActionSettings
-from actorlab.components.action.saved import ModelCard
-from actorlab.components.action.task import ActionTrainSettings
+from actorlab.components.action.backbones.building import find_blueprint
+from actorlab.components.action.card import ModelCard
+from actorlab.components.action.examples import ActionTrainSettings
+from actorlab.components.action.rescoring.rules import RescoreSettings
+from actorlab.components.action.settings import ActionSettings
+from actorlab.components.action.task import Supplies
 from actorlab.components.data.prepared import Prepared
 from actorlab.components.data.splits import DataSettings, Split
 from actorlab.components.detection.lineup import ProposeSettings, SourceSettings
@@ -31,6 +34,7 @@ class Settings(Section):
     clip: ClipSettings = ClipSettings()
     action: ActionSettings = ActionSettings()
     train: ActionTrainSettings = ActionTrainSettings()
+    rescore: RescoreSettings = RescoreSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
     name: str = Field("action", pattern=r"^[\w.-]+$", description="Of the registered model")
     split: Split = Field("val", description="What `propose` and `evaluate` work on")
@@ -45,20 +49,56 @@ class Settings(Section):
                 raise ValueError(f"propose.members.{name} is not in detector.members, so it needs a model or a file")
         return self
 
-    @property
-    def extra_datasets(self) -> list[str]:
-        return sorted({name for member in self.detector.members.values() for name in member.extra_data})
+    @model_validator(mode="after")
+    def _parts_fit_together(self) -> Self:
+        if self.action.interaction.blocks and self.train.batch_of != "clips":
+            raise ValueError("interaction needs everyone in a clip at once, so train.batch_of must be clips")
+        if self.action.interaction.remembers and self.train.every > 1:
+            raise ValueError("the memory holds the keyframes that are trained on, so train.every must be 1")
+        if self.action.looks_at_other_seconds and self.propose.every > 1:
+            raise ValueError("a bank or memory needs the people of every second, so propose.every must be 1")
+        if self.train.detected is not None and self.propose.boxes == "truth":
+            raise ValueError("train.detected needs a detector's boxes, but propose.boxes is truth")
+        if self.train.final and any(rule.strength is None for rule in self.rescore.rules):
+            raise ValueError(
+                "train.final leaves no validation videos to fit on, so give each rescoring rule its strength"
+            )
+        return self
 
-    def model_card(self, prepared: Prepared) -> ModelCard:
+    @property
+    def trains_on_proposals(self) -> bool:
+        return self.action.has_bank or self.train.detected is not None
+
+    def extra_datasets(self, sections: Collection[str] = ("detector", "train")) -> list[str]:
+        """Those that these sections name."""
+        users = [*self.detector.members.values()] if "detector" in sections else []
+        names = {name for user in users for name in user.extra_data}
+        return sorted(names.union(self.train.extra_data if "train" in sections else ()))
+
+    def model_card(self, prepared: Prepared, supplies: Supplies, bank_model: str | None = None) -> ModelCard:
         """Describes the model that these settings train on that data."""
+        start, multi_label = supplies.start, prepared.dataset.manifest.multi_label
+        seen = set(start.card.training_videos if start else ())
+        for split in {"val", "test"} - set(self.train.splits):
+            prepared.require_unseen(seen, split, f"The model {self.action.start_from}")
+        seen.update(identity for split in self.train.splits for identity in prepared.identities(split).values())
+        seen.update(identity for extra in supplies.extras.values() for identity in extra.identities("train").values())
         return ModelCard(
             classes=tuple(prepared.dataset.classes),
-            multi_label=prepared.dataset.manifest.multi_label,
+            multi_label=multi_label,
+            background=not multi_label and self.train.detected is not None,
             store=self.store,
             clip=self.clip,
             action=self.action,
+            # A custom backbone's code is the workspace's, which may have been mended since.
+            blueprint=start.card.blueprint
+            if start and self.action.backbone.kind != "custom"
+            else find_blueprint(self.action.backbone, supplies.root),
+            bank_width=supplies.bank.features.shape[1] if supplies.bank else 0,
+            bank_model=bank_model,
             full_precision=self.train.precision == "fp32",
-            training_videos=prepared.identities("train"),
+            training_videos=tuple(sorted(seen)),
+            final=self.train.final,
         )
 
     def flat(self) -> dict[str, Any]:

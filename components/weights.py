@@ -5,7 +5,7 @@ import json
 import logging
 from functools import lru_cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import requests
@@ -23,6 +23,23 @@ Card = TypeVar("Card", bound=Section)
 WEIGHTS = "model.safetensors"
 
 log = logging.getLogger(__name__)
+
+
+def _stand_in(name: str) -> tuple[Any, str]:
+    """A class that does nothing, for an object that we do not want. torch needs another for each name."""
+    return type(name, (), {}), name
+
+
+# AlphAction's checkpoints also hold its memory, as objects of its own classes.
+STAND_INS: list[Any] = [
+    *(
+        _stand_in(f"{package}.structures.{name}")
+        for package in ("alphaction", "AlphAction")
+        for name in ("memory_pool.MemoryPool", "bounding_box.BoxList")
+    ),
+    (lambda *_: {}, "collections.defaultdict"),
+    dict,
+]
 
 
 def fetch(address: str, root: Path) -> Path:
@@ -50,14 +67,22 @@ def fetch(address: str, root: Path) -> Path:
     return path
 
 
+def is_torch_file(path: Path) -> bool:
+    """By its content: some releases call a torch file `.pkl`."""
+    with path.open("rb") as file:
+        start = file.read(32)
+    return start.startswith(b"PK") or torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") in start
+
+
 def read_torch_file(path: Path) -> Tensors:
     """The state dict in a checkpoint, read without running any code that the file carries."""
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals(STAND_INS):
+            content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise anything
         raise UserError(f"{path} is cut short, is not a torch checkpoint, or holds more than plain data.") from error
     if isinstance(content, dict):
-        content = content.get("state_dict", content)
+        content = next((content[key] for key in ("state_dict", "model_state", "model") if key in content), content)
     if not isinstance(content, dict) or not all(isinstance(value, torch.Tensor) for value in content.values()):
         raise UserError(f"{path} does not hold a state dict.")
     return {str(name).removeprefix("module."): tensor for name, tensor in content.items()}

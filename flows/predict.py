@@ -27,11 +27,12 @@ def predict(
     boxes: Annotated[
         Path | None, typer.Option(metavar="DATASET", help="Take the people from this dataset, and detect none.")
     ] = None,
+    trust_code: Annotated[bool, typer.Option(help="Run the custom backbone in a model's folder.")] = False,
 ) -> Path:
     """Write predictions.csv, with a row for each person and action."""
     named = _named(videos)
     given = _labelled_people(boxes, videos) if boxes else {}
-    predictor, rows, unreadable = actorlab.load(model), 0, []
+    predictor, rows, unreadable = actorlab.load(model, trust_code), 0, []
     path = out / "predictions.csv"
     with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         print(*COLUMNS, sep=",", file=file)

@@ -1,41 +1,91 @@
 #!/usr/bin/env python3
 """Prepared clips in, an action model out."""
 
-import shutil
 from pathlib import Path
 
-from actorlab.components.action.saved import model_hash
-from actorlab.components.action.task import ActionTask
-from actorlab.components.platform.stages import TRAIN_ACTION
+import pandas as pd
+
+from actorlab.components.action.backbones.custom import workspace_code
+from actorlab.components.action.bank import Bank
+from actorlab.components.action.saved import FIRST_STAGE, copy_model, model_hash
+from actorlab.components.action.starting import Start
+from actorlab.components.action.task import ActionTask, Supplies
+from actorlab.components.atomic import replacing
+from actorlab.components.errors import UserError
+from actorlab.components.platform.registry import local_copy
+from actorlab.components.platform.spreading import spread_on_cluster
+from actorlab.components.platform.stages import BANK, TRAIN_ACTION
 from actorlab.components.platform.tracking import MODEL_HASH, tracked
 from actorlab.components.platform.workers import Training, train_on_cluster
-from actorlab.components.platform.workspace import Workspace
+from actorlab.components.platform.workspace import Workspace, mark
+from actorlab.components.section import fingerprint
+from actorlab.components.weights import content_hash, fetch
 from actorlab.flows.launch import Overrides, launch
-from actorlab.flows.prepare import prepared_data
+from actorlab.flows.prepare import extra_data, prepared_data
+from actorlab.flows.propose import proposals_for
 
 
 def train_action(overrides: Overrides = None) -> Path:
-    """Train Context-Aware RCNN, and keep the weights that do best on the validation videos."""
+    """Train the action model, and keep the weights that do best on the validation videos."""
     workspace = Workspace(overrides)
-    settings = workspace.settings
-    prepared = prepared_data(workspace)
-    task = ActionTask(prepared, settings.model_card(prepared), settings.train)
-    essence = settings.model_copy(update={"train": settings.train.essence()})
+    bank = workspace.find(BANK) if workspace.settings.action.has_bank else None
+    if workspace.settings.action.has_bank and bank is None:
+        raise UserError("No bank has been made for this data and these settings. Run `dvc repro` or `actorlab bank`.")
     destination = workspace.destination(TRAIN_ACTION)
+    train_model(workspace, destination, "train-action", bank)
+    print(f"Trained the model in {destination}.")
+    return destination
+
+
+def train_model(workspace: Workspace, destination: Path, flow: str, bank_folder: Path | None = None) -> None:
+    settings, prepared, start = workspace.settings, prepared_data(workspace), _start(workspace)
+    bank = Bank(bank_folder, settings.action.bank) if bank_folder else None
+    supplies = Supplies(
+        workspace.root,
+        workspace.features,
+        Start.open(start, settings.action) if start else None,
+        {name: extra_data(workspace, name) for name in settings.train.extra_data},
+        None if settings.train.detected is None else training_proposals(workspace, settings.train.every),
+        bank,
+        spread_on_cluster,
+    )
+    card = settings.model_card(prepared, supplies, model_hash(bank_folder / FIRST_STAGE) if bank_folder else None)
+    task = ActionTask(prepared, card, settings.train, supplies, settings.seed)
 
     def keep(best: Path) -> None:
-        with workspace.writing(TRAIN_ACTION, destination) as draft:
-            shutil.copytree(best, draft)
+        with replacing(destination) as draft:
+            copy_model(best, draft)
+            if bank_folder:
+                copy_model(bank_folder / FIRST_STAGE, draft / FIRST_STAGE)
+            mark(draft, workspace.key(TRAIN_ACTION))
 
-    with (
-        workspace.checkpoints(workspace.key(TRAIN_ACTION, essence)) as folder,
-        tracked(workspace, "train-action") as run,
-    ):
+    with workspace.checkpoints(training_key(workspace)) as folder, tracked(workspace, flow) as run:
         train_on_cluster([Training(settings.name, task, settings.train, settings.seed, folder, run, keep)])
         run.tag(MODEL_HASH, model_hash(destination))
         run.attach(destination, "model")
-    print(f"Trained the model in {destination}.")
-    return destination
+
+
+def training_key(workspace: Workspace) -> str:
+    """Of all that decides the weights but our own code: the data, the settings, and the files that they name."""
+    settings, start = workspace.settings, _start(workspace)
+    essence = settings.model_copy(update={"train": settings.train.essence()})
+    code = workspace_code(settings.action.backbone.name, workspace.root)
+    detectors = workspace.lineup.identity if settings.trains_on_proposals else None
+    return fingerprint(workspace.key(TRAIN_ACTION, essence), start and content_hash(start), code, detectors)
+
+
+def training_proposals(workspace: Workspace, every: int) -> pd.DataFrame:
+    splits = workspace.settings.train.splits
+    return pd.concat(
+        proposals_for(workspace.changed(f"split={split}", f"propose.every={every}")).people for split in splits
+    )
+
+
+def _start(workspace: Workspace) -> Path | None:
+    address = workspace.settings.action.start_from
+    if address and address.startswith("models:/"):
+        return local_copy(address, workspace.cache / "registered")
+    return fetch(address, workspace.root) if address else None
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ def test_class_names_stay_text_and_absent_classes_are_named(tmp_path):
     name = "<script>alert(1)</script>"
     scores = Scores({0.5: {name: 0.25}}, {name: 4, "sit": 0})
     method = {"protocol": "jhmdb", "split": "val", "boxes": "x", "videos": 1, "keyframes": 4, "every": 1, "model": "m"}
+    method |= {"by_size": {}, "rescoring": [{"rule": name, "strength": 1, "people": 2, "before": 0.2, "after": 0.25}]}
     write_report(tmp_path / "report", scores, method, {"<b>hall": "it is cut short"})
     page = (tmp_path / "report/index.html").read_text()
     assert "<script" not in page

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from ruamel.yaml import YAML
 from tiny import ROOT, sample_settings
@@ -26,7 +28,7 @@ def test_overrides_in_both_spellings():
         ("trian.steps=3", "Did you mean train.steps"),
         ("train.steps=many", "train.steps: .*integer.* not 'many'"),
         ("train.lr=.nan", "train.lr: .*finite"),
-        ("clip.size=33", "clip.size: .*multiple of 2"),
+        ("clip.size=33", "clip.size.*multiple of 2"),
         ("train.drop_at=[5]", "only with `schedule: steps`"),
         ("detector.members.far.network.stage=1", "Did you mean detector.members.far.network.stages"),
         ("detector.network.strides=[4, 16]", "consecutive powers of two"),
@@ -34,13 +36,15 @@ def test_overrides_in_both_spellings():
         ("propose.members.near.wieght=2", "Did you mean propose.members.near.weight"),
         ("propose.members.nera.weight=2", "nera is not in detector.members"),
         ("propose.members.near.file=boxes.csv", "takes no model or file"),
+        ("action.bank.block=average propose.every=2", "propose.every must be 1"),
+        ("action.interaction.blocks=P train.batch_of=boxes", "batch_of must be clips"),
         ("train.steps", "key=value"),
         ("clip.flip_swaps=[[a", "not valid YAML"),
     ],
 )
 def test_mistakes(argument, message):
     with pytest.raises(UserError, match=message):
-        sample_settings(argument)
+        sample_settings(*re.split(r" (?=\w+\.\w+=)", argument))
 
 
 def test_a_member_differs_only_where_it_says():
@@ -61,7 +65,7 @@ def test_recipes_are_valid_and_have_every_section_that_dvc_reads(recipe):
 
 
 @pytest.mark.parametrize(
-    "stage", [stages.PREPARE, stages.TRAIN_DETECTOR, stages.PROPOSE, stages.TRAIN_ACTION, stages.EVALUATE]
+    "stage", [stages.PREPARE, stages.TRAIN_DETECTOR, stages.PROPOSE, stages.BANK, stages.TRAIN_ACTION, stages.EVALUATE]
 )
 def test_dvc_and_the_flows_agree_on_what_decides_a_result(stage):
     def outputs(name):
@@ -71,7 +75,7 @@ def test_dvc_and_the_flows_agree_on_what_decides_a_result(stage):
         makers = [other for other in PIPELINE if outputs(other) & set(PIPELINE[name]["deps"])]
         return set(PIPELINE[name]["params"]).union(*map(sections, makers))
 
-    assert sections(stage.name) == set(stage.sections) - {"split", "model"}
+    assert sections(stage.name) == set(stage.sections_for(trains_on_proposals=True)) - {"split", "model"}
     assert all((ROOT / path).exists() for path in PIPELINE[stage.name]["deps"] if path.startswith(("comp", "flows")))
 
 

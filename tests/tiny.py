@@ -2,21 +2,48 @@
 
 from pathlib import Path
 
-from actorlab.components.action.task import ActionTask
+from actorlab.components.action.bank import Bank
+from actorlab.components.action.saved import FIRST_STAGE, ActionModel, copy_model
+from actorlab.components.action.starting import Start
+from actorlab.components.action.task import ActionTask, Supplies
+from actorlab.components.detection.sources import true_people
 from actorlab.components.detection.task import DetectorTask
 from actorlab.components.settings import load_settings
+from actorlab.components.training.loop import train
 from actorlab.components.video.ingest import StoreSettings
 
 ROOT = Path(__file__).parents[1]
 
 
-def sample_settings(*overrides):
-    return load_settings(ROOT / "components/recipes/sample.yaml", overrides)
+def sample_settings(*overrides, recipe="sample"):
+    return load_settings(ROOT / f"components/recipes/{recipe}.yaml", overrides)
 
 
-def action_task(prepared, *overrides):
-    settings = sample_settings(*overrides)
-    return ActionTask(prepared, settings.model_card(prepared), settings.train), settings.train
+def action_task(prepared, *overrides, recipe="sample", root=ROOT, start=None, bank_model=None, **supplies):
+    settings = sample_settings(*overrides, recipe=recipe)
+    kept = (next(iter(prepared.entries.values())).parent if root == ROOT else root) / "kept"
+    supplies = Supplies(root, kept, start and Start.open(start, settings.action), **supplies)
+    card = settings.model_card(prepared, supplies, bank_model)
+    return ActionTask(prepared, card, settings.train, supplies, settings.seed), settings.train
+
+
+def fit(task, settings, folder, first_stage=None):
+    """Train in this process. The model is left in `folder / "model"`."""
+    copy_model(train(task, settings, 0, folder / "checkpoints", Recorder()), folder / "model")
+    if first_stage:
+        copy_model(first_stage, folder / "model" / FIRST_STAGE)
+    return ActionModel.load(folder / "model")
+
+
+def with_bank(prepared, first_stage, folder, *overrides, recipe="sample", **supplies):
+    """The second stage, on a bank of the true boxes."""
+    settings = sample_settings(*overrides, recipe=recipe).action.bank
+    everyone = true_people(prepared.dataset)
+    ActionModel.load(first_stage).write_bank(folder / "bank", everyone, prepared.entries, settings, folder / "kept")
+    task, train_settings = action_task(
+        prepared, *overrides, recipe=recipe, bank=Bank(folder / "bank", settings), **supplies
+    )
+    return fit(task, train_settings, folder, first_stage)
 
 
 def detector_task(prepared, *overrides, **options):
@@ -53,3 +80,23 @@ def save_random_detector(folder, labels=("person", "dog")):
     model.save_pretrained(folder)
     transformers.DetrImageProcessor(size={"shortest_edge": 64, "longest_edge": 128}).save_pretrained(folder)
     return folder
+
+
+def save_random_image_model(folder, family):
+    """A real transformers model, tiny and untrained, with a stride of 8."""
+    import torch
+    import transformers
+
+    attention = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
+    options = {
+        "dinov2": attention,
+        "vit": attention | {"intermediate_size": 64},
+        "videomae": attention | {"intermediate_size": 64, "num_frames": 4, "use_mean_pooling": False},
+        "resnet": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]},
+        "swin": {"embed_dim": 8, "depths": [1, 1], "num_heads": [1, 2], "window_size": 2, "image_size": 32},
+    }
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **options[family])).eval()
+    model.save_pretrained(folder)
+    transformers.ViTImageProcessor(image_mean=[0.5, 0.4, 0.3], image_std=[0.25] * 3).save_pretrained(folder)
+    return model

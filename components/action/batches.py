@@ -1,61 +1,147 @@
 """People on keyframes, as batches for the model."""
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from actorlab.components.data.tables import BOX, KEYFRAME
-from actorlab.components.video.clips import ClipSettings, View, read_clip
+from actorlab.components.video.clips import ClipSettings, Look, View
 from actorlab.components.video.reader import open_stored
+
+PEOPLE_PER_BATCH = 8
 
 
 class Pick(NamedTuple):
     """Some of the people on one keyframe, as rows of the table, and how to look at them."""
 
+    keyframe: int
     rows: np.ndarray
-    view: View
+    look: Look
+
+
+class Crops(NamedTuple):
+    clips: Tensor  # uint8 (crops, frames, size, size, 3): everyone's, and then each clip's scene if it is used
+
+
+class Frames(NamedTuple):
+    clips: list[Tensor]  # uint8 (clips, frames, height, width, 3), for each run of clips of one shape
+    rois: list[Tensor]  # for each run, rows of the clip's place in it and a box in pixels
+
+
+class Features(NamedTuple):
+    actors: Tensor  # (people, times, width)
+    scenes: Tensor  # (clips, times or places, width); the middle side is 0 if the scene is not used
+
+
+class Seating(NamedTuple):
+    """Whose clip each person is in, and which of its people they are."""
+
+    clips: Tensor
+    seats: Tensor
+    counts: Tensor  # of each clip's people
+    most: int
+
+    @classmethod
+    def of(cls, picks: Sequence[Pick]) -> "Seating":
+        counts = torch.tensor([len(pick.rows) for pick in picks])
+        seats = torch.cat([torch.arange(len(pick.rows)) for pick in picks])
+        return cls(torch.repeat_interleave(counts), seats, counts, int(counts.max()))
+
+    def spread(self, people: Tensor, seats: int = 0) -> Tensor:
+        """From (people, width) to (clips, at least `seats`, width), with zeros in the empty seats."""
+        table = people.new_zeros(len(self.counts), max(self.most, seats), people.shape[1])
+        return table.index_put((self.clips, self.seats), people)
 
 
 class Batch(NamedTuple):
-    crops: torch.Tensor  # uint8 (crops, frames, size, size, 3)
-    actor_crops: torch.Tensor  # for each person, the index of their crop
-    scene_crops: torch.Tensor  # and of their clip's scene
+    inputs: Crops | Frames | Features
+    seating: Seating
+    bank: Tensor | None = None  # (clips, rows, width)
+    memory: Tensor | None = None  # (clips, seconds, people, width)
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(*(tensor.to(device, non_blocking=True) for tensor in self))
+        return _moved(self, device)
 
 
-class People:
-    """A table of boxes, grouped by keyframe so that each clip is decoded once for everyone in it."""
+class Keyframes:
+    """A table of boxes, grouped by keyframe. Keyframes are numbered by video and then by time."""
 
-    def __init__(self, table: pd.DataFrame, entries: Mapping[str, Path], clip: ClipSettings, scene: bool) -> None:
-        self.clip, self._scene = clip, scene
+    def __init__(self, table: pd.DataFrame) -> None:
         self.keyframe_of = table.groupby(KEYFRAME).ngroup().to_numpy()
         self.counts = np.bincount(self.keyframe_of)
         self._by_keyframe = np.argsort(self.keyframe_of, kind="stable")
-        self._ends = np.cumsum(self.counts)
-        self._video_of, names = pd.factorize(table.video)
-        self._entries = [entries[name] for name in names]
-        self._seconds, self._boxes = table.seconds.to_numpy(), table[BOX].to_numpy(float)
+        self.starts = np.cumsum(self.counts) - self.counts
+        firsts = table.iloc[self._by_keyframe[self.starts]]
+        self.video_of, self.videos = pd.factorize(firsts.video)
+        self.seconds, self.boxes = firsts.seconds.to_numpy(), table[BOX].to_numpy(float)
 
     def rows_of(self, keyframe: int) -> np.ndarray:
-        return self._by_keyframe[self._ends[keyframe] - self.counts[keyframe] : self._ends[keyframe]]
+        return self._by_keyframe[self.starts[keyframe] : self.starts[keyframe] + self.counts[keyframe]]
 
-    def read(self, picks: Sequence[Pick]) -> Batch:
+    def of_video(self, video: int) -> np.ndarray:
+        return np.arange(*np.searchsorted(self.video_of, [video, video + 1]))
+
+    def in_batches(self, keyframes: np.ndarray) -> list[np.ndarray]:
+        batch_of = (np.cumsum(self.counts[keyframes]) - self.counts[keyframes]) // PEOPLE_PER_BATCH
+        return np.split(keyframes, np.flatnonzero(np.diff(batch_of)) + 1) if len(keyframes) else []
+
+
+class Reader(Protocol):
+    keyframes: Keyframes
+
+    def read(self, picks: Sequence[Pick]) -> Crops | Frames | Features:
         """The people come out in the order of the picks' rows."""
-        clips = [self._read_clip(pick) for pick in picks]
-        ends = np.cumsum([len(clip) for clip in clips])
-        actors = [
-            end - len(clip) + np.arange(len(pick.rows)) for pick, clip, end in zip(picks, clips, ends, strict=True)
-        ]
-        scenes = np.repeat(ends - 1, [len(pick.rows) for pick in picks])
-        return Batch(*map(torch.from_numpy, (np.concatenate(clips), np.concatenate(actors), scenes)))
 
-    def _read_clip(self, pick: Pick) -> np.ndarray:
-        video = open_stored(self._entries[self._video_of[pick.rows[0]]])
-        times = self.clip.times(self._seconds[pick.rows[0]])
-        return read_clip(video, times, self._boxes[pick.rows], pick.view, self._scene)
+
+class Sight(NamedTuple):
+    """What a model is shown of a clip."""
+
+    clip: ClipSettings
+    whole_frames: bool
+    scene: bool
+    own_slow_frames: bool
+
+
+class PixelReader:
+    """Each clip is decoded once, for everyone in it."""
+
+    def __init__(self, keyframes: Keyframes, entries: Mapping[str, Path], sight: Sight) -> None:
+        self.keyframes, self.sight = keyframes, sight
+        self.entries = [entries[name] for name in keyframes.videos]
+
+    def read(self, picks: Sequence[Pick]) -> Crops | Frames:
+        clips = [self._read_clip(pick) for pick in picks]
+        if not self.sight.whole_frames:
+            parts = [np.split(clip, [len(pick.rows)]) for pick, clip in zip(picks, clips, strict=True)]
+            return Crops(torch.from_numpy(np.concatenate([part[kind] for kind in (0, 1) for part in parts])))
+        frames = Frames([], [])
+        for _, run in groupby(clips, lambda clip: clip[0].shape):
+            pixels, boxes = zip(*run, strict=True)
+            rois = np.concatenate([np.insert(one, 0, place, axis=1) for place, one in enumerate(boxes)])
+            frames.clips.append(torch.from_numpy(np.concatenate(pixels)))
+            frames.rois.append(torch.from_numpy(rois).float())
+        return frames
+
+    def _read_clip(self, pick: Pick) -> Any:
+        keyframes, sight = self.keyframes, self.sight
+        video = open_stored(self.entries[keyframes.video_of[pick.keyframe]])
+        times = sight.clip.times(keyframes.seconds[pick.keyframe], sight.own_slow_frames)
+        # The view is drawn for the whole keyframe, so it is the same however its people are shared out.
+        everyone = keyframes.rows_of(pick.keyframe)
+        view = View.of(sight.clip, pick.look, keyframes.boxes[everyone])
+        view = View(pick.look, view.people[np.searchsorted(everyone, pick.rows)], view.scene_zoom, view.scene_shift)
+        return view.whole(video, times) if sight.whole_frames else view.crops(video, times, sight.scene)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Tensor):
+        return value.to(device, non_blocking=True)
+    if isinstance(value, list):
+        return [_moved(one, device) for one in value]
+    return type(value)(*(_moved(one, device) for one in value)) if isinstance(value, tuple) else value

@@ -16,9 +16,9 @@ def mirrored_classes(classes: list[str], clip: ClipSettings) -> np.ndarray:
     if len(set(named)) < len(named):
         raise UserError("clip.flip_swaps puts one class in two pairs.")
     sided = [name for name in classes if name not in named and _names_a_side(name)]
-    if clip.flip and sided:
+    if (clip.flip or clip.test_flip) and sided:
         raise UserError(
-            f"Training mirrors clips, which would mislabel {sided}. Pair each with its mirror image in "
+            f"Clips are mirrored, which would mislabel {sided}. Pair each with its mirror image in "
             "clip.flip_swaps (with itself, if a mirror does not change it), or set clip.flip to false."
         )
     swaps = dict(clip.flip_swaps) | {right: left for left, right in clip.flip_swaps}

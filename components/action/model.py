@@ -1,39 +1,72 @@
-"""Context-Aware RCNN: each actor's own crop, beside the scene, through one backbone."""
+"""An action model: an encoder of pixels, and a head that joins each actor with their context."""
+
+from itertools import pairwise
 
 import torch
-from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
-from actorlab.components.action.inflated import BackboneSettings, InflatedResNet
-from actorlab.components.section import Section
-
-# A crowd's crops go through the backbone in parts, which bounds memory when no gradients are kept.
-CROPS_AT_ONCE = 32
-
-
-class ActionSettings(Section):
-    backbone: BackboneSettings = BackboneSettings()
-    scene: bool = Field(True, description="Join the whole scene's feature to each actor's")
-    dropout: float = Field(0.3, ge=0, lt=1, description="Before the classifier")
-    backbone_lr: float = Field(0.1, gt=0, description="The backbone's share of train.lr")
-    max_people: int = Field(16, ge=1, description="A training clip uses at most this many, drawn anew each time")
+from actorlab.components.action.attention import linear
+from actorlab.components.action.backbones.contract import Backbone
+from actorlab.components.action.batches import Batch, Features
+from actorlab.components.action.context import BankReading, SceneAttention
+from actorlab.components.action.encoder import Encoder
+from actorlab.components.action.interaction import Interaction
+from actorlab.components.action.settings import ActionSettings
 
 
-class ContextAwareRCNN(nn.Module):
-    def __init__(self, settings: ActionSettings, frames: int, classes: int, download: bool) -> None:
+class Motion(nn.Module):
+    """The temporal head: each channel's mean, a learned filter over time that starts as a trend, and its unrest."""
+
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.scene = settings.scene
-        self.backbone = InflatedResNet(settings.backbone, frames, download)
-        self.dropout = nn.Dropout(settings.dropout)
-        self.classifier = nn.Linear(self.backbone.width * (2 if settings.scene else 1), classes)
-        nn.init.normal_(self.classifier.weight, std=0.01)
-        nn.init.zeros_(self.classifier.bias)
+        # The filter is a polynomial in time, so it fits any number of frames.
+        self.trend, self.bend = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
 
-    def forward(self, crops: torch.Tensor, actor_crops: torch.Tensor, scene_crops: torch.Tensor) -> torch.Tensor:
-        """Logits of (people, classes). The two index tensors say which of `crops` are each person's."""
-        features = torch.cat([self.backbone(part) for part in crops.split(CROPS_AT_ONCE)])
-        sources = (actor_crops, scene_crops) if self.scene else (actor_crops,)
-        # Unlike features[rows], index_select sums its gradient in a fixed order on the CPU.
-        joined = torch.cat([features.index_select(0, rows) for rows in sources], dim=1)
-        with torch.autocast(crops.device.type, enabled=False):  # in bf16, many scores would tie
-            return self.classifier(self.dropout(joined.float()))
+    def forward(self, features: Tensor) -> Tensor:
+        mean = features.mean(1, keepdim=True)
+        change, time = features - mean, torch.linspace(-1, 1, features.shape[1], device=features.device)[:, None]
+        filtered = (change * (self.trend * time + self.bend * time**2)).mean(1)
+        return torch.cat([mean[:, 0], 2 * filtered, change.abs().mean(1)], dim=1)
+
+
+class ActionNetwork(nn.Module):
+    def __init__(self, settings: ActionSettings, backbone: Backbone, outputs: int, bank_width: int) -> None:
+        super().__init__()
+        moving = settings.temporal == "motion"
+        self.encoder = Encoder(backbone, settings.scene, moving, settings.roi_aligned, settings.frozen)
+        self.motion = Motion(backbone.width) if moving else None
+        self.actor_width = width = backbone.width * (3 if moving else 1)
+        self.interaction = Interaction(settings.interaction, width) if settings.interaction.blocks else None
+        self._joins_scene = settings.scene == "concat"
+        self.scene = SceneAttention(width, backbone.width) if settings.scene == "transformer" else None
+        width += {"none": 0, "concat": width, "transformer": SceneAttention.width}[settings.scene]
+        self.bank = BankReading(settings.bank, width, bank_width) if settings.has_bank else None
+        widths = [width + settings.bank.width * settings.has_bank, *settings.hidden]
+        self.hidden = nn.ModuleList(linear(inputs, size, std=inputs**-0.5) for inputs, size in pairwise(widths))
+        self.dropout = nn.Dropout(settings.dropout)
+        self.classifier = linear(widths[-1], outputs)
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Logits of (people, outputs), and each actor's feature before any context: what a bank or memory keeps."""
+        features, seating = self.encode(batch), batch.seating
+        actors = joined = self.over_time(features.actors)
+        if self.interaction:
+            joined = actors + self.interaction(actors, batch.memory, seating)
+        if self._joins_scene:
+            # Unlike indexing, index_select sums its gradient in a fixed order on the CPU.
+            joined = torch.cat([joined, self.over_time(features.scenes).index_select(0, seating.clips)], dim=1)
+        elif self.scene:
+            joined = torch.cat([joined, self.scene(actors, features.scenes.float(), seating)], dim=1)
+        if self.bank:
+            joined = torch.cat([joined, self.bank(joined, batch.bank, seating)], dim=1)
+        for layer in self.hidden:
+            joined = layer(joined).relu()
+        with torch.autocast(joined.device.type, enabled=False):  # in bf16, many scores would tie
+            return self.classifier(self.dropout(joined.float())), actors.detach()
+
+    def encode(self, batch: Batch) -> Features:
+        inputs = batch.inputs
+        return inputs if isinstance(inputs, Features) else self.encoder(inputs, len(batch.seating.clips))
+
+    def over_time(self, features: Tensor) -> Tensor:
+        return self.motion(features.float()) if self.motion else features[:, 0].float()

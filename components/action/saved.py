@@ -1,64 +1,30 @@
-"""An action model on disk: safetensors weights, and a card that says how to use them."""
+"""An action model on disk: safetensors weights, its card and, if it has a bank, the model that fills that."""
 
 import hashlib
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from safetensors.torch import load_file
-from torch import nn
+import torch
 
-from actorlab.components.action.batches import People
-from actorlab.components.action.model import ActionSettings, ContextAwareRCNN
-from actorlab.components.action.scoring import action_scores
-from actorlab.components.data.prepared import Prepared
-from actorlab.components.errors import UserError
+from actorlab.components.action.bank import Bank, bank_people
+from actorlab.components.action.batches import Keyframes, Pick, PixelReader, Reader
+from actorlab.components.action.card import CARD, ModelCard
+from actorlab.components.action.context import BankSettings
+from actorlab.components.action.features import FeatureReader, Spread
+from actorlab.components.action.model import ActionNetwork
+from actorlab.components.action.scoring import Scorer
+from actorlab.components.action.windows import best_first
 from actorlab.components.hardware import Hardware
 from actorlab.components.progress import progress_bar
-from actorlab.components.section import Section
-from actorlab.components.video.clips import ClipSettings
-from actorlab.components.video.ingest import StoreSettings
-from actorlab.components.weights import WEIGHTS, read_card, save_model
+from actorlab.components.weights import WEIGHTS, read_weights
 
-CARD = "model.json"
-
-
-class ModelCard(Section):
-    format_version: int = 1
-    classes: tuple[str, ...]
-    multi_label: bool
-    store: StoreSettings
-    clip: ClipSettings
-    action: ActionSettings
-    full_precision: bool  # or bf16, on hardware that has it
-    training_videos: dict[str, str]
-
-    def build(self, download: bool) -> ContextAwareRCNN:
-        return ContextAwareRCNN(self.action, self.clip.frames, len(self.classes), download)
-
-    def require_fair_test(self, prepared: Prepared, store: StoreSettings, split: str) -> None:
-        """A model that is named by its folder may come from other data, or from another split of it."""
-        if list(self.classes) != prepared.dataset.classes:
-            raise UserError(f"The model knows {list(self.classes)}, but the dataset has {prepared.dataset.classes}.")
-        if self.store != store:
-            raise UserError(
-                f"The model was trained on other pixels. Evaluate it with its store settings: {self.store}."
-            )
-        if split != "train" and (seen := prepared.identities(split).items() & self.training_videos.items()):
-            raise UserError(
-                f"The model was trained on {len(seen)} of the {split} videos, such as {min(seen)[0]}. "
-                "Evaluate it with the `data` settings that it was trained with."
-            )
-
-    def save_with(self, network: nn.Module, folder: Path) -> None:
-        save_model(network, self, CARD, folder)
-
-    @classmethod
-    def load(cls, folder: Path) -> "ModelCard":
-        if not (folder / CARD).is_file() or not (folder / WEIGHTS).is_file():
-            raise UserError(f"{folder} is not an action model: it lacks {CARD} or {WEIGHTS}.")
-        return read_card(cls, folder / CARD)
+FIRST_STAGE = "first-stage"
 
 
 def model_hash(folder: Path) -> str:
@@ -66,25 +32,101 @@ def model_hash(folder: Path) -> str:
     return hashlib.sha256((folder / WEIGHTS).read_bytes() + (folder / CARD).read_bytes()).hexdigest()
 
 
+def runs_own_code(folder: Path) -> bool:
+    if not (folder / CARD).exists():
+        return False
+    return ModelCard.load(folder).action.backbone.kind == "custom" or runs_own_code(folder / FIRST_STAGE)
+
+
+def copy_model(source: Path, destination: Path) -> None:
+    destination.mkdir(exist_ok=True)
+    for name in (CARD, WEIGHTS):
+        shutil.copyfile(source / name, destination / name)
+    if (source / FIRST_STAGE).exists():
+        copy_model(source / FIRST_STAGE, destination / FIRST_STAGE)
+
+
 @dataclass(frozen=True)
 class ActionModel:
     card: ModelCard
-    network: nn.Module
+    network: ActionNetwork
     hardware: Hardware
+    first_stage: "ActionModel | None" = None
 
     @classmethod
     def load(cls, folder: Path) -> "ActionModel":
         card = ModelCard.load(folder)
-        hardware = Hardware.find("fp32" if card.full_precision else "auto")
-        network = card.build(download=False)
-        network.load_state_dict(load_file(folder / WEIGHTS))
-        return cls(card, network.to(hardware.device).eval(), hardware)
+        network, hardware = card.build(), card.hardware()
+        network.load_state_dict(read_weights(folder))
+        first_stage = cls.load(folder / FIRST_STAGE) if card.action.has_bank else None
+        return cls(card, network.to(hardware.device).eval(), hardware, first_stage)
 
-    def score(self, table: pd.DataFrame, entries: dict[str, Path], labelled: np.ndarray | None = None) -> np.ndarray:
-        """(people, classes): the chance that each box is a person, who is doing each action."""
+    def chances(
+        self,
+        table: pd.DataFrame,
+        entries: Mapping[str, Path],
+        labelled: np.ndarray | None = None,
+        kept: Path | None = None,
+        spread: Spread = map,
+    ) -> np.ndarray:
+        """(people, classes): the chance that each is doing each action. They are each other's context.
+
+        Features that another model could use again stay in the folder `kept`, if there is one.
+        """
+        card, looks = self.card, self.card.clip.test_looks()
         if labelled is None:
-            labelled = np.ones((len(table), len(self.card.classes)), bool)
-        people = People(table, entries, self.card.clip, self.card.action.scene)
-        with progress_bar("Scoring actions", len(table), "person") as bar:
-            scores = action_scores(self.network, people, labelled, self.card.multi_label, self.hardware, bar.update)
-        return scores * table.score.to_numpy(float)[:, None]
+            labelled = np.ones((len(table), len(card.classes)), bool)
+        ranked = best_first(table.reset_index(drop=True))
+        reader: Reader = PixelReader(Keyframes(ranked), entries, card.sight)
+        if kept and card.action.frozen:
+            reader = self._features(ranked, entries, kept, spread)
+        chances = np.empty(labelled.shape)
+        with (
+            self._bank(ranked, entries, kept, spread) as bank,
+            progress_bar("Scoring actions", len(table) * len(looks), "person") as bar,
+        ):
+            scorer = Scorer(card, self.network, self.hardware, reader, bank)
+            chances[ranked.index] = scorer.chances(labelled[ranked.index], looks, bar.update)
+        return chances
+
+    @torch.no_grad()
+    def write_bank(
+        self,
+        folder: Path,
+        proposals: pd.DataFrame,
+        entries: Mapping[str, Path],
+        settings: BankSettings,
+        kept: Path,
+        spread: Spread = map,
+    ) -> None:
+        """Of this model's actor features."""
+        people = bank_people(proposals, settings)
+        reader, look = self._features(people, entries, kept, spread, looks=1), self.card.clip.test_looks()[0]
+        keyframes = reader.keyframes
+        clips = (reader.read([Pick(n, keyframes.rows_of(n), look)]).actors for n in range(len(keyframes.counts)))
+        features = (self.network.over_time(actors.to(self.hardware.device)).cpu().numpy() for actors in clips)
+        Bank.write(folder, people, features, self.network.actor_width)
+
+    def _features(
+        self,
+        table: pd.DataFrame,
+        entries: Mapping[str, Path],
+        kept: Path,
+        spread: Spread = map,
+        looks: int | None = None,
+    ) -> FeatureReader:
+        pixels, chosen = PixelReader(Keyframes(table), entries, self.card.sight), self.card.clip.test_looks()[:looks]
+        return FeatureReader(pixels, lambda seconds: chosen, self.card, self.network, kept, spread)
+
+    @contextmanager
+    def _bank(
+        self, people: pd.DataFrame, entries: Mapping[str, Path], kept: Path | None, spread: Spread
+    ) -> Iterator[Bank | None]:
+        if self.first_stage is None:
+            yield None
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            self.first_stage.write_bank(
+                Path(scratch), people, entries, self.card.action.bank, kept or Path(scratch), spread
+            )
+            yield Bank(Path(scratch), self.card.action.bank)

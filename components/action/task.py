@@ -1,127 +1,171 @@
 """Training an action model, as a task for the one loop."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
-import torch.distributed as dist
-from pydantic import Field
 from torch import nn
-from torch.nn import functional
 
-from actorlab.components.action.batches import Batch, People, Pick
+from actorlab.components.action.backbones.building import stage_numbers
+from actorlab.components.action.bank import Bank
+from actorlab.components.action.batches import Batch, Keyframes, Pick, PixelReader, Reader, Seating
+from actorlab.components.action.card import CARD, ModelCard
+from actorlab.components.action.examples import ActionTrainSettings, Examples
+from actorlab.components.action.features import FeatureReader, Spread
+from actorlab.components.action.memory import Memory
 from actorlab.components.action.mirroring import mirrored_classes
-from actorlab.components.action.saved import ModelCard
-from actorlab.components.action.scoring import action_scores
-from actorlab.components.data.dataset import Dataset
+from actorlab.components.action.model import ActionNetwork
+from actorlab.components.action.starting import Start
+from actorlab.components.action.validation import Validation
 from actorlab.components.data.prepared import Prepared
-from actorlab.components.data.tables import KEYFRAME
-from actorlab.components.errors import UserError
 from actorlab.components.hardware import Hardware
-from actorlab.components.metrics.frame_map import frame_map
-from actorlab.components.training.sampling import Pool
-from actorlab.components.training.settings import TrainSettings
-from actorlab.components.video.clips import View
+from actorlab.components.training.task import Task
+from actorlab.components.video.clips import ClipSettings, Look
+from actorlab.components.weights import Tensors, save_model
 
 
-class ActionTrainSettings(TrainSettings):
-    batch_of: Literal["boxes", "clips"] = Field("boxes", description="What `batch` counts")
+@dataclass(frozen=True)
+class Supplies:
+    """What a training may need beside its dataset."""
+
+    root: Path  # where the settings' paths start
+    kept: Path  # for a frozen backbone's features
+    start: Start | None = None
+    extras: Mapping[str, Prepared] = field(default_factory=dict)
+    proposals: pd.DataFrame | None = None  # on the training keyframes
+    bank: Bank | None = None
+    spread: Spread = map
 
 
 class LabelledBatch(NamedTuple):
     inputs: Batch
-    actions: torch.Tensor  # bool (people, classes)
+    keyframes: list[int]
+    actions: torch.Tensor  # bool (people, outputs)
     labelled: torch.Tensor  # where `actions` is known
 
 
-class ActionTask:
-    """A sample is one box, or one keyframe with its people, as `train.batch_of` says."""
-
+class ActionTask(Task[LabelledBatch]):
     unit, score_name = "boxes", "map"
 
-    def __init__(self, prepared: Prepared, card: ModelCard, train: ActionTrainSettings) -> None:
-        self.card = card
-        dataset, clip, action = prepared.dataset, card.clip, card.action
-        training = _with_actions(dataset, "train")
-        training = replace(training, boxes=training.boxes[training.boxes.actions.notna()])
-        self._people = People(training.boxes, prepared.entries, clip, action.scene)
-        self._actions, self._labelled = (training.action_matrix(), training.labelled_matrix(training.boxes.video))
-        self._mirrored = mirrored_classes(dataset.classes, clip)
-        self._by_box = train.batch_of == "boxes"
-        self.pool = Pool(
-            np.ones(len(training.boxes), int) if self._by_box else np.minimum(self._people.counts, action.max_people)
-        )
+    def __init__(
+        self, prepared: Prepared, card: ModelCard, train: ActionTrainSettings, supplies: Supplies, seed: int
+    ) -> None:
+        self.card, self._train, self._seed = card, train, seed
+        self._root, self._start, self._bank = supplies.root, supplies.start, supplies.bank
+        self._objective = card.objective
+        self._mirrored = np.append(
+            mirrored_classes(list(card.classes), card.clip), [len(card.classes)] * card.background
+        ).astype(int)
+        examples = Examples.of(prepared, train, supplies.extras, supplies.proposals)
+        self._actions = card.with_background(examples.actions, ~examples.actions.any(axis=1))
+        self._labelled = card.with_background(examples.labelled, True)
+        keyframes = Keyframes(examples.people)
+        self.pool = examples.pool(keyframes, train, card.action.max_people)
 
-        self._validation = _with_actions(dataset, "val").at_most(train.validation_keyframes)
-        self._entries = prepared.entries
-        card.build(download=False)  # so that bad settings are refused before any worker starts
+        network = self._build(report=True)  # here, so that bad settings and missing weights stop no worker
+        self._actor_width, self._stage_of = network.actor_width, stage_numbers(network.encoder.backbone)
+        self._stages = len(network.encoder.backbone.stages)
+
+        def reader(keyframes: Keyframes, looks: Callable[[float], list[Look]]) -> Reader:
+            pixels = PixelReader(keyframes, examples.entries, card.sight)
+            return (
+                FeatureReader(pixels, looks, card, network, supplies.kept, supplies.spread)
+                if card.action.frozen
+                else pixels
+            )
+
+        self._validation = (
+            None if train.final else Validation(prepared.dataset, card, train.validation_keyframes, reader)
+        )
+        self._reader = reader(keyframes, partial(_kept_looks, card.clip, train.views))
 
     def build_model(self) -> nn.Module:
-        return self.card.build(download=True)
+        return self._build(report=False)
 
     def lr_scale(self, parameter_name: str) -> float:
-        return self.card.action.backbone_lr if parameter_name.startswith("backbone.") else 1.0
+        action = self.card.action
+        if (
+            stage := self._stage_of.get(parameter_name.removeprefix("encoder.backbone."))
+        ) is not None and parameter_name.startswith("encoder."):
+            return action.backbone_lr * action.backbone.layer_decay ** max(0, self._stages - 1 - stage)
+        return action.interaction.lr if parameter_name.startswith("interaction.") else 1.0
 
     def load(self, samples: np.ndarray, seed: list[int]) -> LabelledBatch:
-        if self._by_box:
-            keyframes = self._people.keyframe_of[samples]
-            picks = [self._pick(keyframe, seed, samples[keyframes == keyframe]) for keyframe in np.unique(keyframes)]
+        keyframes = self._reader.keyframes
+        if self._train.batch_of == "boxes":
+            numbers = keyframes.keyframe_of[samples]
+            picks = [self._pick(number, seed, samples[numbers == number]) for number in np.unique(numbers)]
         else:
-            picks = [self._pick(keyframe, seed) for keyframe in samples]
+            picks = [self._pick(number, seed) for number in samples]
         actions, labelled = (
             torch.from_numpy(np.concatenate([self._as_seen(matrix, pick) for pick in picks]))
             for matrix in (self._actions, self._labelled)
         )
-        return LabelledBatch(self._people.read(picks), actions, labelled)
+        chosen = [pick.keyframe for pick in picks]
+        bank = self._bank.read(keyframes, chosen) if self._bank else None
+        return LabelledBatch(Batch(self._reader.read(picks), Seating.of(picks), bank), chosen, actions, labelled)
 
     def summed_loss(self, model: Callable[..., Any], batch: LabelledBatch, device: torch.device) -> torch.Tensor:
-        logits = model(*batch.inputs.to(device))
+        # The memory changes at every step, so a loader, which works ahead, cannot read it.
+        inputs = batch.inputs._replace(memory=self._memory.read(batch.keyframes) if self._memory else None)
+        logits, actors = model(inputs.to(device))
+        for keyframe, people in zip(batch.keyframes, actors.split(inputs.seating.counts.tolist()), strict=True):
+            if self._memory:
+                self._memory.note(keyframe, people)
         actions, labelled = (matrix.to(device, non_blocking=True) for matrix in (batch.actions, batch.labelled))
-        return action_loss(logits, actions, labelled, self.card.multi_label)
+        return self._objective.loss(logits, actions, labelled)
 
-    def validate(self, model: nn.Module, hardware: Hardware) -> float:
-        """Frame-mAP on the true boxes, so that training does not depend on a detector."""
-        truth = self._validation
-        keyframe_of = truth.boxes.groupby(KEYFRAME).ngroup().to_numpy()
-        mine = keyframe_of % dist.get_world_size() == dist.get_rank()
-        people = People(truth.boxes[mine], self._entries, self.card.clip, self.card.action.scene)
-        labelled = truth.labelled_matrix(truth.boxes.video)
-        scores = np.zeros(labelled.shape)
-        scores[mine] = action_scores(model, people, labelled[mine], self.card.multi_label, hardware)
-        everyones = torch.from_numpy(scores).to(hardware.device)
-        dist.all_reduce(everyones)
-        return frame_map(truth, truth.boxes, everyones.cpu().numpy(), "ava-uncapped").map
+    def end_step(self, loss_share: torch.Tensor) -> None:
+        if self._memory:
+            self._memory.end_step(float(loss_share))
+
+    def state(self) -> Tensors:
+        return self._memory.state() if self._memory else {}
+
+    def validate(self, model: nn.Module, hardware: Hardware) -> float | None:
+        assert isinstance(model, ActionNetwork)
+        return self._validation.frame_map(model, hardware, self._bank) if self._validation else None
 
     def save(self, model: nn.Module, folder: Path) -> None:
-        self.card.save_with(model, folder)
+        save_model(model, self.card, CARD, folder)
+
+    @cached_property
+    def _memory(self) -> Memory | None:
+        settings = self.card.action.interaction
+        return Memory(self._reader.keyframes, settings, self._actor_width) if settings.remembers else None
+
+    def _build(self, report: bool) -> ActionNetwork:
+        torch.manual_seed(self._seed)  # a frozen backbone must be the one that made the features, even if random
+        network = self.card.build(None if self._start else self._root)
+        if self._start:
+            self._start.load_into(network, self.card, report)
+        return network
 
     def _pick(self, keyframe: int, seed: list[int], rows: np.ndarray | None = None) -> Pick:
-        """The view is drawn for the whole keyframe, so it is the same however its people are shared out."""
-        rng = np.random.default_rng([*seed, keyframe])
-        everyone = self._people.rows_of(keyframe)
-        view = View.random(self.card.clip, len(everyone), rng)
+        clip, keyframes, rng = self.card.clip, self._reader.keyframes, np.random.default_rng([*seed, 1 + keyframe])
+        if self.card.action.frozen:
+            look = _kept_looks(clip, self._train.views, keyframes.seconds[keyframe])[rng.integers(self._train.views)]
+        else:  # one size for the whole step, so that its crops stack
+            size = int(np.random.default_rng(seed).choice(clip.size))
+            look = Look(size, clip.flip and rng.random() < 0.5, (int(rng.integers(2**63)),))
         if rows is None:
-            rows = rng.permutation(everyone)[: self.card.action.max_people]
-        return Pick(rows, replace(view, expansions=view.expansions[np.searchsorted(everyone, rows)]))
+            rows = rng.permutation(keyframes.rows_of(keyframe))[: self.card.action.max_people]
+        return Pick(int(keyframe), rows, look)
 
     def _as_seen(self, matrix: np.ndarray, pick: Pick) -> np.ndarray:
-        return matrix[pick.rows][:, self._mirrored] if pick.view.flip else matrix[pick.rows]
+        return matrix[pick.rows][:, self._mirrored] if pick.look.flip else matrix[pick.rows]
 
 
-def action_loss(logits: torch.Tensor, actions: torch.Tensor, labelled: torch.Tensor, multi_label: bool) -> torch.Tensor:
-    """Summed over people. The sigmoid loss is averaged over classes, the scale that the paper's rates assume."""
-    if multi_label:
-        losses = functional.binary_cross_entropy_with_logits(logits, actions.float(), reduction="none")
-        return (losses * labelled).mean(1).sum()
-    return functional.cross_entropy(logits.masked_fill(~labelled, -torch.inf), actions.int().argmax(1), reduction="sum")
-
-
-def _with_actions(dataset: Dataset, split: str) -> Dataset:
-    """The keyframes of a split on which someone's actions were labelled."""
-    part = dataset.of_split(split)
-    if not part.action_matrix().any():
-        raise UserError(f"No action is labelled in the {split} videos. Import some, or change data.split_seed.")
-    return part.at(part.boxes.loc[part.boxes.actions.notna(), KEYFRAME].drop_duplicates())
+def _kept_looks(clip: ClipSettings, views: int, seconds: float) -> list[Look]:
+    """They follow from the keyframe's time alone, so a video's features outlive changes to the others."""
+    moment = round(abs(seconds) * 1000)
+    mirror_first = int(np.random.default_rng(moment).integers(2))
+    return [
+        Look(clip.size[view % len(clip.size)], clip.flip and (view + mirror_first) % 2 == 1, (view, moment))
+        for view in range(views)
+    ]

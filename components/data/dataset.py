@@ -1,7 +1,7 @@
 """A dataset: Parquet tables and a small manifest."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -67,6 +67,10 @@ class Dataset:
         tables = {name: rows[rows.video.isin(videos)].reset_index(drop=True) for name, rows in self.tables().items()}
         return replace(self, **tables)
 
+    def of_classes(self, names: Sequence[str]) -> "Dataset":
+        classes = {name: self.manifest.classes[name] for name in names}
+        return replace(self, manifest=self.manifest.model_copy(update={"classes": classes}))
+
     def leaving_out(self, reasons: Mapping[str, str]) -> "Dataset":
         """Without these videos, which the manifest then names."""
         manifest = self.manifest.model_copy(update={"left_out": self.manifest.left_out | dict(reasons)})
@@ -100,9 +104,9 @@ class Dataset:
         """(boxes, classes): who does what."""
         return multi_hot(self.boxes.actions, self.classes)
 
-    def labelled_matrix(self, videos: pd.Series) -> np.ndarray:
+    def labelled_matrix(self, videos: pd.Series, classes: Sequence[str] | None = None) -> np.ndarray:
         """(len(videos), classes): where an absent action really is absent, and not merely unlabelled."""
-        return multi_hot(self.videos.labelled, self.classes)[pd.Index(self.videos.video).get_indexer(videos)]
+        return multi_hot(self.videos.labelled, classes or self.classes)[pd.Index(self.videos.video).get_indexer(videos)]
 
     def save(self, folder: Path) -> None:
         """The manifest goes last, so a folder that has one is whole."""

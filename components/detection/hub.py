@@ -9,23 +9,16 @@ import torch
 from actorlab.components.detection.finder import PICTURES_PER_BATCH, SCORE_FLOOR
 from actorlab.components.errors import UserError
 from actorlab.components.hardware import Hardware
+from actorlab.components.hub_models import from_hub, load_whole, quiet_transformers
 from actorlab.components.video.reader import StoredVideo
 
 
 class HubDetector:
     def __init__(self, source: str, short_side: int | None = None) -> None:
         """`source` is its name there, or a folder."""
-        import transformers  # here, because it takes seconds and reading the settings does not need it
-
-        transformers.logging.disable_progress_bar()
-        transformers.logging.set_verbosity_error()
-        try:
-            self._processor = transformers.AutoImageProcessor.from_pretrained(source)
-            model, report = transformers.AutoModelForObjectDetection.from_pretrained(source, output_loading_info=True)
-        except (OSError, ValueError) as error:
-            raise UserError(f"Cannot load the detector {source}: {error}") from error
-        if report["missing_keys"]:
-            raise UserError(f"The detector {source} lacks weights, such as {min(report['missing_keys'])}.")
+        transformers = quiet_transformers()
+        self._processor = from_hub(transformers.AutoImageProcessor, source)
+        model = load_whole(transformers.AutoModelForObjectDetection, source)
         self._people = [number for number, name in model.config.id2label.items() if name.lower() == "person"]
         if not self._people:
             raise UserError(f"The detector {source} has no class called person.")

@@ -7,10 +7,9 @@ from pydantic import Field, PositiveInt
 
 from actorlab.components.metrics.matching import inside
 from actorlab.components.section import Section
-from actorlab.components.video.crops import cut, to_pixels
+from actorlab.components.video.crops import WHOLE, cut, even, mirrored, scaled_size, to_pixels
 from actorlab.components.video.reader import StoredVideo
 
-WHOLE = np.array([0.0, 0.0, 1.0, 1.0])
 GREY = 114  # close to the mean colour, so close to 0 once normalised
 WINDOWS_ON_PEOPLE = 0.75  # the others fall anywhere, so that empty ground is learnt too
 
@@ -26,7 +25,9 @@ class PictureSettings(Section):
 
     def read(self, video: StoredVideo, seconds: np.ndarray) -> np.ndarray:
         """Whole pictures at the test size: uint8 RGB of (len(seconds), height, width, 3)."""
-        return cut(video, seconds, WHOLE[None], _even(self._size(video, self.test_short_side)), flip=False)[0]
+        return cut(
+            video, seconds, WHOLE[None], even(scaled_size(video, self.test_short_side, self.max_long_side)), flip=False
+        )[0]
 
     def augment(
         self,
@@ -38,26 +39,22 @@ class PictureSettings(Section):
         rng: np.random.Generator,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A training picture, with its people and its ignore regions in its own pixels."""
-        size, flip, window = self._size(video, short_side), self.flip and rng.random() < 0.5, WHOLE
+        size, flip, window = scaled_size(video, short_side, self.max_long_side), self.flip and rng.random() < 0.5, WHOLE
         if self.window:
             window = _window(np.minimum(1, self.window / size), people, rng)
             size = np.minimum(size, self.window)
             # Someone who is mostly cut off is neither a person to find nor background.
             cut_off = inside(people.clip(0, 1), window) < 0.5
             people, ignored = people[~cut_off], np.vstack([ignored, people[cut_off]])
-        ((picture,),) = cut(video, np.array([seconds]), window[None], _even(size), flip)
+        ((picture,),) = cut(video, np.array([seconds]), window[None], even(size), flip)
         shown = to_pixels(window[None], video.width, video.height) / np.tile([video.width, video.height], 2)
 
         def in_pixels(boxes: np.ndarray) -> np.ndarray:
             boxes = (boxes - np.tile(shown[:, :2], 2)) / np.tile(shown[:, 2:] - shown[:, :2], 2)
-            boxes = boxes[:, [2, 1, 0, 3]] * (-1, 1, -1, 1) + (1, 0, 1, 0) if flip else boxes
-            return (boxes * np.tile(_even(size), 2)).astype(np.float32)
+            boxes = mirrored(boxes) if flip else boxes
+            return (boxes * np.tile(even(size), 2)).astype(np.float32)
 
         return picture, in_pixels(people), in_pixels(ignored)
-
-    def _size(self, video: StoredVideo, short_side: int) -> np.ndarray:
-        sides = np.array([video.width, video.height])
-        return sides * min(short_side / sides.min(), self.max_long_side / sides.max())
 
 
 def padded(pictures: Sequence[np.ndarray]) -> np.ndarray:
@@ -74,8 +71,3 @@ def _window(extent: np.ndarray, people: np.ndarray, rng: np.random.Generator) ->
         spot = rng.choice(people).reshape(2, 2).mean(axis=0)
     corner = (spot - extent * rng.uniform(0.15, 0.85, 2)).clip(0, 1 - extent)
     return np.concatenate([corner, corner + extent])
-
-
-def _even(size: np.ndarray) -> tuple[int, int]:
-    width, height = (2 * max(1, round(side / 2)) for side in size.tolist())
-    return width, height

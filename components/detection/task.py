@@ -22,6 +22,7 @@ from actorlab.components.detection.saved import DETECTOR_CARD, CrowdDetector, De
 from actorlab.components.errors import UserError
 from actorlab.components.hardware import Hardware
 from actorlab.components.metrics.detections import Verdict
+from actorlab.components.training.task import Task
 from actorlab.components.video.ingest import StoreSettings
 from actorlab.components.video.reader import open_stored
 from actorlab.components.weights import save_model
@@ -32,7 +33,7 @@ class Batch(NamedTuple):
     truths: list[Truth]
 
 
-class DetectorTask:
+class DetectorTask(Task[Batch]):
     """A sample is one keyframe of the main dataset or of an extra one, with or without people."""
 
     unit, score_name = "pictures", "ap"

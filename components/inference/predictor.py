@@ -1,7 +1,6 @@
 """A model that takes a video."""
 
 import logging
-import shutil
 import tempfile
 from functools import cached_property
 from pathlib import Path
@@ -9,31 +8,35 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from actorlab.components.action.saved import CARD, ActionModel
+from actorlab.components.action.card import CARD
+from actorlab.components.action.rescoring.rescorer import Rescorer
+from actorlab.components.action.saved import ActionModel, copy_model
 from actorlab.components.data.tables import BOX
 from actorlab.components.detection.ensemble import ENSEMBLE_CARD, Ensemble, EnsembleCard, Seat
 from actorlab.components.detection.hub import HubDetector
 from actorlab.components.detection.saved import DETECTOR_CARD
 from actorlab.components.errors import UserError
 from actorlab.components.inference.tracks import link_tracks
-from actorlab.components.video.ingest import ingest
+from actorlab.components.video.ingest import StoreSettings, ingest
 from actorlab.components.video.media import Media
 from actorlab.components.video.reader import open_stored
-from actorlab.components.weights import WEIGHTS
 
-DETECTOR = "detector"
+DETECTOR, RESCORING = "detector", "rescoring"
 STOCK_DETECTOR, STOCK_THRESHOLD = "facebook/detr-resnet-50", 0.8
 COLUMNS = ["video", "seconds", *BOX, "action", "score", "track"]
 
 log = logging.getLogger(__name__)
 
 
-def make_bundle(action_model: Path | None, ensemble: Ensemble | None, bundle: Path) -> None:
+def make_bundle(
+    action_model: Path | None, ensemble: Ensemble | None, bundle: Path, rescorer: Rescorer | None = None
+) -> None:
     """What a registered version holds: an action model, its detectors, or both."""
     bundle.mkdir()
     if action_model:
-        for name in (CARD, WEIGHTS):
-            shutil.copyfile(action_model / name, bundle / name)
+        copy_model(action_model, bundle)
+    if rescorer and rescorer.settings.rules:
+        rescorer.save(bundle / RESCORING)
     if ensemble:
         ensemble.save(bundle / DETECTOR)
 
@@ -49,8 +52,9 @@ class Predictor:
             self._ensemble = Ensemble.load(folder / DETECTOR) if carries_detector else Ensemble.of_one(folder)
         has_actions = (folder / CARD).exists() or not (carries_detector or is_detector)
         self._model = ActionModel.load(folder) if has_actions else None
-        self._store = (self._model or self._ensemble).card.store
+        self._store = (self._model or self._ensemble).card.store or StoreSettings()
         self.classes = list(self._model.card.classes) if self._model else ["person"]
+        self._rescorer = Rescorer.load(folder / RESCORING, self.classes) if (folder / RESCORING).exists() else None
 
     @cached_property
     def _ensemble(self) -> Ensemble:
@@ -65,6 +69,8 @@ class Predictor:
         """
         if not interval >= 0.01:
             raise UserError(f"The interval must be at least 0.01 seconds, not {interval}.")
+        if self._model and boxes is None:
+            self._model.card.require_context(interval > 1, "the interval must be at most 1 second")
         name = Path(video).stem
         with tempfile.TemporaryDirectory() as scratch:
             # Through the store, so that the model sees the pixels that it was trained and scored on.
@@ -80,6 +86,9 @@ class Predictor:
                 if (people.seconds > duration).any():
                     raise UserError(f"{video} lasts {duration:g} s, but has boxes until {keyframes.max():g} s.")
             people = people.reset_index(drop=True).assign(video=name)
-            scores = self._model.score(people, {name: entry}) if self._model else people.score.to_numpy()
+            chances = self._model.chances(people, {name: entry}) if self._model else np.ones((len(people), 1))
+            if self._rescorer:
+                chances = self._rescorer.apply(chances, self._rescorer.evidence(people, {name: entry}))
+        scores = chances * people.score.to_numpy(float)[:, None]
         rows = people.assign(track=link_tracks(people, keyframes)).loc[people.index.repeat(len(self.classes))]
         return rows.assign(action=self.classes * len(people), score=scores.ravel())[COLUMNS].reset_index(drop=True)

@@ -1,11 +1,15 @@
 """Frame-mAP of a model's scores on a dataset."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 from pydantic import Field
 
 from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.importers.label_maps import read_label_map
 from actorlab.components.data.tables import BOX, keyframe_numbers
+from actorlab.components.errors import UserError
 from actorlab.components.metrics.matching import Boxes, best_overlap, inside, iou
 from actorlab.components.metrics.protocols import PROTOCOLS, FrameProtocol, Scores, score_frames
 from actorlab.components.section import Section
@@ -13,6 +17,17 @@ from actorlab.components.section import Section
 
 class EvaluateSettings(Section):
     protocol: FrameProtocol = Field("ava-uncapped", description="`ava`, `ava-uncapped`, `hie` or `jhmdb`")
+    classes: tuple[str, ...] | str | None = Field(None, description="Those to score: a list, or a label map's file")
+
+    def scored_classes(self, known: list[str], root: Path) -> list[str]:
+        wanted = self.classes or known
+        if isinstance(wanted, str):
+            if not (root / wanted).is_file():
+                raise UserError(f"evaluate.classes is a list or a label map, but there is no file {root / wanted}.")
+            wanted = list(read_label_map(root / wanted).names.values())
+        if unknown := [name for name in wanted if name not in known]:
+            raise UserError(f"evaluate.classes names {unknown}, but the dataset's classes are {known}.")
+        return [name for name in known if name in wanted]
 
 
 def frame_map(truth: Dataset, people: pd.DataFrame, scores: np.ndarray, protocol: FrameProtocol) -> Scores:

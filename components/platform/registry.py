@@ -4,6 +4,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib.metadata import requires
 from pathlib import Path
 
@@ -12,6 +13,9 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema
 
 import actorlab
+from actorlab.components.action.card import ModelCard
+from actorlab.components.action.saved import copy_model, model_hash
+from actorlab.components.atomic import replacing
 from actorlab.components.errors import UserError
 from actorlab.components.platform.mlflow_store import connected
 from actorlab.components.platform.tracking import MODEL_HASH, tracked, training_run
@@ -59,3 +63,13 @@ def downloaded(uri: str) -> Iterator[Path]:
         raise UserError(f"To load {uri}, go to its workspace or set MLFLOW_TRACKING_URI.")
     with connected(root or Path.cwd()), tempfile.TemporaryDirectory() as scratch:
         yield Path(mlflow.artifacts.download_artifacts(uri, dst_path=scratch), "artifacts", BUNDLE)
+
+
+@cache
+def local_copy(uri: str, folder: Path) -> Path:
+    """A registered action model, kept under `folder`. An alias is looked up once in a process, so it cannot move."""
+    with downloaded(uri) as bundle:
+        ModelCard.load(bundle)
+        with replacing(copy := folder / model_hash(bundle)) as draft:
+            copy_model(bundle, draft)
+    return copy

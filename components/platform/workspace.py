@@ -29,6 +29,7 @@ from actorlab.components.settings import Settings, load_settings
 from actorlab.components.training.settings import LATEST_CHECKPOINT
 
 KEY_FILE = "made-from.txt"
+FEATURE_CODE = ("video", "action/backbones", "action/batches.py", "action/encoder.py", "action/features.py")
 EXTERNAL = "external"  # under data/: weights, boxes and masks, which belong to no dataset
 
 log = logging.getLogger(__name__)
@@ -45,14 +46,19 @@ class Workspace:
         note_code_version(root)
         self.root = root
         self.settings = load_settings(root / "params.yaml", overrides or ())
-        self._overridden = bool(overrides)
+        self._overrides = tuple(overrides or ())
         self.cache, self.store = root / CACHE, root / STORE
+        self.features = self.cache / "features" / source_hash(*FEATURE_CODE)
+
+    def changed(self, *overrides: str) -> "Workspace":
+        """With these settings on top."""
+        return Workspace([*self._overrides, *overrides])
 
     @cached_property
     def dataset_folder(self) -> Path:
         chosen, found = self.settings.data.dataset, self._datasets
         if chosen is None:  # data/ itself comes first, and extra datasets last
-            others = [name for name in found if name not in self.settings.extra_datasets]
+            others = [name for name in found if name not in self.settings.extra_datasets()]
             found = ["."] if "." in found else others or found
         if chosen in found or (chosen is None and len(found) == 1):
             return self.root / DATA / (chosen or found[0])
@@ -80,9 +86,9 @@ class Workspace:
 
     def key(self, stage: Stage, settings: Settings | None = None) -> str:
         settings = settings or self.settings
-        extras = self.settings.extra_datasets if "detector" in stage.sections else []
-        data = [self.data_hash(name) for name in (None, *extras)]
-        return fingerprint(stage.name, data, [getattr(settings, name) for name in stage.sections])
+        sections = stage.sections_for(settings.trains_on_proposals)
+        data = [self.data_hash(name) for name in (None, *self.settings.extra_datasets(sections))]
+        return fingerprint(stage.name, data, [getattr(settings, name) for name in sections])
 
     def find(self, stage: Stage) -> Path | None:
         """This stage's latest result for the present data and settings."""
@@ -121,7 +127,7 @@ class Workspace:
         output = self.root / stage.output
         if os.environ.get("DVC_STAGE") == stage.name:
             return output
-        filed = load_settings(self.root / "params.yaml") if self._overridden else self.settings
+        filed = load_settings(self.root / "params.yaml") if self._overrides else self.settings
         as_filed = self.key(stage) == self.key(stage, filed.model_copy(update={"split": "val"}))
         return output if as_filed and not output.exists() else self._side_folder(stage)
 

@@ -53,7 +53,7 @@ action:
   backbone:
     name: resnet50.a1_in1k
     dilate: true
-  scene: true
+  scene: concat
   dropout: 0.3
   backbone_lr: 0.03
 
@@ -64,6 +64,8 @@ train:
   lr: 0.002
   max_grad_norm: 1
   warmup_steps: 500
+
+rescore: {}
 
 evaluate:
   protocol: ava-uncapped

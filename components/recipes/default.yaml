@@ -31,7 +31,7 @@ action:
   backbone:
     name: resnet50.a1_in1k
     dilate: true
-  scene: true
+  scene: concat
   dropout: 0.3
   backbone_lr: 0.03
 
@@ -42,6 +42,8 @@ train:
   lr: 0.002
   max_grad_norm: 1
   warmup_steps: 500
+
+rescore: {}
 
 evaluate:
   protocol: ava-uncapped

@@ -1,4 +1,4 @@
-# JHMDB on two CPU cores: the top of an ImageNet ResNet-50, on short clips of small crops.
+# JHMDB on two CPU cores: a small head on frozen DINOv2, trained on true and detected boxes.
 seed: 0
 name: action
 
@@ -23,30 +23,32 @@ propose:
 clip:
   frames: 4
   stride: 8
-  size: 160
-  expand: 1.5
+  size: 168
+  expand: 1.75
 
 action:
   backbone:
-    name: resnet50.a1_in1k
-    temporal_kernels: [1, 1, 1, 3, 3]
-    halve_time: false
-    frozen_stages: 3
-  scene: false
+    kind: frames
+    name: facebook/dinov2-base
+    frozen_stages: all
+  temporal: motion
+  scene: none
   dropout: 0.5
-  backbone_lr: 0.015
 
 train:
-  steps: 300
-  batch: 16
-  micro_batch: 8
-  lr: 0.005
-  max_grad_norm: 1
-  warmup_steps: 30
-  validate_every: 100
-  validation_keyframes: 400
-  checkpoint_every: 100
-  precision: fp32
+  every: 16
+  detected: 0.8
+  views: 1
+  steps: 1000
+  batch: 64
+  micro_batch: 64
+  lr: 0.0003
+  warmup_steps: 50
+  validate_every: 500
+  validation_keyframes: 120
+  checkpoint_every: 1000
+
+rescore: {}
 
 evaluate:
   protocol: jhmdb

@@ -68,5 +68,7 @@ train:
   checkpoint_every: 250
   precision: fp32
 
+rescore: {}
+
 evaluate:
   protocol: ava-uncapped

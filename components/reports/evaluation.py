@@ -14,3 +14,10 @@ def write_report(folder: Path, scores: Scores, method: dict[str, object], left_o
     folder.mkdir()
     (folder / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
     write_page(folder, "evaluation.html", scores=scores, cautions=left_out_notes(left_out), **metrics)
+
+
+def write_unscored_report(folder: Path, protocol: str, model: str) -> None:
+    metrics: dict[str, object] = {"map": None, "per_class": {}, "protocol": protocol, "split": "val", "model": model}
+    folder.mkdir()
+    (folder / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
+    write_page(folder, "unscored.html", cautions=[], model=model)

@@ -36,7 +36,7 @@ def train(task: Task[Any], settings: TrainSettings, seed: int, folder: Path, rep
     sampler = Sampler(task.pool, settings.batch, settings.micro_batch, dist.get_world_size(), seed)
     torch.manual_seed(seed)
     engine = start_engine(task.build_model(), task.lr_scale, settings, sampler.passes, hardware)
-    checkpoints = Checkpoints(folder)
+    checkpoints = Checkpoints(folder, task.state())
     position = checkpoints.restore(engine)
     remaining = range(position.step * sampler.passes, settings.steps * sampler.passes)
     micro_batches = hardware.prefetch(partial(_load, task, sampler, rank), remaining)
@@ -46,12 +46,15 @@ def train(task: Task[Any], settings: TrainSettings, seed: int, folder: Path, rep
         torch.manual_seed(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0])
         rate = learning_rate(settings, step)
         set_learning_rate(engine, rate)
+        loss_share = torch.zeros((), device=hardware.device)
         for _ in range(sampler.passes):
             batch, units, weight = meter.wait_for(micro_batches)
             loss = task.summed_loss(engine, batch, hardware.device)
             engine.backward(loss * weight)
             engine.step()
             meter.add(loss * bool(units), units)
+            loss_share += loss.detach() * weight / (sampler.workers * sampler.passes)
+        task.end_step(loss_share)
 
         position.step = step + 1
         validating = position.step % settings.validate_every == 0 or position.step == settings.steps
@@ -61,7 +64,7 @@ def train(task: Task[Any], settings: TrainSettings, seed: int, folder: Path, rep
             if not math.isfinite(metrics["train/loss"]):
                 raise UserError(f"The loss stopped being finite by step {position.step}. Try a lower `lr`.")
             if validating:
-                metrics[f"train/val_{task.score_name}"] = _validate(task, engine, hardware, position, checkpoints)
+                metrics |= _validate(task, engine, hardware, position, checkpoints)
             if saving:
                 checkpoints.save(engine, position)
             if rank == 0:
@@ -83,12 +86,12 @@ def _load(task: Task[Any], sampler: Sampler, rank: int, number: int) -> MicroBat
 
 def _validate(
     task: Task[Any], engine: Engine, hardware: Hardware, position: Position, checkpoints: Checkpoints
-) -> float:
-    """Score the model, and keep it if it is the best so far."""
+) -> dict[str, float]:
+    """Score the model, and keep it if it is the best so far. With no score, the latest is the best."""
     score = task.validate(engine.module.eval(), hardware)
     engine.module.train()
-    if score >= position.best_score:
-        position.best_score, position.best_step = score, position.step
+    if score is None or score >= position.best_score:
+        position.best_score, position.best_step = score or 0.0, position.step
         if dist.get_rank() == 0:
             task.save(engine.module, checkpoints.model_folder(position.step))
-    return score
+    return {} if score is None else {f"train/val_{task.score_name}": score}

@@ -31,8 +31,16 @@ class Task(Protocol[Batch]):
     def summed_loss(self, model: Callable[..., Any], batch: Batch, device: torch.device) -> torch.Tensor:
         """The sum of the losses of the batch's units."""
 
-    def validate(self, model: nn.Module, hardware: Hardware) -> float:
-        """Higher is better. Every worker calls this, and gets the same answer."""
+    def end_step(self, loss_share: torch.Tensor) -> None:
+        """Every worker calls this after each step, with its part of the step's mean loss."""
+        return
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """What a checkpoint holds beside the engine. It is alike on all workers, and is restored in place."""
+        return {}
+
+    def validate(self, model: nn.Module, hardware: Hardware) -> float | None:
+        """Higher is better; None if nothing is held out. Every worker calls this, and gets the same answer."""
 
     def save(self, model: nn.Module, folder: Path) -> None: ...
 

@@ -1,53 +1,74 @@
 """The one preprocessing path: what the model sees of a keyframe, in training and after it."""
 
 from dataclasses import dataclass
+from typing import Annotated, NamedTuple
 
 import numpy as np
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from actorlab.components.section import Section
-from actorlab.components.video.crops import cut, expand
+from actorlab.components.video.crops import WHOLE, cut, even, expand, mirrored, scaled_size
 from actorlab.components.video.reader import StoredVideo
+
+LONGEST_SIDE = 2.5  # of a whole frame, in short sides
+
+
+def _listed(value: object) -> object:
+    return value if isinstance(value, list | tuple) else (value,)
+
+
+Sizes = Annotated[tuple[Annotated[int, Field(ge=8, multiple_of=2)], ...], BeforeValidator(_listed), Field(min_length=1)]
+
+
+class Look(NamedTuple):
+    """One way of seeing a clip. `seed` decides the rest of the augmentation, and None is no augmentation."""
+
+    size: int
+    flip: bool = False
+    seed: tuple[int, ...] | None = None
 
 
 class ClipSettings(Section):
     frames: int = Field(16, ge=1, description="Frames in a clip; the keyframe is number frames // 2")
     stride: int = Field(4, ge=0, description="Distance between them, in ticks of `fps`; 0 repeats the keyframe")
     fps: float = Field(30, gt=0, description="The clock of `stride`, whatever each video's own rate is")
-    size: int = Field(224, ge=8, multiple_of=2, description="Side of each crop in training, in pixels")
-    test_size: int | None = Field(None, ge=8, multiple_of=2, description="Side after training; null keeps `size`")
+    size: Sizes = Field((224,), description="Side of a crop, or short side of a whole frame; each step draws one")
+    test_size: Sizes | None = Field(None, description="After training; scores are averaged. null: the largest `size`")
     expand: float = Field(1.5, ge=1, description="Boxes grow by up to this in training, and by this after it")
+    jitter: float = Field(0, ge=0, lt=0.5, description="Training moves each edge by up to this share of the box")
+    test_growth: tuple[float, float] = Field((1, 1), description="Further factors of width and height after training")
     scene_zoom: float = Field(1.43, ge=1, description="Training zooms into the scene by up to this")
     flip: bool = Field(True, description="Mirror half of the training clips")
+    test_flip: bool = Field(False, description="After training, average each clip's scores with its mirror image's")
     flip_swaps: tuple[tuple[str, str], ...] = Field((), description="Pairs of classes that a mirror exchanges")
 
-    def times(self, keyframe: float) -> np.ndarray:
-        return keyframe + (np.arange(self.frames) - self.frames // 2) * self.stride / self.fps
+    def times(self, keyframe: float, own_slow_frames: bool = False) -> np.ndarray:
+        """AlphAction's slow path has frames of its own, half a stride after every fourth. They come last."""
+        steps = np.arange(self.frames) - self.frames // 2
+        return keyframe + np.append(steps, steps[1::4] + 0.5 if own_slow_frames else []) * self.stride / self.fps
+
+    def test_looks(self) -> list[Look]:
+        flips = (False, True) if self.test_flip else (False,)
+        return [Look(size, flip) for size in self.test_size or [max(self.size)] for flip in flips]
 
 
 @dataclass(frozen=True)
 class View:
-    """How one clip is looked at. The people and the scene share the flip."""
+    """The rectangles of one look at one keyframe. The people and the scene share the flip."""
 
-    size: int
-    expansions: np.ndarray  # one factor for each person
-    flip: bool = False
+    look: Look
+    people: np.ndarray
     scene_zoom: float = 1.0
     scene_shift: tuple[float, float] = (0.5, 0.5)
 
     @classmethod
-    def fixed(cls, settings: ClipSettings, people: int) -> "View":
-        return cls(settings.test_size or settings.size, np.full(people, settings.expand))
-
-    @classmethod
-    def random(cls, settings: ClipSettings, people: int, rng: np.random.Generator) -> "View":
-        return cls(
-            settings.size,
-            expansions=rng.uniform(1, settings.expand, people),
-            flip=settings.flip and rng.random() < 0.5,
-            scene_zoom=rng.uniform(1, settings.scene_zoom),
-            scene_shift=(rng.random(), rng.random()),
-        )
+    def of(cls, settings: ClipSettings, look: Look, people: np.ndarray) -> "View":
+        if look.seed is None:
+            return cls(look, expand(people, settings.expand * np.array(settings.test_growth)))
+        rng = np.random.default_rng(look.seed)
+        moves = rng.uniform(-settings.jitter, settings.jitter, people.shape) * np.tile(people[:, 2:] - people[:, :2], 2)
+        grown = expand(people + moves, rng.uniform(1, settings.expand, (len(people), 1)))
+        return cls(look, grown, rng.uniform(1, settings.scene_zoom), (rng.random(), rng.random()))
 
     def scene_box(self, width: int, height: int) -> np.ndarray:
         """A square: with no zoom or shift, the largest one in the centre."""
@@ -55,10 +76,13 @@ class View:
         corner = (1 - extent) * self.scene_shift
         return np.concatenate([corner, corner + extent])
 
+    def crops(self, video: StoredVideo, times: np.ndarray, scene: bool) -> np.ndarray:
+        """A crop of each person and then, if asked, of the scene: uint8 (crops, frames, size, size, 3)."""
+        boxes = np.vstack([self.people, self.scene_box(video.width, video.height)]) if scene else self.people
+        return cut(video, times, boxes, (self.look.size, self.look.size), self.look.flip)
 
-def read_clip(video: StoredVideo, times: np.ndarray, people: np.ndarray, view: View, scene: bool) -> np.ndarray:
-    """A crop of each person and then, if asked, of the scene: uint8 (crops, frames, size, size, 3)."""
-    boxes = expand(people, view.expansions)
-    if scene:
-        boxes = np.vstack([boxes, view.scene_box(video.width, video.height)])
-    return cut(video, times, boxes, (view.size, view.size), view.flip)
+    def whole(self, video: StoredVideo, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The whole frames, as uint8 (1, frames, height, width, 3), and the people in their pixels."""
+        size = scaled_size(video, self.look.size, LONGEST_SIDE * self.look.size)
+        boxes = mirrored(self.people) if self.look.flip else self.people
+        return cut(video, times, WHOLE[None], even(size), self.look.flip), boxes.clip(0, 1) * np.tile(even(size), 2)

@@ -5,12 +5,29 @@ import numpy as np
 
 from actorlab.components.video.reader import StoredVideo
 
+WHOLE = np.array([0.0, 0.0, 1.0, 1.0])
+
 
 def expand(boxes: np.ndarray, factors: np.ndarray) -> np.ndarray:
-    """Scale both sides of each (x1, y1, x2, y2) box about its centre."""
+    """Scale each (x1, y1, x2, y2) box about its centre. `factors` broadcasts to (boxes, width and height)."""
     centres = (boxes[:, :2] + boxes[:, 2:]) / 2
-    reach = (boxes[:, 2:] - boxes[:, :2]) / 2 * factors[:, None]
+    reach = (boxes[:, 2:] - boxes[:, :2]) / 2 * factors
     return np.hstack([centres - reach, centres + reach])
+
+
+def mirrored(boxes: np.ndarray) -> np.ndarray:
+    return boxes[:, [2, 1, 0, 3]] * (-1, 1, -1, 1) + (1, 0, 1, 0)
+
+
+def scaled_size(video: StoredVideo, short_side: float, max_long_side: float) -> np.ndarray:
+    """The width and height that keep the picture's shape."""
+    sides = np.array([video.width, video.height])
+    return sides * min(short_side / sides.min(), max_long_side / sides.max())
+
+
+def even(size: np.ndarray) -> tuple[int, int]:
+    width, height = (2 * max(1, round(side / 2)) for side in size.tolist())
+    return width, height
 
 
 def to_pixels(boxes: np.ndarray, width: int, height: int) -> np.ndarray:

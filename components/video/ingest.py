@@ -28,7 +28,7 @@ class StoreSettings(Section):
     max_short_side: int | None = Field(None, ge=16, description="Shrink larger videos; null keeps their size")
 
     def key(self, media: Media, hashes: list[str]) -> str:
-        """A video's name in the store, given the hash of each of its files: what it shows, and then how it is stored."""
+        """A video's name in the store, given its files' hashes: what it shows, and then how it is stored."""
         content = fingerprint(hashes, media.fps, media.start, media.end)
         return f"{content}{KEY_JOINT}{fingerprint(layout.FORMAT_VERSION, self)[:12]}"
 

@@ -2,7 +2,10 @@ import pytest
 import timm
 import torch
 
-from actorlab.components.action.inflated import BackboneSettings, InflatedConv, InflatedResNet
+from actorlab.components.action.backbones.building import build_backbone
+from actorlab.components.action.backbones.contract import BackboneSettings, Blueprint
+from actorlab.components.action.backbones.inflated import InflatedResNet
+from actorlab.components.action.backbones.layers import InflatedConv
 from actorlab.components.errors import UserError
 
 
@@ -33,7 +36,9 @@ def test_any_resnet_starts_as_its_image_model(monkeypatch, name):
     settings = BackboneSettings(name=name, temporal_kernels=(5, 3, 3, 3, 3), halve_time=False)
     backbone, clips = InflatedResNet(settings, 4, download=False).train(), random_clips()
     expected = image_features(with_random_norms(name, num_classes=0), clips)
-    torch.testing.assert_close(backbone(clips), expected, rtol=1e-3, atol=1e-4 * expected.abs().max().item())
+    torch.testing.assert_close(
+        backbone(clips).mean((1, 2, 3)), expected, rtol=1e-3, atol=1e-4 * expected.abs().max().item()
+    )
 
 
 @pytest.mark.slow
@@ -41,7 +46,7 @@ def test_real_pretrained_weights():
     backbone = InflatedResNet(BackboneSettings(name="resnet18.a1_in1k"), 4, download=True)
     still = random_clips(1).expand(-1, 4, -1, -1, -1)
     expected = image_features(timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0), still)
-    torch.testing.assert_close(backbone(still), expected, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(backbone(still).mean((1, 2, 3)), expected, rtol=1e-3, atol=1e-4)
 
 
 def test_time_is_mixed_within_a_clip_and_never_across_clips():
@@ -51,7 +56,7 @@ def test_time_is_mixed_within_a_clip_and_never_across_clips():
     clips = random_clips()
     together = backbone(clips)
     torch.testing.assert_close(together[1:], backbone(clips[1:]), rtol=1e-4, atol=1e-5)
-    assert (together - backbone(clips.flip(1))).abs().max() > 1e-4
+    assert (together - backbone(clips.flip(1))).mean(1).abs().max() > 1e-4
 
 
 @pytest.mark.parametrize("span", [3, 5, 7])
@@ -66,7 +71,7 @@ def test_bf16_gradients_at_any_clip_length(span, frames):
 
 
 def test_what_trains():
-    backbone = InflatedResNet(BackboneSettings(name="resnet18", frozen_stages=3), 4, download=False)
+    backbone = build_backbone(BackboneSettings(name="resnet18", frozen_stages=3), Blueprint(), 4, None)
     trained = [name for name, parameter in backbone.resnet.named_parameters() if parameter.requires_grad]
     assert {name.split(".")[0] for name in trained} == {"layer3", "layer4"}
     assert not any("norm" in name for name in trained)

@@ -95,9 +95,7 @@ def test_it_learns_and_another_member_can_start_from_it(prepared, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("process_group")
-@pytest.mark.parametrize(
-    ("recipe", "member"), [("hie-detector", "resnet152"), ("hie-detector", "resnext101"), ("crowddet", "resnet50")]
-)
+@pytest.mark.parametrize(("recipe", "member"), [("hie", "resnet152"), ("hie", "resnext101"), ("crowddet", "resnet50")])
 def test_the_papers_recipes_take_real_steps(prepared, tmp_path, recipe, member):
     """From random weights, on small pictures."""
     smaller = [

@@ -46,7 +46,7 @@ def test_motion_classes_collapse_on_one_repeated_frame(demo):
     prepared = Prepared.load(demo.root / "prepared", demo.root / ".actorlab/store")
     truth, model = prepared.dataset.of_split("val"), ActionModel.load(demo.root / "models/action")
     frozen = model.card.model_copy(update={"clip": model.card.clip.model_copy(update={"stride": 0})})
-    scores = ActionModel(frozen, model.network, model.hardware).score(true_people(truth), prepared.entries)
+    scores = ActionModel(frozen, model.network, model.hardware).chances(true_people(truth), prepared.entries)
     still = frame_map(truth, truth.boxes, scores, "ava-uncapped").per_class
     for name in MOTION_CLASSES:  # a quarter of the people do each, so guessing scores about 0.25
         assert still[name] < 0.5 < 0.9 < demo.metrics["per_class"][name]

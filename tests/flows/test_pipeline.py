@@ -26,7 +26,7 @@ assert len(direct) == 6 * 3 * 7 and direct.score.equals(served.score)
 @pytest.fixture(scope="module")
 def shell(new_workspace):
     shell = new_workspace()
-    assert shell.repro() == ["prepare", "train-detector", "propose", "train-action", "evaluate", "register"]
+    assert shell.repro() == ["prepare", "train-detector", "propose", "bank", "train-action", "evaluate", "register"]
     shell.first = results(shell)
     return shell
 
@@ -59,7 +59,7 @@ def test_a_flow_outside_dvc_keeps_to_runs_and_rebuilds_the_store(shell):
 def test_a_training_setting_reruns_training_and_what_follows(shell):
     shell.edit("params.yaml", "lr: 0.003", "lr: 0.002")
     versions = len(shell.mlflow.search_model_versions())
-    assert shell.repro() == ["train-action", "evaluate", "register"]
+    assert shell.repro() == ["bank", "train-action", "evaluate", "register"]
     assert len(shell.mlflow.search_model_versions()) == versions + 1
 
 
@@ -68,7 +68,7 @@ def test_a_detector_reruns_no_training_and_travels_with_the_model(shell, shell_i
     shell.edit(
         "params.yaml", "boxes: truth", f"boxes: detector\n  members: {{detr: {{model: {detector}}}}}\n  threshold: 0.5"
     )
-    assert shell.repro() == ["propose", "evaluate", "register"]
+    assert shell.repro() == ["propose", "bank", "evaluate", "register"]
     assert json.loads((shell.root / "reports/val/metrics.json").read_text())["boxes"] == "detr"
 
     hidden = detector.rename(tmp_path / "hidden")

@@ -6,7 +6,7 @@ import pytest
 from tiny import action_task, save_random_detector
 
 import actorlab
-from actorlab.components.action.saved import ActionModel, ModelCard
+from actorlab.components.action.saved import ActionModel
 from actorlab.components.detection.ensemble import Ensemble, EnsembleCard, open_finder
 from actorlab.components.detection.sources import true_people
 from actorlab.components.inference.predictor import make_bundle
@@ -18,8 +18,8 @@ def bundle(prepared, tmp_path_factory):
     """An untrained model with an untrained detector, whose own folder is then removed."""
     folder = tmp_path_factory.mktemp("model")
     task, _ = action_task(prepared)
-    card = ModelCard(**dict(task.card) | {"classes": ("=1+1", *task.card.classes[1:])})
-    card.save_with(task.build_model(), folder / "action")
+    task.card = task.card.model_copy(update={"classes": ("=1+1", *task.card.classes[1:])})
+    task.save(task.build_model(), folder / "action")
     finders = {"detr": open_finder(save_random_detector(folder / "detr"), None)}
     make_bundle(
         folder / "action", Ensemble(EnsembleCard(members={"detr": {}}, threshold=0.5), finders), folder / "bundle"
@@ -38,7 +38,7 @@ def test_a_row_for_each_person_and_action(bundle, small_sample):
 def test_prediction_gives_the_scores_that_evaluation_does(bundle, small_sample, prepared):
     people = true_people(prepared.dataset).query("video == 'test-00'")
     predictions = actorlab.load(bundle).predict(small_sample / "videos/test-00.mkv", boxes=people)
-    assert predictions.score.tolist() == ActionModel.load(bundle).score(people, prepared.entries).ravel().tolist()
+    assert predictions.score.tolist() == ActionModel.load(bundle).chances(people, prepared.entries).ravel().tolist()
 
 
 def test_nobody_in_the_video(bundle, small_sample, prepared):

@@ -12,6 +12,7 @@ from actorlab.components.training.loop import train
 from actorlab.components.training.sampling import Sampler
 
 SHORT = ("train.steps=10", "train.warmup_steps=0", "train.log_every=1", "train.batch=5")
+MEMORY = "action.interaction={blocks: PMPM, reach: 2, width: 16}"
 SGD = (*SHORT, "train.optimizer=sgd", "train.lr=0.2", "train.max_grad_norm=0")
 
 
@@ -70,14 +71,25 @@ def test_two_workers_match_one(prepared, trained, zero, micro_batch):
         assert reports[10][metric] == pytest.approx(alone_reports[10][metric], abs=1e-3)
 
 
-@pytest.mark.parametrize("zero", [0, 2])
-def test_an_interrupted_training_ends_with_the_same_weights(trained, tmp_path, zero):
+@pytest.mark.slow
+def test_two_workers_fill_one_memory(trained, tmp_path):
+    """With a rate of nearly 0, the features that are remembered do not depend on each worker's dropout."""
+    overrides = (*SGD, "train.lr=1e-12", "train.checkpoint_every=4", "train.steps=5", MEMORY)
+    trained(*overrides, folder=tmp_path / "one")
+    trained(*overrides, "train.workers=2", folder=tmp_path / "two", runner=on_cluster)
+    alone, together = (load_file(tmp_path / name / "state-4/task.safetensors") for name in ("one", "two"))
+    assert (alone["losses"] > 0).float().mean() > 0.7
+    assert distance(alone, together) < 2e-3
+
+
+@pytest.mark.parametrize("setting", ["train.zero=0", "train.zero=2", MEMORY])
+def test_an_interrupted_training_ends_with_the_same_weights(trained, tmp_path, setting):
     class Interrupting(Recorder):
         def report(self, step, metrics):
             if step == 6:
                 raise KeyboardInterrupt
 
-    overrides = (*SHORT, "train.checkpoint_every=4", "action.dropout=0.5", f"train.zero={zero}")
+    overrides = (*SHORT, "train.checkpoint_every=4", "action.dropout=0.5", setting)
     with pytest.raises(KeyboardInterrupt):
         trained(*overrides, folder=tmp_path, reporter=Interrupting())
     resumed, reports = trained(*overrides, folder=tmp_path)

@@ -1,10 +1,8 @@
 """Any timm model as a source of feature maps, and the pyramid on top of it."""
 
 import math
-from contextlib import suppress
-from typing import Any, Self
+from typing import Self
 
-import timm
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -12,9 +10,7 @@ from torchvision.ops import FeaturePyramidNetwork
 
 from actorlab.components.detection.rcnn.settings import NetworkSettings
 from actorlab.components.errors import UserError
-
-# How timm's transformers are told to take pictures of any size: the ViT family's way, and Swin's.
-ANY_SIZE: tuple[dict[str, Any], ...] = ({"dynamic_img_size": True, "dynamic_img_pad": True}, {"strict_img_size": False})
+from actorlab.components.timm_models import feature_model
 
 
 class Backbone(nn.Module):
@@ -26,14 +22,14 @@ class Backbone(nn.Module):
     def __init__(self, settings: NetworkSettings, download: bool) -> None:
         super().__init__()
         with torch.device("meta"):
-            strides = _feature_model(settings.backbone).feature_info.reduction()
+            strides = feature_model(settings.backbone).feature_info.reduction()
         # Where the model has no map of a wanted stride, as a ViT has not, its nearest is resized.
         nearest = [
             min(range(len(strides)), key=lambda n: (abs(math.log2(strides[n] / wanted)), -n))
             for wanted in settings.strides
         ]
         taken = sorted(set(nearest))
-        self.body = _feature_model(
+        self.body = feature_model(
             settings.backbone,
             pretrained=settings.pretrained and download,
             out_indices=[n - len(strides) for n in taken],
@@ -113,16 +109,3 @@ class Pyramid(FeaturePyramidNetwork):
             merged[n] = merged[n] + functional.interpolate(merged[n + 1], scale_factor=2, mode=self._upsampling)
         levels = [smooth(one) for smooth, one in zip(self.layer_blocks, merged, strict=True)]
         return [*levels, levels[-1][..., ::2, ::2]] if self._extra_level else levels
-
-
-def _feature_model(name: str, **options: Any) -> Any:
-    if not timm.is_model(name):
-        raise UserError(f"{name} is not one of timm's models; timm.list_models() has them.")
-    try:
-        fixed_size = getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False)
-        for any_size in ANY_SIZE if fixed_size else ():
-            with suppress(TypeError):  # the option is another family's
-                return timm.create_model(name, features_only=True, **options, **any_size)
-        return timm.create_model(name, features_only=True, **options)
-    except (OSError, RuntimeError) as error:
-        raise UserError(f"Cannot get the backbone {name}: {error}") from error

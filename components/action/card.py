@@ -1,0 +1,80 @@
+"""What an action model says about itself."""
+
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from actorlab.components.action.backbones.building import build_backbone
+from actorlab.components.action.backbones.contract import Blueprint
+from actorlab.components.action.batches import Sight
+from actorlab.components.action.losses import Objective
+from actorlab.components.action.model import ActionNetwork
+from actorlab.components.action.settings import ActionSettings
+from actorlab.components.data.prepared import Prepared
+from actorlab.components.errors import UserError
+from actorlab.components.hardware import Hardware
+from actorlab.components.section import Section
+from actorlab.components.video.clips import ClipSettings
+from actorlab.components.video.ingest import StoreSettings
+from actorlab.components.weights import WEIGHTS, read_card
+
+CARD = "model.json"
+
+
+class ModelCard(Section):
+    format_version: int = 1
+    classes: tuple[str, ...]
+    multi_label: bool = True
+    background: bool = False  # a single-label model's extra output, for someone who does none of its actions
+    store: StoreSettings | None = None  # None if the weights were imported
+    clip: ClipSettings
+    action: ActionSettings
+    blueprint: Blueprint = Blueprint()
+    bank_width: int = 0
+    bank_model: str | None = None  # the hash of the first-stage model that it carries
+    full_precision: bool = False  # or bf16, on hardware that has it
+    training_videos: tuple[str, ...] = ()  # their identities, with those of the model that it started from
+    final: bool = False  # trained on the validation videos too
+
+    @classmethod
+    def load(cls, folder: Path) -> "ModelCard":
+        if not (folder / CARD).is_file() or not (folder / WEIGHTS).is_file():
+            raise UserError(f"{folder} is not an action model: it lacks {CARD} or {WEIGHTS}.")
+        return read_card(cls, folder / CARD)
+
+    def build(self, root: Path | None = None) -> ActionNetwork:
+        """With `root`, the backbone gets its pretrained weights, from there or from the hub."""
+        backbone = build_backbone(self.action.backbone, self.blueprint, self.clip.frames, root)
+        return ActionNetwork(self.action, backbone, len(self.classes) + self.background, self.bank_width)
+
+    def hardware(self) -> Hardware:
+        return Hardware.find("fp32" if self.full_precision else "auto")
+
+    @property
+    def sight(self) -> Sight:
+        return Sight(self.clip, self.action.actor == "roi", self.action.scene != "none", self.blueprint.own_slow_frames)
+
+    @property
+    def objective(self) -> Objective:
+        if unknown := [name for name in self.action.exclusive if name not in self.classes]:
+            raise UserError(f"action.exclusive names {unknown}, but the classes are {list(self.classes)}.")
+        outputs = range(len(self.classes) + self.background)
+        exclusive = [n for n in outputs if not self.multi_label or self.classes[n] in self.action.exclusive]
+        return Objective(tuple(exclusive), tuple(n for n in outputs if n not in exclusive), self.action.loss == "focal")
+
+    def with_background(self, matrix: np.ndarray, column: ArrayLike) -> np.ndarray:
+        """From a column for each class to one for each output."""
+        return np.column_stack([matrix, np.broadcast_to(column, len(matrix))]) if self.background else matrix
+
+    def require_fair_test(self, prepared: Prepared, store: StoreSettings, split: str) -> None:
+        """A model that is named by its folder may come from other data, or from another split of it."""
+        if self.store not in (store, None):
+            raise UserError(
+                f"The model was trained on other pixels. Evaluate it with its store settings: {self.store}."
+            )
+        prepared.require_unseen(self.training_videos, split, "The model")
+
+    def require_context(self, sparse: bool, fix: str) -> None:
+        if sparse and self.action.looks_at_other_seconds:
+            raise UserError(f"This model reads the people of neighbouring seconds, so {fix}.")

@@ -1,0 +1,135 @@
+"""The people that an action model trains on: true and detected, from the main dataset and from others."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from pydantic import Field, PositiveFloat
+
+from actorlab.components.action.balancing import balanced, imbalance
+from actorlab.components.action.batches import Keyframes
+from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.name_lists import multi_hot
+from actorlab.components.data.prepared import Prepared
+from actorlab.components.data.tables import BOX, KEYFRAME, keyframe_numbers
+from actorlab.components.errors import UserError
+from actorlab.components.metrics.matching import Boxes, best_overlap, inside, iou
+from actorlab.components.metrics.ordering import pair_up
+from actorlab.components.training.sampling import Pool
+from actorlab.components.training.settings import TrainSettings
+
+SAME_PERSON = 0.5
+
+log = logging.getLogger(__name__)
+
+
+class ActionTrainSettings(TrainSettings):
+    batch_of: Literal["boxes", "clips"] = Field("boxes", description="What `batch` counts")
+    every: int = Field(1, ge=1, description="Train on one keyframe in this many")
+    detected: float | None = Field(None, ge=0, le=1, description="Also train on proposals that score at least this")
+    balance: float | None = Field(None, ge=1, description="Draw the commonest action this many times the rarest")
+    extra_data: dict[str, PositiveFloat] = Field(
+        {}, description="Other datasets under data/, each with its samples drawn for every one of the main dataset's"
+    )
+    final: bool = Field(False, description="Train on the validation videos too, and keep the last weights")
+    views: int = Field(2, ge=1, description="With a frozen backbone: how many augmented looks at a clip are computed")
+
+    @property
+    def splits(self) -> tuple[str, ...]:
+        return ("train", "val") if self.final else ("train",)
+
+
+@dataclass(frozen=True)
+class Examples:
+    people: pd.DataFrame  # with `source`, which is 0 for the main dataset
+    actions: np.ndarray  # bool (people, the main dataset's classes)
+    labelled: np.ndarray  # where that is known
+    entries: dict[str, Path]
+
+    @classmethod
+    def of(
+        cls,
+        main: Prepared,
+        settings: ActionTrainSettings,
+        extras: Mapping[str, Prepared],
+        proposals: pd.DataFrame | None,
+    ) -> "Examples":
+        """An extra dataset's classes count where the main one has a class of that name."""
+        classes, entries = main.dataset.classes, dict(main.entries)
+        own = main.dataset.of_videos(main.dataset.videos.video[main.dataset.videos.split.isin(settings.splits)])
+        own = own.thinned(settings.every)
+        parts = [_labelled_people(own, classes, "The training videos have no labelled action")]
+        if settings.detected is not None:
+            assert proposals is not None
+            parts.append(_detected_people(own, proposals[proposals.score >= settings.detected]))
+        for source, name in enumerate(settings.extra_data, 1):
+            main.require_apart(extras[name], name)
+            fault = f"The dataset {name} has no action of the main dataset's; --rename can match their names"
+            people, actions, labelled = _labelled_people(extras[name].dataset.of_split("train"), classes, fault)
+            usable = labelled.any(axis=1) if main.dataset.manifest.multi_label else actions.sum(axis=1) == 1
+            people = people.assign(video=extra_name(name, "") + people.video, source=source)
+            parts.append((people[usable], actions[usable], labelled[usable]))
+            entries |= {extra_name(name, video): entry for video, entry in extras[name].entries.items()}
+        people, actions, labelled = zip(*parts, strict=True)
+        return cls(pd.concat(people, ignore_index=True), np.concatenate(actions), np.concatenate(labelled), entries)
+
+    def pool(self, keyframes: Keyframes, settings: ActionTrainSettings, max_people: int) -> Pool:
+        """A sample is one box, or one keyframe with its people."""
+        sources, counts = self.people.source.to_numpy(), self.actions
+        units = np.ones(len(sources), int)
+        if settings.batch_of == "clips":
+            order = np.argsort(keyframes.keyframe_of, kind="stable")
+            units, sources = np.minimum(keyframes.counts, max_people), sources[order[keyframes.starts]]
+            counts = (
+                np.add.reduceat(counts[order], keyframes.starts, dtype=np.float32) * (units / keyframes.counts)[:, None]
+            )
+        if not settings.extra_data and not settings.balance:
+            return Pool(units)
+        weights = (np.array([1, *settings.extra_data.values()]) / np.bincount(sources))[sources]
+        if settings.balance:
+            before, weights = imbalance(counts, weights), balanced(counts, weights, settings.balance)
+            log.info(
+                "The commonest action is drawn %.1f times the rarest, and was %.1f.", imbalance(counts, weights), before
+            )
+        return Pool(units, weights)
+
+
+Part = tuple[pd.DataFrame, np.ndarray, np.ndarray]
+
+
+def extra_name(dataset: str, video: str) -> str:
+    """No video of the main dataset has such a name, as it is not a relative path."""
+    return f"/{dataset}/{video}"
+
+
+def _labelled_people(dataset: Dataset, classes: list[str], fault: str) -> Part:
+    dataset = replace(dataset, boxes=dataset.boxes[dataset.boxes.actions.notna()])
+    actions = multi_hot(dataset.boxes.actions, classes)
+    if not actions.any():
+        raise UserError(f"{fault}.")
+    return (
+        dataset.boxes[[*KEYFRAME, *BOX]].assign(source=0),
+        actions,
+        dataset.labelled_matrix(dataset.boxes.video, classes),
+    )
+
+
+def _detected_people(truth: Dataset, proposals: pd.DataFrame) -> Part:
+    """Each takes the actions of the person that it overlaps most, or none. Where they are unknown, it is left out."""
+    proposals = truth.keyframes.merge(proposals, on=KEYFRAME)
+    frames = [keyframe_numbers(truth.keyframes, table).to_numpy() for table in (proposals, truth.boxes, truth.ignored)]
+    found, people, ignored = (
+        Boxes(numbers, numbers, table[BOX].to_numpy(float))
+        for numbers, table in zip(frames, (proposals, truth.boxes, truth.ignored), strict=True)
+    )
+    i, j, _ = pair_up(found.frames, people.frames)
+    overlaps = iou(found.corners[i], people.corners[j].clip(0, 1))
+    best = np.flatnonzero((overlaps >= SAME_PERSON) & (overlaps == pd.Series(overlaps).groupby(i).transform("max")))
+    actions, labelled = np.zeros((len(found), len(truth.classes)), bool), truth.labelled_matrix(proposals.video)
+    usable = (best_overlap(found, ignored, inside) <= 0.5) & labelled.any(axis=1)
+    actions[i[best]], usable[i[best]] = truth.action_matrix()[j[best]], truth.boxes.actions.notna().to_numpy()[j[best]]
+    return proposals[[*KEYFRAME, *BOX]].assign(source=0)[usable], actions[usable], labelled[usable]

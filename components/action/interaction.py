@@ -1,0 +1,83 @@
+"""AIA's interaction: person and memory blocks in a dense serial chain."""
+
+import math
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from actorlab.components.action.attention import ReadingBlock, drop, linear
+from actorlab.components.action.batches import Seating
+from actorlab.components.section import Section
+
+PERSON_SLOTS = 25  # the released weights expect a clip's people to be padded with zeros to this many
+
+
+class InteractionSettings(Section):
+    blocks: str = Field("", pattern="^[PMO]*$", description="P for people and M for memory, such as `PMPM`")
+    dense: bool = Field(True, description="Each block reads a learned mix of all earlier ones")
+    reach: int = Field(30, ge=0, description="Seconds that the memory looks back, and ahead")
+    people: int = Field(5, ge=1, description="The most that the memory keeps from each second")
+    width: int = Field(1024, ge=2, description="Of the blocks")
+    lr: float = Field(1, gt=0, description="Their share of train.lr")
+
+    @property
+    def remembers(self) -> bool:
+        return "M" in self.blocks
+
+    @property
+    def names(self) -> list[str]:
+        """Each block's kind and its count among that kind, as in P1, M1, P2."""
+        return [f"{kind}{self.blocks[: place + 1].count(kind)}" for place, kind in enumerate(self.blocks)]
+
+
+class Interaction(nn.Module):
+    """An O block, which only imported weights have, sees what it sees of a clip with no objects."""
+
+    def __init__(self, settings: InteractionSettings, actor_width: int) -> None:
+        super().__init__()
+        width, names = settings.width, settings.names
+        self.query = linear(actor_width, width)
+        # A P block that comes later takes the chain's own features as its keys.
+        kinds = [kind for kind in "PMO" if kind in settings.blocks and (kind != "P" or names[0] == "P1")]
+        self.keys = nn.ModuleDict({kind: linear(actor_width, width) for kind in kinds})
+        self.blocks = nn.ModuleDict(
+            {
+                name: ReadingBlock(
+                    width,
+                    actor_width if name == names[-1] else width,
+                    seconds=(2 * settings.reach + 1) * (name[0] == "M"),
+                )
+                for name in names
+            }
+        )
+        # The latest output starts with all but a trace of the weight, so training begins as a plain chain.
+        mixes = {str(n): (1 - torch.eye(n)[-1:].T).repeat(1, width) * math.log(1e-5) for n in range(2, len(names))}
+        self.mixes = nn.ParameterDict(mixes if settings.dense else {})
+
+    def forward(self, actors: Tensor, memory: Tensor | None, seating: Seating) -> Tensor:
+        """What to add to each actor's feature. The middle second of `memory` is replaced by the actors themselves."""
+        rows = {}
+        if memory is not None:
+            middle, seats = memory.shape[1] // 2, memory.shape[2]
+            now = seating.spread(actors.detach(), seats)[:, None, :seats]
+            rows["M"] = drop(
+                self.keys["M"], torch.cat([memory[:, :middle], now, memory[:, middle + 1 :]], 1).flatten(1, 2)
+            )
+        if "O" in self.keys:
+            rows["O"] = drop(self.keys["O"], actors.new_zeros(len(seating.counts), 1, actors.shape[1]))
+        slots = torch.arange(max(seating.most, PERSON_SLOTS), device=actors.device)
+        visible = slots < seating.counts.clamp(min=PERSON_SLOTS)[:, None]
+
+        query = drop(self.query, actors)
+        outputs: list[Tensor] = []
+        for place, (name, block) in enumerate(self.blocks.items()):
+            if str(place) in self.mixes:
+                query = (torch.stack(outputs, dim=1) * self.mixes[str(place)].softmax(0)).sum(1)
+            if name[0] == "P":
+                others = query if place else drop(self.keys["P"], actors)
+                query = block(query, seating.spread(others, PERSON_SLOTS), seating, visible)
+            else:
+                query = block(query, rows[name[0]], seating)
+            outputs.append(query)
+        return query

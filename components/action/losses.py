@@ -1,0 +1,41 @@
+"""From logits to a loss, and to probabilities."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+FOCUS, FOCAL_SOFTMAX_WEIGHT = 2, 1.2
+UNLIKELY = -1e30  # not infinite, so that a person with nothing labelled gives no NaN
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The `exclusive` outputs share a softmax, and each of the others has a sigmoid."""
+
+    exclusive: tuple[int, ...]
+    independent: tuple[int, ...]
+    focal: bool = False
+
+    def loss(self, logits: Tensor, actions: Tensor, labelled: Tensor) -> Tensor:
+        """Summed over people. As in the papers, plain sigmoid losses are averaged over classes; focal ones add."""
+        total = logits.new_zeros(())
+        if columns := list(self.independent):
+            losses = functional.binary_cross_entropy_with_logits(logits, actions.float(), reduction="none")
+            total = total + (self._focused(losses) * labelled)[:, columns].sum() / (1 if self.focal else len(columns))
+        if columns := list(self.exclusive):
+            losses = -logits.masked_fill(~labelled, UNLIKELY)[:, columns].log_softmax(1)
+            chosen = torch.where((actions & labelled)[:, columns], losses, 0)
+            total = total + self._focused(chosen).sum() * (FOCAL_SOFTMAX_WEIGHT if self.focal else 1)
+        return total
+
+    def probabilities(self, logits: Tensor, labelled: Tensor) -> Tensor:
+        """0 where a class is not labelled. In single precision, confident scores would round to 1 and tie."""
+        logits, columns = logits.double().masked_fill(~labelled, UNLIKELY), list(self.exclusive)
+        chances = logits.sigmoid()
+        chances[:, columns] = logits[:, columns].softmax(1)
+        return chances * labelled
+
+    def _focused(self, losses: Tensor) -> Tensor:
+        return losses * (-losses).expm1() ** FOCUS if self.focal else losses

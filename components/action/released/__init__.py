@@ -1,0 +1,1 @@
+"""Weights that the papers' authors and others have released."""

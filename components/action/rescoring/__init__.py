@@ -1,0 +1,1 @@
+"""Rules that change a model's scores by where people stand."""

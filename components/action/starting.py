@@ -1,0 +1,101 @@
+"""Starting a training from released weights, or from another of our models."""
+
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+from torch.nn import functional
+
+from actorlab.components.action.card import ModelCard
+from actorlab.components.action.model import ActionNetwork
+from actorlab.components.action.released.reading import read_released
+from actorlab.components.action.settings import ActionSettings
+from actorlab.components.errors import UserError
+from actorlab.components.weights import Tensors, read_weights
+
+SHAPE = {"kind", "name", "temporal_kernels", "depth", "non_local", "options"}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    path: Path
+    card: ModelCard  # a released file's names no classes
+
+    @classmethod
+    def open(cls, path: Path, wanted: ActionSettings) -> "Start":
+        card = _read(path)[1]
+        if differing := [
+            f"{key}={value}"
+            for key, value in card.action.backbone
+            if key in SHAPE and value != getattr(wanted.backbone, key)
+        ]:
+            raise UserError(f"The weights in {wanted.start_from} need action.backbone to have {', '.join(differing)}.")
+        return cls(path, card)
+
+    def load_into(self, network: ActionNetwork, card: ModelCard, report: bool = False) -> None:
+        """The backbone must fit whole. Each other part is taken if it fits, and the log names those that do not."""
+        theirs, ours = _read(self.path)[0], network.state_dict()
+        theirs = _with_reach(theirs, ours)
+        rows = _classifier_rows(theirs, ours, self.card.classes, card.classes)
+        misfits = {_part(name) for name in ours if name not in theirs or theirs[name].shape != ours[name].shape}
+        if card.action.interaction.blocks != self.card.action.interaction.blocks:  # the mixes go by place in the chain
+            misfits |= {_part(name) for name in ours} & {"interaction.mixes"}
+        unused = {_part(name) for name in theirs if name not in ours or _part(name) in misfits}
+        if "encoder" in misfits | unused:
+            example = min(
+                name for name in ours.keys() | theirs if name.startswith("encoder.") and _differs(name, ours, theirs)
+            )
+            raise UserError(f"The backbone in {self.path} does not fit action.backbone, for example at {example}.")
+        network.load_state_dict(ours | {name: theirs[name] for name in ours if _part(name) not in misfits})
+        if report:
+            log.info(
+                "Starting from %s, with its classifier's rows for %d of %d classes. New: %s. Left behind: %s.",
+                *(self.path, rows, len(card.classes)),
+                *(", ".join(sorted(parts - {"classifier"})) or "nothing" for parts in (misfits, unused)),
+            )
+
+
+def _read(path: Path) -> tuple[Tensors, ModelCard]:
+    if path.is_dir():
+        card = ModelCard.load(path)
+        return read_weights(path), card
+    return read_released(path)
+
+
+def _differs(name: str, ours: Tensors, theirs: Tensors) -> bool:
+    return name not in ours or name not in theirs or ours[name].shape != theirs[name].shape
+
+
+def _part(name: str) -> str:
+    """The unit that is taken or left whole."""
+    return re.findall(r"^(?:interaction\.(?:blocks\.|keys\.)?)?\w+", name)[0]
+
+
+def _with_reach(theirs: Tensors, ours: Tensors) -> Tensors:
+    """A memory of another reach shares the seconds around the keyframe."""
+
+    def centred(table: Tensor, onto: Tensor) -> Tensor:
+        spare = (len(table) - len(onto)) // 2
+        return table[spare : len(table) - spare] if spare >= 0 else functional.pad(table, (0, 0, -spare, -spare))
+
+    return {
+        name: centred(one, ours[name]) if name.endswith("_times") and name in ours else one
+        for name, one in theirs.items()
+    }
+
+
+def _classifier_rows(theirs: Tensors, ours: Tensors, their_classes: tuple[str, ...], classes: tuple[str, ...]) -> int:
+    """Rebuild their classifier for our classes, by name. Returns how many rows it gives."""
+    shared = [name for name in classes if name in their_classes]
+    if not shared or theirs["classifier.weight"].shape[1] != ours["classifier.weight"].shape[1]:
+        shared = []
+    for key in ("classifier.weight", "classifier.bias"):
+        rows = ours[key].clone()
+        for name in shared:
+            rows[classes.index(name)] = theirs[key][their_classes.index(name)]
+        theirs[key] = rows
+    return len(shared)
