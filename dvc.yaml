@@ -19,6 +19,7 @@ stages:
       - components/metrics
       - components/hardware.py
       - components/weights.py
+      - components/timm_models.py
     params: [detector]
     # Not deleted before a run, so that a clone reuses the members that have not changed.
     outs: [models/detector: {persist: true}]
@@ -44,6 +45,9 @@ stages:
       - prepared
       - proposals
       - flows/bank.py
+      - flows/train_action.py
+      - components/settings.py
+      - components/hardware.py
       - components/data
       - components/video
       - components/action
@@ -65,6 +69,8 @@ stages:
       - components/metrics
       - components/hardware.py
       - components/weights.py
+      - components/timm_models.py
+      - components/hub_models.py
     params: [seed, clip, action, train]
     outs: [models/action]
   evaluate:
@@ -88,4 +94,4 @@ stages:
   register:
     cmd: actorlab register model=models/action
     deps: [data, models/action, models/detector, proposals, reports/val/metrics.json, flows/register.py, components/inference]
-    params: [name]
+    params: [name, rescore]

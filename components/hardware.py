@@ -39,7 +39,7 @@ class Hardware:
             sampler=keys,
             batch_size=None,
             collate_fn=_unchanged,
-            num_workers=self.loaders,
+            num_workers=min(self.loaders, len(keys) // 2),  # a process costs more than it saves on one batch
             pin_memory=self.device.type == "cuda",
         )
         return iter(loader)

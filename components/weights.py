@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 import requests
 import torch
+from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import nn
@@ -106,9 +107,12 @@ def read_weights(folder: Path) -> Tensors:
 
 def read_card(kind: type[Card], path: Path) -> Card:
     """`kind` has a `format_version`, whose default is the one that this release reads."""
-    fields = json.loads(path.read_bytes())
-    require_format(fields.get("format_version"), kind.model_fields["format_version"].default, path.parent)
-    return kind.model_validate(fields)
+    try:
+        fields = json.loads(path.read_bytes())
+        require_format(fields.get("format_version"), kind.model_fields["format_version"].default, path.parent)
+        return kind.model_validate(fields)
+    except (json.JSONDecodeError, UnicodeDecodeError, AttributeError, ValidationError) as error:
+        raise UserError(f"{path} is not a valid card: {error}") from error
 
 
 def content_hash(path: Path) -> str:

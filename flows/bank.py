@@ -8,6 +8,7 @@ import pandas as pd
 from actorlab.components.action.examples import extra_name
 from actorlab.components.action.saved import FIRST_STAGE, ActionModel, copy_model
 from actorlab.components.detection.sources import true_people
+from actorlab.components.errors import UserError
 from actorlab.components.platform.spreading import spread_on_cluster
 from actorlab.components.platform.stages import BANK
 from actorlab.components.platform.versioning import code_version
@@ -16,7 +17,7 @@ from actorlab.components.section import fingerprint
 from actorlab.flows.launch import Overrides, launch
 from actorlab.flows.prepare import extra_data, prepared_data
 from actorlab.flows.propose import proposals_for
-from actorlab.flows.train_action import train_model, training_key
+from actorlab.flows.train_action import TRAINING_KEY, train_model, training_key
 
 ACTOR_ONLY = ("action.scene=none", "action.bank={}", "action.interaction={}")
 
@@ -28,7 +29,7 @@ def bank(overrides: Overrides = None) -> Path:
     with workspace.writing(BANK, destination) as draft:
         draft.mkdir()
         # Through this file, DVC retrains for new detectors, starting weights or extra data only if training reads them.
-        (draft / "training-key.txt").write_text(training_key(workspace) + "\n")
+        (draft / TRAINING_KEY).write_text(training_key(workspace) + "\n")
         if wanted:
             _fill(workspace, draft)
     print(f"The bank is in {destination}." if wanted else "This model reads no bank.")
@@ -50,6 +51,8 @@ def _fill(workspace: Workspace, folder: Path) -> None:
         tables.append(people.assign(video=extra_name(name, "") + people.video))
         entries |= {extra_name(name, video): entry for video, entry in extra.entries.items()}
     proposals, settings = pd.concat(tables, ignore_index=True), workspace.settings.action.bank
+    if (kept := (proposals.score >= settings.threshold).sum()) < len(proposals) / 10:
+        raise UserError(f"Only {kept:,} of {len(proposals):,} proposals reach action.bank.threshold. Lower it.")
     ActionModel.load(first_stage).write_bank(
         folder, proposals, entries, settings, workspace.features, spread_on_cluster
     )

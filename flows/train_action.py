@@ -7,6 +7,7 @@ import pandas as pd
 
 from actorlab.components.action.backbones.custom import workspace_code
 from actorlab.components.action.bank import Bank
+from actorlab.components.action.rescoring.rescorer import Rescorer
 from actorlab.components.action.saved import FIRST_STAGE, copy_model, model_hash
 from actorlab.components.action.starting import Start
 from actorlab.components.action.task import ActionTask, Supplies
@@ -24,6 +25,8 @@ from actorlab.flows.launch import Overrides, launch
 from actorlab.flows.prepare import extra_data, prepared_data
 from actorlab.flows.propose import proposals_for
 
+TRAINING_KEY = "training-key.txt"
+
 
 def train_action(overrides: Overrides = None) -> Path:
     """Train the action model, and keep the weights that do best on the validation videos."""
@@ -31,6 +34,8 @@ def train_action(overrides: Overrides = None) -> Path:
     bank = workspace.find(BANK) if workspace.settings.action.has_bank else None
     if workspace.settings.action.has_bank and bank is None:
         raise UserError("No bank has been made for this data and these settings. Run `dvc repro` or `actorlab bank`.")
+    if bank and (bank / TRAINING_KEY).read_text().strip() != training_key(workspace):
+        raise UserError(f"The bank in {bank} was made with other weights, code or detectors. Run `actorlab bank`.")
     destination = workspace.destination(TRAIN_ACTION)
     train_model(workspace, destination, "train-action", bank)
     print(f"Trained the model in {destination}.")
@@ -39,13 +44,16 @@ def train_action(overrides: Overrides = None) -> Path:
 
 def train_model(workspace: Workspace, destination: Path, flow: str, bank_folder: Path | None = None) -> None:
     settings, prepared, start = workspace.settings, prepared_data(workspace), _start(workspace)
+    # `evaluate` would find these mistakes too, but only after the training.
+    Rescorer(settings.rescore, prepared.dataset.classes, workspace.root)
+    settings.evaluate.scored_classes(prepared.dataset.classes, workspace.root)
     bank = Bank(bank_folder, settings.action.bank) if bank_folder else None
     supplies = Supplies(
         workspace.root,
         workspace.features,
         Start.open(start, settings.action) if start else None,
         {name: extra_data(workspace, name) for name in settings.train.extra_data},
-        None if settings.train.detected is None else training_proposals(workspace, settings.train.every),
+        None if settings.train.detected is None else _training_proposals(workspace),
         bank,
         spread_on_cluster,
     )
@@ -71,11 +79,15 @@ def training_key(workspace: Workspace) -> str:
     essence = settings.model_copy(update={"train": settings.train.essence()})
     code = workspace_code(settings.action.backbone.name, workspace.root)
     detectors = workspace.lineup.identity if settings.trains_on_proposals else None
-    return fingerprint(workspace.key(TRAIN_ACTION, essence), start and content_hash(start), code, detectors)
+    files = [
+        content_hash(path) for path in (start, workspace.root / settings.action.backbone.name) if path and path.exists()
+    ]
+    return fingerprint(workspace.key(TRAIN_ACTION, essence), files, code, detectors)
 
 
-def training_proposals(workspace: Workspace, every: int) -> pd.DataFrame:
-    splits = workspace.settings.train.splits
+def _training_proposals(workspace: Workspace) -> pd.DataFrame:
+    train, looks_around = workspace.settings.train, workspace.settings.action.looks_at_other_seconds
+    splits, every = train.splits, 1 if looks_around else train.every
     return pd.concat(
         proposals_for(workspace.changed(f"split={split}", f"propose.every={every}")).people for split in splits
     )

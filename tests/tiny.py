@@ -83,7 +83,7 @@ def save_random_detector(folder, labels=("person", "dog")):
 
 
 def save_random_image_model(folder, family):
-    """A real transformers model, tiny and untrained, with a stride of 8."""
+    """A real transformers model, tiny and untrained."""
     import torch
     import transformers
 
@@ -93,6 +93,7 @@ def save_random_image_model(folder, family):
         "vit": attention | {"intermediate_size": 64},
         "videomae": attention | {"intermediate_size": 64, "num_frames": 4, "use_mean_pooling": False},
         "resnet": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]},
+        "mobilenet_v1": {"depth_multiplier": 0.25},
         "swin": {"embed_dim": 8, "depths": [1, 1], "num_heads": [1, 2], "window_size": 2, "image_size": 32},
     }
     torch.manual_seed(0)

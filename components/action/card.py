@@ -48,8 +48,8 @@ class ModelCard(Section):
         backbone = build_backbone(self.action.backbone, self.blueprint, self.clip.frames, root)
         return ActionNetwork(self.action, backbone, len(self.classes) + self.background, self.bank_width)
 
-    def hardware(self) -> Hardware:
-        return Hardware.find("fp32" if self.full_precision else "auto")
+    def hardware(self, loaders: int | None = None) -> Hardware:
+        return Hardware.find("fp32" if self.full_precision else "auto", loaders)
 
     @property
     def sight(self) -> Sight:

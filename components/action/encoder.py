@@ -9,6 +9,7 @@ from torchvision.ops import roi_align
 
 from actorlab.components.action.backbones.contract import Backbone
 from actorlab.components.action.batches import Crops, Features, Frames
+from actorlab.components.errors import UserError
 
 Scene = Literal["none", "concat", "transformer"]
 # A crowd's crops go through the backbone in parts, which bounds memory when no gradients are kept.
@@ -42,6 +43,9 @@ class Encoder(nn.Module):
         else:
             for clips, rois in zip(*inputs, strict=True):
                 maps = self._maps(clips)
+                if abs(clips.shape[3] / self.backbone.stride - maps.shape[3]) > 2:
+                    found = f"{clips.shape[3]} pixels gave {maps.shape[3]} columns"
+                    raise UserError(f"The backbone says that its stride is {self.backbone.stride}, but {found}.")
                 actors.append(self._pooled(maps, rois))
                 scenes.append(self._scene_of(maps))
         # Frozen features are stored in half precision, and must be the same when they are not.

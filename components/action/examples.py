@@ -45,7 +45,9 @@ class ActionTrainSettings(TrainSettings):
 
 @dataclass(frozen=True)
 class Examples:
-    people: pd.DataFrame  # with `source`, which is 0 for the main dataset
+    people: (
+        pd.DataFrame
+    )  # with `source`, 0 for the main dataset; and `person`, which a detection shares with its true box
     actions: np.ndarray  # bool (people, the main dataset's classes)
     labelled: np.ndarray  # where that is known
     entries: dict[str, Path]
@@ -77,13 +79,20 @@ class Examples:
         people, actions, labelled = zip(*parts, strict=True)
         return cls(pd.concat(people, ignore_index=True), np.concatenate(actions), np.concatenate(labelled), entries)
 
-    def pool(self, keyframes: Keyframes, settings: ActionTrainSettings, max_people: int) -> Pool:
-        """A sample is one box, or one keyframe with its people."""
+    def pool(
+        self, keyframes: Keyframes, settings: ActionTrainSettings, max_people: int, persons: np.ndarray | None = None
+    ) -> Pool:
+        """A sample is one box, or one keyframe with its people. Boxes of one of `persons` are never drawn together."""
         sources, counts = self.people.source.to_numpy(), self.actions
         units = np.ones(len(sources), int)
         if settings.batch_of == "clips":
             order = np.argsort(keyframes.keyframe_of, kind="stable")
-            units, sources = np.minimum(keyframes.counts, max_people), sources[order[keyframes.starts]]
+            distinct = (
+                keyframes.counts
+                if persons is None
+                else pd.Series(persons).groupby(keyframes.keyframe_of).nunique().to_numpy()
+            )
+            units, sources = np.minimum(distinct, max_people), sources[order[keyframes.starts]]
             counts = (
                 np.add.reduceat(counts[order], keyframes.starts, dtype=np.float32) * (units / keyframes.counts)[:, None]
             )
@@ -112,7 +121,7 @@ def _labelled_people(dataset: Dataset, classes: list[str], fault: str) -> Part:
     if not actions.any():
         raise UserError(f"{fault}.")
     return (
-        dataset.boxes[[*KEYFRAME, *BOX]].assign(source=0),
+        dataset.boxes[[*KEYFRAME, *BOX]].assign(source=0, person=dataset.boxes.index),
         actions,
         dataset.labelled_matrix(dataset.boxes.video, classes),
     )
@@ -132,4 +141,6 @@ def _detected_people(truth: Dataset, proposals: pd.DataFrame) -> Part:
     actions, labelled = np.zeros((len(found), len(truth.classes)), bool), truth.labelled_matrix(proposals.video)
     usable = (best_overlap(found, ignored, inside) <= 0.5) & labelled.any(axis=1)
     actions[i[best]], usable[i[best]] = truth.action_matrix()[j[best]], truth.boxes.actions.notna().to_numpy()[j[best]]
-    return proposals[[*KEYFRAME, *BOX]].assign(source=0)[usable], actions[usable], labelled[usable]
+    person = len(people) + np.arange(len(found))
+    person[i[best]] = truth.boxes.index[j[best]]
+    return proposals[[*KEYFRAME, *BOX]].assign(source=0, person=person)[usable], actions[usable], labelled[usable]

@@ -1,9 +1,11 @@
 """A fixed encoder's answers, computed once for each video and kept on disk."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from actorlab.components.action.backbones.custom import installed_source
 from actorlab.components.action.batches import Batch, Features, Pick, PixelReader, Seating
 from actorlab.components.action.card import ModelCard
 from actorlab.components.action.model import ActionNetwork
@@ -22,6 +25,8 @@ from actorlab.components.weights import Tensors
 
 # Runs a function on each job, here or on a cluster, and yields the results in any order.
 Spread = Callable[[Callable[..., int], Sequence[object]], Iterable[int]]
+# The looks at a keyframe, given its video's name in the store and its time.
+Looks = Callable[[str, float], list[Look]]
 
 
 class FeatureReader:
@@ -30,36 +35,42 @@ class FeatureReader:
     def __init__(
         self,
         pixels: PixelReader,
-        looks: Callable[[float], list[Look]],
+        looks: Looks,
         card: ModelCard,
         network: ActionNetwork,
         kept: Path,
         spread: Spread = map,
+        loaders: int | None = None,
     ) -> None:
-        """`looks` gives those of a keyframe at some time. What the folder `kept` lacks is computed now."""
-        self.keyframes, self._looks = pixels.keyframes, looks
+        """What the folder `kept` lacks is computed now."""
+        self.keyframes, self._pixels, self._looks = pixels.keyframes, pixels, looks
         weights = {name: tensor.cpu() for name, tensor in network.encoder.state_dict().items()}
         identity, keyframes = _identity(card, weights), self.keyframes
         self._paths, jobs, people = [], [], 0
         for video, entry in enumerate(pixels.entries):
             numbers = keyframes.of_video(video)
             boxes = [keyframes.boxes[keyframes.rows_of(number)].tolist() for number in numbers]
-            seen = [(seconds, looks(seconds)) for seconds in keyframes.seconds[numbers].tolist()]
+            seen = [(seconds, looks(entry.name, seconds)) for seconds in keyframes.seconds[numbers].tolist()]
             self._paths.append(path := kept / f"{fingerprint(identity, entry.name, seen, boxes)}.safetensors")
             if not path.exists():
                 jobs.append((video, path))
                 people += int(keyframes.counts[numbers].sum())
         if jobs:
             with progress_bar("Computing features", people, "person") as bar:
-                for done in spread(_Encoding(pixels, looks, card, weights), jobs):
+                for done in spread(_Encoding(pixels, looks, card, weights, loaders), jobs):
                     bar.update(done)
+
+    def looks_at(self, keyframe: int) -> list[Look]:
+        return self._looks(
+            self._pixels.entries[self.keyframes.video_of[keyframe]].name, self.keyframes.seconds[keyframe]
+        )
 
     def read(self, picks: Sequence[Pick]) -> Features:
         return Features(*map(torch.cat, zip(*map(self._read_clip, picks), strict=True)))
 
     def _read_clip(self, pick: Pick) -> Features:
         keyframes, number = self.keyframes, int(pick.keyframe)
-        video, look = keyframes.video_of[number], self._looks(keyframes.seconds[number]).index(pick.look)
+        video, look = keyframes.video_of[number], self.looks_at(number).index(pick.look)
         first = int(keyframes.of_video(video)[0])
         start = int(keyframes.starts[number] - keyframes.starts[first])
         with safe_open(self._paths[video], "pt") as file:
@@ -74,9 +85,10 @@ class _Encoding:
     """It is pickled to each process that shares the work, and builds its network there."""
 
     pixels: PixelReader
-    looks: Callable[[float], list[Look]]
+    looks: Looks
     card: ModelCard
     weights: Tensors
+    loaders: int | None
 
     @cached_property
     def network(self) -> ActionNetwork:
@@ -86,21 +98,23 @@ class _Encoding:
 
     @torch.no_grad()
     def __call__(self, job: tuple[int, Path]) -> int:
-        (video, path), keyframes, hardware = job, self.pixels.keyframes, self.card.hardware()
-        numbers, tensors = keyframes.of_video(video), {}
-        for look in range(len(self.looks(0))):
-            parts = []
-            for batch in hardware.prefetch(partial(self._read, look), keyframes.in_batches(numbers)):
-                with hardware.autocast():
-                    parts.append([one.cpu() for one in self.network.encode(batch.to(hardware.device))])
-            tensors[f"actors{look}"], tensors[f"scenes{look}"] = map(torch.cat, zip(*parts, strict=True))
+        (video, path), keyframes, hardware = job, self.pixels.keyframes, self.card.hardware(self.loaders)
+        numbers, parts = keyframes.of_video(video), defaultdict(list)
+        looks = range(len(self.looks(self.pixels.entries[video].name, 0)))
+        keys = list(product(looks, keyframes.in_batches(numbers)))
+        for (look, _), batch in zip(keys, hardware.prefetch(self._read, keys), strict=True):
+            with hardware.autocast():
+                features = self.network.encode(batch.to(hardware.device))
+            for name, tensor in features._asdict().items():
+                parts[f"{name}{look}"].append(tensor.cpu())
         with replacing(path) as draft:
-            save_file(tensors, draft)
+            save_file({name: torch.cat(tensors) for name, tensors in parts.items()}, draft)
         return int(keyframes.counts[numbers].sum())
 
-    def _read(self, look: int, numbers: np.ndarray) -> Batch:
-        keyframes = self.pixels.keyframes
-        picks = [Pick(n, keyframes.rows_of(n), self.looks(keyframes.seconds[n])[look]) for n in numbers]
+    def _read(self, key: tuple[int, np.ndarray]) -> Batch:
+        (look, numbers), keyframes = key, self.pixels.keyframes
+        name = self.pixels.entries[keyframes.video_of[numbers[0]]].name
+        picks = [Pick(n, keyframes.rows_of(n), self.looks(name, keyframes.seconds[n])[look]) for n in numbers]
         return Batch(self.pixels.read(picks), Seating.of(picks))
 
 
@@ -111,4 +125,11 @@ def _identity(card: ModelCard, weights: Tensors) -> str:
         digest.update(tensor.contiguous().numpy().data)
     parts = card.action.model_dump(mode="json", include={"backbone", "actor", "roi_aligned", "temporal", "scene"})
     clip = card.clip.model_dump(mode="json", exclude={"size", "test_size", "flip", "test_flip", "flip_swaps"})
-    return fingerprint(digest.hexdigest(), parts, card.blueprint, clip, card.hardware().bf16)
+    return fingerprint(
+        digest.hexdigest(),
+        parts,
+        card.blueprint,
+        clip,
+        installed_source(card.action.backbone, card.blueprint.code),
+        card.hardware().bf16,
+    )

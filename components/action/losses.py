@@ -19,7 +19,7 @@ class Objective:
     focal: bool = False
 
     def loss(self, logits: Tensor, actions: Tensor, labelled: Tensor) -> Tensor:
-        """Summed over people. As in the papers, plain sigmoid losses are averaged over classes; focal ones add."""
+        """Summed over people. Plain sigmoid losses are averaged over classes, and focal ones added up."""
         total = logits.new_zeros(())
         if columns := list(self.independent):
             losses = functional.binary_cross_entropy_with_logits(logits, actions.float(), reduction="none")

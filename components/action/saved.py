@@ -116,7 +116,7 @@ class ActionModel:
         looks: int | None = None,
     ) -> FeatureReader:
         pixels, chosen = PixelReader(Keyframes(table), entries, self.card.sight), self.card.clip.test_looks()[:looks]
-        return FeatureReader(pixels, lambda seconds: chosen, self.card, self.network, kept, spread)
+        return FeatureReader(pixels, lambda *keyframe: chosen, self.card, self.network, kept, spread)
 
     @contextmanager
     def _bank(

@@ -1,6 +1,7 @@
 """Running a model over people, for validation, evaluation and prediction alike."""
 
 from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -72,7 +73,8 @@ class Scorer:
                 with self.hardware.autocast():
                     features = self.network.encode(batch.to(self.hardware.device))
                 remembered.append(self.network.over_time(features.actors).cpu()[batch.seating.seats < settings.people])
-                encoded.append((numbers, batch._replace(inputs=Features(*(one.cpu() for one in features)))))
+                # Copied, because each tensor from a loader process holds a file descriptor.
+                encoded.append((numbers, Batch(Features(*(one.cpu() for one in features)), deepcopy(batch.seating))))
             table, first_row = torch.cat(remembered).numpy(), windows.starts[encoded[0][0][0]]
             for numbers, batch in encoded:
                 rows = windows.around(keyframes, numbers, 2 * settings.reach + 1) - first_row

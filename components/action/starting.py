@@ -40,7 +40,7 @@ class Start:
         """The backbone must fit whole. Each other part is taken if it fits, and the log names those that do not."""
         theirs, ours = _read(self.path)[0], network.state_dict()
         theirs = _with_reach(theirs, ours)
-        rows = _classifier_rows(theirs, ours, self.card.classes, card.classes)
+        rows = _classifier_rows(theirs, ours, _outputs(self.card), _outputs(card))
         misfits = {_part(name) for name in ours if name not in theirs or theirs[name].shape != ours[name].shape}
         if card.action.interaction.blocks != self.card.action.interaction.blocks:  # the mixes go by place in the chain
             misfits |= {_part(name) for name in ours} & {"interaction.mixes"}
@@ -53,8 +53,8 @@ class Start:
         network.load_state_dict(ours | {name: theirs[name] for name in ours if _part(name) not in misfits})
         if report:
             log.info(
-                "Starting from %s, with its classifier's rows for %d of %d classes. New: %s. Left behind: %s.",
-                *(self.path, rows, len(card.classes)),
+                "Starting from %s, with its classifier's rows for %d of %d outputs. New: %s. Left behind: %s.",
+                *(self.path, rows, len(_outputs(card))),
                 *(", ".join(sorted(parts - {"classifier"})) or "nothing" for parts in (misfits, unused)),
             )
 
@@ -64,6 +64,10 @@ def _read(path: Path) -> tuple[Tensors, ModelCard]:
         card = ModelCard.load(path)
         return read_weights(path), card
     return read_released(path)
+
+
+def _outputs(card: ModelCard) -> list[str | None]:
+    return [*card.classes, *[None] * card.background]
 
 
 def _differs(name: str, ours: Tensors, theirs: Tensors) -> bool:
@@ -88,7 +92,7 @@ def _with_reach(theirs: Tensors, ours: Tensors) -> Tensors:
     }
 
 
-def _classifier_rows(theirs: Tensors, ours: Tensors, their_classes: tuple[str, ...], classes: tuple[str, ...]) -> int:
+def _classifier_rows(theirs: Tensors, ours: Tensors, their_classes: list[str | None], classes: list[str | None]) -> int:
     """Rebuild their classifier for our classes, by name. Returns how many rows it gives."""
     shared = [name for name in classes if name in their_classes]
     if not shared or theirs["classifier.weight"].shape[1] != ours["classifier.weight"].shape[1]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import numpy as np
 import pandas as pd
@@ -16,10 +17,11 @@ from actorlab.components.action.bank import Bank
 from actorlab.components.action.batches import Batch, Keyframes, Pick, PixelReader, Reader, Seating
 from actorlab.components.action.card import CARD, ModelCard
 from actorlab.components.action.examples import ActionTrainSettings, Examples
-from actorlab.components.action.features import FeatureReader, Spread
+from actorlab.components.action.features import FeatureReader, Looks, Spread
 from actorlab.components.action.memory import Memory
 from actorlab.components.action.mirroring import mirrored_classes
 from actorlab.components.action.model import ActionNetwork
+from actorlab.components.action.settings import ActionSettings
 from actorlab.components.action.starting import Start
 from actorlab.components.action.validation import Validation
 from actorlab.components.data.prepared import Prepared
@@ -58,42 +60,35 @@ class ActionTask(Task[LabelledBatch]):
         self.card, self._train, self._seed = card, train, seed
         self._root, self._start, self._bank = supplies.root, supplies.start, supplies.bank
         self._objective = card.objective
-        self._mirrored = np.append(
-            mirrored_classes(list(card.classes), card.clip), [len(card.classes)] * card.background
-        ).astype(int)
+        swapped = mirrored_classes(list(card.classes), card.clip)
+        self._mirrored = np.append(swapped, len(swapped)) if card.background else swapped
         examples = Examples.of(prepared, train, supplies.extras, supplies.proposals)
         self._actions = card.with_background(examples.actions, ~examples.actions.any(axis=1))
         self._labelled = card.with_background(examples.labelled, True)
+        # Interaction counts people, so it must see each once: by their true box, or by a detection of them.
+        self._persons = examples.people.person.to_numpy() if card.action.interaction.blocks else None
         keyframes = Keyframes(examples.people)
-        self.pool = examples.pool(keyframes, train, card.action.max_people)
+        self.pool = examples.pool(keyframes, train, card.action.max_people, self._persons)
 
         network = self._build(report=True)  # here, so that bad settings and missing weights stop no worker
-        self._actor_width, self._stage_of = network.actor_width, stage_numbers(network.encoder.backbone)
-        self._stages = len(network.encoder.backbone.stages)
+        self._actor_width, self._rates = network.actor_width, _rates(network, card.action)
 
-        def reader(keyframes: Keyframes, looks: Callable[[float], list[Look]]) -> Reader:
+        def reader(keyframes: Keyframes, looks: Looks) -> Reader:
             pixels = PixelReader(keyframes, examples.entries, card.sight)
-            return (
-                FeatureReader(pixels, looks, card, network, supplies.kept, supplies.spread)
-                if card.action.frozen
-                else pixels
-            )
+            if not card.action.frozen:
+                return pixels
+            return FeatureReader(pixels, looks, card, network, supplies.kept, supplies.spread, train.loaders)
 
-        self._validation = (
-            None if train.final else Validation(prepared.dataset, card, train.validation_keyframes, reader)
-        )
+        self._validation = None
+        if not train.final:
+            self._validation = Validation(prepared.dataset, card, train.validation_keyframes, reader)
         self._reader = reader(keyframes, partial(_kept_looks, card.clip, train.views))
 
     def build_model(self) -> nn.Module:
         return self._build(report=False)
 
     def lr_scale(self, parameter_name: str) -> float:
-        action = self.card.action
-        if (
-            stage := self._stage_of.get(parameter_name.removeprefix("encoder.backbone."))
-        ) is not None and parameter_name.startswith("encoder."):
-            return action.backbone_lr * action.backbone.layer_decay ** max(0, self._stages - 1 - stage)
-        return action.interaction.lr if parameter_name.startswith("interaction.") else 1.0
+        return self._rates.get(parameter_name, 1.0)
 
     def load(self, samples: np.ndarray, seed: list[int]) -> LabelledBatch:
         keyframes = self._reader.keyframes
@@ -114,8 +109,8 @@ class ActionTask(Task[LabelledBatch]):
         # The memory changes at every step, so a loader, which works ahead, cannot read it.
         inputs = batch.inputs._replace(memory=self._memory.read(batch.keyframes) if self._memory else None)
         logits, actors = model(inputs.to(device))
-        for keyframe, people in zip(batch.keyframes, actors.split(inputs.seating.counts.tolist()), strict=True):
-            if self._memory:
+        if self._memory:
+            for keyframe, people in zip(batch.keyframes, actors.split(inputs.seating.counts.tolist()), strict=True):
                 self._memory.note(keyframe, people)
         actions, labelled = (matrix.to(device, non_blocking=True) for matrix in (batch.actions, batch.labelled))
         return self._objective.loss(logits, actions, labelled)
@@ -148,24 +143,34 @@ class ActionTask(Task[LabelledBatch]):
 
     def _pick(self, keyframe: int, seed: list[int], rows: np.ndarray | None = None) -> Pick:
         clip, keyframes, rng = self.card.clip, self._reader.keyframes, np.random.default_rng([*seed, 1 + keyframe])
-        if self.card.action.frozen:
-            look = _kept_looks(clip, self._train.views, keyframes.seconds[keyframe])[rng.integers(self._train.views)]
+        if isinstance(self._reader, FeatureReader):
+            look = self._reader.looks_at(keyframe)[rng.integers(self._train.views)]
         else:  # one size for the whole step, so that its crops stack
             size = int(np.random.default_rng(seed).choice(clip.size))
             look = Look(size, clip.flip and rng.random() < 0.5, (int(rng.integers(2**63)),))
         if rows is None:
-            rows = rng.permutation(keyframes.rows_of(keyframe))[: self.card.action.max_people]
+            rows = rng.permutation(keyframes.rows_of(keyframe))
+            if self._persons is not None:
+                rows = rows[np.sort(np.unique(self._persons[rows], return_index=True)[1])]
+            rows = rows[: self.card.action.max_people]
         return Pick(int(keyframe), rows, look)
 
     def _as_seen(self, matrix: np.ndarray, pick: Pick) -> np.ndarray:
         return matrix[pick.rows][:, self._mirrored] if pick.look.flip else matrix[pick.rows]
 
 
-def _kept_looks(clip: ClipSettings, views: int, seconds: float) -> list[Look]:
-    """They follow from the keyframe's time alone, so a video's features outlive changes to the others."""
-    moment = round(abs(seconds) * 1000)
-    mirror_first = int(np.random.default_rng(moment).integers(2))
-    return [
-        Look(clip.size[view % len(clip.size)], clip.flip and (view + mirror_first) % 2 == 1, (view, moment))
-        for view in range(views)
-    ]
+def _rates(network: ActionNetwork, action: ActionSettings) -> dict[str, float]:
+    """The share of the learning rate, for the parameters that do not get all of it."""
+    backbone = network.encoder.backbone
+    decays = [action.backbone.layer_decay**above for above in reversed(range(len(backbone.stages) or 1))]
+    rates = {f"encoder.backbone.{name}": action.backbone_lr * decays[n] for name, n in stage_numbers(backbone).items()}
+    return rates | {
+        name: action.interaction.lr for name, _ in network.named_parameters() if name.startswith("interaction.")
+    }
+
+
+def _kept_looks(clip: ClipSettings, views: int, video: str, seconds: float) -> list[Look]:
+    """They follow from the video and the time alone, so a video's features outlive changes to the others."""
+    of_video, of_moment = (crc32(text.encode()) for text in (video, f"{video} {seconds:.3f}"))
+    sizes = [clip.size[(of_video + view) % len(clip.size)] for view in range(views)]  # alike in a video, to stack
+    return [Look(size, clip.flip and (of_moment + n) % 2 == 1, (n, of_moment)) for n, size in enumerate(sizes)]

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from actorlab.components.action.bank import Bank
 from actorlab.components.action.batches import Keyframes, Reader
 from actorlab.components.action.card import ModelCard
+from actorlab.components.action.features import Looks
 from actorlab.components.action.model import ActionNetwork
 from actorlab.components.action.scoring import Scorer
 from actorlab.components.data.dataset import Dataset
@@ -16,9 +17,6 @@ from actorlab.components.data.tables import KEYFRAME
 from actorlab.components.errors import UserError
 from actorlab.components.hardware import Hardware
 from actorlab.components.metrics.frame_map import frame_map
-from actorlab.components.video.clips import Look
-
-Looks = Callable[[float], list[Look]]
 
 
 class Validation:
@@ -35,7 +33,7 @@ class Validation:
         else:
             self._truth = truth.at_most(most)
         self._card, looks = card, card.clip.test_looks()[:1]
-        self._reader = reader(Keyframes(self._truth.boxes), lambda seconds: looks)
+        self._reader = reader(Keyframes(self._truth.boxes), lambda *keyframe: looks)
 
     def frame_map(self, network: ActionNetwork, hardware: Hardware, bank: Bank | None) -> float:
         """Every worker calls this, scores its share, and gets the same answer."""

@@ -29,7 +29,15 @@ from actorlab.components.settings import Settings, load_settings
 from actorlab.components.training.settings import LATEST_CHECKPOINT
 
 KEY_FILE = "made-from.txt"
-FEATURE_CODE = ("video", "action/backbones", "action/batches.py", "action/encoder.py", "action/features.py")
+FEATURE_CODE = (
+    "video",
+    "action/backbones",
+    "action/batches.py",
+    "action/encoder.py",
+    "action/features.py",
+    "hub_models.py",
+    "timm_models.py",
+)
 EXTERNAL = "external"  # under data/: weights, boxes and masks, which belong to no dataset
 
 log = logging.getLogger(__name__)

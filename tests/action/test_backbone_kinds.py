@@ -60,7 +60,7 @@ def test_any_length_and_size(tmp_path, fields, frames, times):
     assert len(backbone.stages) > 3
 
 
-@pytest.mark.parametrize("family", ["dinov2", "vit", "resnet", "swin"])
+@pytest.mark.parametrize("family", ["dinov2", "vit", "resnet", "swin", "mobilenet_v1"])
 def test_transformers_image_models_keep_their_features(tmp_path, family):
     model = save_random_image_model(tmp_path / "model", family)
     backbone = built(tmp_path, kind="frames", name="model").eval()
@@ -68,10 +68,14 @@ def test_transformers_image_models_keep_their_features(tmp_path, family):
     if family in ("dinov2", "vit"):
         theirs = torch.cat([theirs[:, 1:], theirs[:, :1].expand(-1, 16, -1)], dim=2)
     torch.testing.assert_close(
-        maps.flatten(1, 2), theirs.flatten(2).mT if family == "resnet" else theirs, atol=1e-4, rtol=0
+        maps.flatten(1, 2), theirs.flatten(2).mT if theirs.ndim == 4 else theirs, atol=1e-4, rtol=0
     )
-    assert backbone(clips(3, 40, 56)).shape == (2, 3, 5, 7, backbone.width)
-    assert backbone.stride == 8
+    assert backbone.stride == (32 if family == "mobilenet_v1" else 8)
+    assert backbone(clips(3, 5 * backbone.stride, 7 * backbone.stride)).shape == (2, 3, 5, 7, backbone.width)
+
+
+def test_a_deep_resnet_has_five_stages(tmp_path):
+    assert len(built(tmp_path, kind="frames", name="resnet101", pretrained=False).stages) == 5
 
 
 def test_videomae_matches_transformers_and_takes_other_sizes(tmp_path):

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -11,13 +12,15 @@ from hypothesis import strategies as st
 from tiny import action_task
 
 from actorlab.components.action.bank import Bank, bank_people
-from actorlab.components.action.batches import Keyframes, Pick, Seating
+from actorlab.components.action.batches import Keyframes, Pick, PixelReader, Seating
 from actorlab.components.action.context import BankReading, BankSettings
 from actorlab.components.action.interaction import Interaction, InteractionSettings
 from actorlab.components.action.memory import Memory
 from actorlab.components.action.saved import ActionModel
+from actorlab.components.action.scoring import Scorer
 from actorlab.components.action.windows import Windows
 from actorlab.components.detection.sources import true_people
+from actorlab.components.video.clips import Look
 
 
 def people(*rows):
@@ -87,6 +90,17 @@ def test_the_memory_is_written_between_steps_and_weighed_by_the_loss():
     assert memory.read([1]).flatten().tolist() == [2, 0, 3]
     memory.end_step(1.6)
     assert memory.read([1]).flatten().tolist() == [4, 0, 0.375]
+
+
+def test_a_long_video_holds_no_file_open(prepared):
+    task, _ = action_task(
+        prepared, "action.interaction={blocks: M, reach: 1, width: 8}", "action.scene=none", "clip.frames=2"
+    )
+    crowd = people(*(("train-00", number // 8 / 10, 1) for number in range(400)))
+    reader, open_files = PixelReader(Keyframes(crowd), prepared.entries, task.card.sight), []
+    scorer = Scorer(task.card, task.build_model().eval(), task.card.hardware(loaders=1), reader)
+    scorer.chances(np.ones((400, 7), bool), [Look(16)], lambda _: open_files.append(psutil.Process().num_fds()))
+    assert max(open_files) < psutil.Process().num_fds() + 40
 
 
 def test_two_passes_keep_videos_apart_and_take_people_in_any_order(prepared):

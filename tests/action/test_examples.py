@@ -53,6 +53,13 @@ def test_detected_boxes_take_their_actions_by_overlap(prepared):
     assert examples.actions.tolist() == [*dataset.action_matrix()[[0, 0]].tolist(), [False] * 7]
 
 
+def test_interaction_sees_each_person_once(prepared):
+    found = true_people(prepared.dataset).assign(x2=lambda boxes: boxes.x2 + 0.001)
+    task, _ = action_task(prepared, "action.interaction={blocks: P, width: 8}", "train.detected=0.5", proposals=found)
+    assert task.pool.units.tolist() == action_task(prepared)[0].pool.units.tolist()
+    assert task.load(np.arange(24), [0]).inputs.seating.counts.tolist() == task.pool.units.tolist()
+
+
 def test_a_single_label_model_learns_that_a_false_box_does_nothing(prepared):
     motions = prepared.dataset.of_classes(prepared.dataset.classes[:4])
     single = Prepared(

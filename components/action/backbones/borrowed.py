@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 from typing import Any
 
 import timm
@@ -63,10 +64,11 @@ class HubFrames(HubBackbone):
         super().__init__(blueprint, source)
         config, takes = self.model.config, inspect.signature(self.model.forward).parameters
         self._options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in takes else {}
-        halvings = len(getattr(config, "depths", [0])) - 1
-        self.stride = getattr(config, "patch_size", 4) << halvings
+        side = max(128, 16 * getattr(config, "patch_size", 1))  # so many places that a few extra tokens add no row
         with torch.no_grad():
-            self.width = self.eval()(torch.zeros(1, 1, 2 * self.stride, 2 * self.stride, 3, dtype=torch.uint8)).shape[4]
+            trial = self.model.eval()(pixel_values=torch.zeros(1, 3, side, side), **self._options).last_hidden_state
+            self.stride = side // (trial.shape[2] if trial.ndim == 4 else math.isqrt(trial.shape[1]))
+            self.width = self(torch.zeros(1, 1, side, side, 3, dtype=torch.uint8)).shape[4]
         self.train()
 
     def forward(self, clips: Tensor) -> Tensor:
@@ -109,11 +111,11 @@ class VideoMAE(HubBackbone):
 
 
 def _stages_of(model: nn.Module) -> list[nn.Module]:
-    """The longest row of layers that holds most of the weights: a transformer's blocks, or a CNN's stages."""
+    """The outermost row of layers that holds most of the weights: a transformer's blocks, or a CNN's stages."""
 
     def size(module: nn.Module) -> int:
         return sum(parameter.numel() for parameter in module.parameters() if parameter.ndim > 1)
 
     lists = [one for one in model.modules() if isinstance(one, nn.ModuleList | nn.Sequential | nn.ModuleDict)]
     rows = [[layer for layer in row.children() if size(layer)] for row in lists if size(row) > size(model) / 2]
-    return max(rows, key=len, default=[model])
+    return next((row for row in rows if len(row) > 1), [model])

@@ -67,7 +67,13 @@ def _of_kind(settings: BackboneSettings, blueprint: Blueprint, frames: int, root
         case "frames":
             return TimmFrames(settings, download) if is_timm(settings) else HubFrames(blueprint, source)
         case "custom":
-            return find_class(settings.name, blueprint.code)(frames=frames, pretrained=download, **settings.options)
+            custom, arguments = find_class(settings.name, blueprint.code), {"frames": frames, "pretrained": download}
+            try:
+                return custom(**arguments, **settings.options)
+            except TypeError as error:
+                raise UserError(
+                    f"Cannot make {settings.name} from frames, pretrained and its options: {error}"
+                ) from error
 
 
 def _hub_source(settings: BackboneSettings, root: Path) -> str:

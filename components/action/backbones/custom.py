@@ -3,12 +3,14 @@
 import importlib
 import importlib.abc
 import importlib.util
+import inspect
 import sys
 from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
+from actorlab.components.action.backbones.contract import BackboneSettings
 from actorlab.components.errors import UserError
 from actorlab.components.section import fingerprint
 
@@ -22,6 +24,13 @@ def workspace_code(name: str, root: Path) -> dict[str, str]:
     return {
         path.relative_to(root).as_posix(): importlib.util.decode_source(path.read_bytes()) for path in sorted(files)
     }
+
+
+def installed_source(settings: BackboneSettings, code: Mapping[str, str]) -> str:
+    """The module of a custom backbone that is installed, and so is not in the card."""
+    if settings.kind != "custom" or code:
+        return ""
+    return inspect.getsource(sys.modules[find_class(settings.name, code).__module__])
 
 
 def find_class(name: str, code: Mapping[str, str]) -> Any:
