@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from actorlab.components.action.attention import DROPOUT, ReadingBlock, drop, linear
 from actorlab.components.action.batches import Seating
-from actorlab.components.action.encoder import GRID
 from actorlab.components.section import Section
+
+GRID = 7  # places along each side of the scene, and of a RoI
 
 
 class BankSettings(Section):

@@ -1,6 +1,6 @@
 """From pixels to a feature for each actor and each scene."""
 
-from typing import Literal, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -9,25 +9,25 @@ from torchvision.ops import roi_align
 
 from actorlab.components.action.backbones.contract import Backbone
 from actorlab.components.action.batches import Crops, Features, Frames
+from actorlab.components.action.context import GRID
+from actorlab.components.action.settings import ActionSettings
 from actorlab.components.errors import UserError
 
-Scene = Literal["none", "concat", "transformer"]
 # A crowd's crops go through the backbone in parts, which bounds memory when no gradients are kept.
 CROPS_AT_ONCE = 32
-GRID = 7  # of RoIAlign, and of the scene's places
 
 
 class Encoder(nn.Module):
     """It has no weights but the backbone's, so when that is frozen its answers can be kept."""
 
-    def __init__(self, backbone: Backbone, scene: Scene, keep_time: bool, roi_aligned: bool, frozen: bool) -> None:
+    def __init__(self, backbone: Backbone, settings: ActionSettings) -> None:
         super().__init__()
-        self.backbone = backbone
-        self._scene, self._keep_time, self._roi_aligned, self._frozen = scene, keep_time, roi_aligned, frozen
+        self.backbone, self._settings = backbone, settings
+        self.width = backbone.width * (1 + settings.centre)
         self.train()
 
     def train(self, mode: bool = True) -> Self:
-        super().train(mode and not self._frozen)
+        super().train(mode and not self._settings.frozen)
         for module in self.modules():
             if isinstance(module, nn.modules.batchnorm._BatchNorm):  # so a batch's makeup never changes a sample
                 module.eval()
@@ -38,7 +38,7 @@ class Encoder(nn.Module):
         if isinstance(inputs, Crops):
             for first in range(0, len(inputs.clips), CROPS_AT_ONCE):
                 maps, among = self._maps(inputs.clips[first : first + CROPS_AT_ONCE]), max(0, people - first)
-                actors.append(maps[:among].mean((2, 3)))
+                actors.append(self._with_centre(maps[:among].mean((2, 3)), maps[:among]))
                 scenes.append(self._scene_of(maps[among:]))
         else:
             for clips, rois in zip(*inputs, strict=True):
@@ -50,19 +50,29 @@ class Encoder(nn.Module):
                 scenes.append(self._scene_of(maps))
         # Frozen features are stored in half precision, and must be the same when they are not.
         return Features(
-            *(torch.cat(parts).to(torch.float16 if self._frozen else torch.float32) for parts in (actors, scenes))
+            *(
+                torch.cat(parts).to(torch.float16 if self._settings.frozen else torch.float32)
+                for parts in (actors, scenes)
+            )
         )
 
     def _maps(self, clips: Tensor) -> Tensor:
         maps = self.backbone(clips)
-        return maps.float() if self._keep_time else maps.mean(1, keepdim=True, dtype=torch.float32)
+        return maps.float() if self._settings.temporal == "motion" else maps.mean(1, keepdim=True, dtype=torch.float32)
 
     def _pooled(self, maps: Tensor, rois: Tensor) -> Tensor:
         planes = maps.permute(0, 1, 4, 2, 3).flatten(1, 2)
-        pooled = roi_align(planes, rois, GRID, 1 / self.backbone.stride, aligned=self._roi_aligned)
-        return pooled.amax((2, 3)).unflatten(1, (maps.shape[1], -1))
+        pooled = roi_align(planes, rois, GRID, 1 / self.backbone.stride, aligned=self._settings.roi_aligned)
+        pooled = pooled.unflatten(1, (maps.shape[1], -1))
+        return self._with_centre(pooled.amax((3, 4)), pooled.permute(0, 1, 3, 4, 2))
 
     def _scene_of(self, maps: Tensor) -> Tensor:
-        if self._scene == "transformer":
+        if self._settings.scene == "transformer":
             return functional.adaptive_avg_pool2d(maps.mean(1).permute(0, 3, 1, 2), GRID).flatten(2).mT
-        return maps.mean((2, 3)) if self._scene == "concat" else maps[:, :0, 0, 0]
+        return self._with_centre(maps.mean((2, 3)), maps) if self._settings.scene == "concat" else maps[:, :0, 0, 0]
+
+    def _with_centre(self, pooled: Tensor, maps: Tensor) -> Tensor:
+        if not self._settings.centre:
+            return pooled
+        rows, columns = (slice(side // 3, side - side // 3) for side in maps.shape[2:4])
+        return torch.cat([pooled, maps[:, :, rows, columns].mean((2, 3))], dim=2)

@@ -123,7 +123,9 @@ def _identity(card: ModelCard, weights: Tensors) -> str:
     digest = hashlib.sha256()
     for tensor in weights.values():
         digest.update(tensor.contiguous().numpy().data)
-    parts = card.action.model_dump(mode="json", include={"backbone", "actor", "roi_aligned", "temporal", "scene"})
+    parts = card.action.model_dump(
+        mode="json", include={"backbone", "actor", "roi_aligned", "centre", "temporal", "scene"}
+    )
     clip = card.clip.model_dump(mode="json", exclude={"size", "test_size", "flip", "test_flip", "flip_swaps"})
     return fingerprint(
         digest.hexdigest(),

@@ -29,13 +29,33 @@ class Motion(nn.Module):
         return torch.cat([mean[:, 0], 2 * filtered, change.abs().mean(1)], dim=1)
 
 
+class Standardiser(nn.Module):
+    """Motion's features are several times fainter than a frame's own, and would otherwise be learnt last."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("deviation", torch.ones(width))
+
+    def fit(self, features: Tensor) -> None:
+        deviation, mean = torch.std_mean(features, dim=0, correction=0)
+        self.mean, self.deviation = mean, deviation.clamp(min=0.01 * float(deviation.mean()) + 1e-6)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features - self.mean) / self.deviation
+
+
 class ActionNetwork(nn.Module):
     def __init__(self, settings: ActionSettings, backbone: Backbone, outputs: int, bank_width: int) -> None:
         super().__init__()
         moving = settings.temporal == "motion"
-        self.encoder = Encoder(backbone, settings.scene, moving, settings.roi_aligned, settings.frozen)
-        self.motion = Motion(backbone.width) if moving else None
-        self.actor_width = width = backbone.width * (3 if moving else 1)
+        self.encoder = Encoder(backbone, settings)
+        self.motion = Motion(self.encoder.width) if moving else None
+        self.actor_width = width = self.encoder.width * (3 if moving else 1)
+        self.standardiser = Standardiser(width) if settings.standardise else nn.Identity()
         self.interaction = Interaction(settings.interaction, width) if settings.interaction.blocks else None
         self._joins_scene = settings.scene == "concat"
         self.scene = SceneAttention(width, backbone.width) if settings.scene == "transformer" else None
@@ -69,4 +89,4 @@ class ActionNetwork(nn.Module):
         return inputs if isinstance(inputs, Features) else self.encoder(inputs, len(batch.seating.clips))
 
     def over_time(self, features: Tensor) -> Tensor:
-        return self.motion(features.float()) if self.motion else features[:, 0].float()
+        return self.standardiser(self.motion(features.float()) if self.motion else features[:, 0].float())

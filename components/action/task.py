@@ -20,7 +20,7 @@ from actorlab.components.action.examples import ActionTrainSettings, Examples
 from actorlab.components.action.features import FeatureReader, Looks, Spread
 from actorlab.components.action.memory import Memory
 from actorlab.components.action.mirroring import mirrored_classes
-from actorlab.components.action.model import ActionNetwork
+from actorlab.components.action.model import ActionNetwork, Standardiser
 from actorlab.components.action.settings import ActionSettings
 from actorlab.components.action.starting import Start
 from actorlab.components.action.validation import Validation
@@ -29,6 +29,8 @@ from actorlab.components.hardware import Hardware
 from actorlab.components.training.task import Task
 from actorlab.components.video.clips import ClipSettings, Look
 from actorlab.components.weights import Tensors, save_model
+
+MEASURED_KEYFRAMES = 1000
 
 
 @dataclass(frozen=True)
@@ -83,9 +85,14 @@ class ActionTask(Task[LabelledBatch]):
         if not train.final:
             self._validation = Validation(prepared.dataset, card, train.validation_keyframes, reader)
         self._reader = reader(keyframes, partial(_kept_looks, card.clip, train.views))
+        self._statistics = (
+            self._measured(network.standardiser, network) if isinstance(network.standardiser, Standardiser) else {}
+        )
 
     def build_model(self) -> nn.Module:
-        return self._build(report=False)
+        network = self._build(report=False)
+        network.standardiser.load_state_dict(self._statistics)
+        return network
 
     def lr_scale(self, parameter_name: str) -> float:
         return self._rates.get(parameter_name, 1.0)
@@ -140,6 +147,17 @@ class ActionTask(Task[LabelledBatch]):
         if self._start:
             self._start.load_into(network, self.card, report)
         return network
+
+    @torch.no_grad()
+    def _measured(self, standardiser: Standardiser, network: ActionNetwork) -> Tensors:
+        """A model that is started from keeps its own statistics, which its head has learnt."""
+        if not standardiser.mean.any():
+            count = len(self._reader.keyframes.counts)
+            picks = [self._pick(number, [0]) for number in range(0, count, 1 + count // MEASURED_KEYFRAMES)]
+            standardiser.fit(
+                network.over_time(network.encode(Batch(self._reader.read(picks), Seating.of(picks))).actors)
+            )
+        return standardiser.state_dict()
 
     def _pick(self, keyframe: int, seed: list[int], rows: np.ndarray | None = None) -> Pick:
         clip, keyframes, rng = self.card.clip, self._reader.keyframes, np.random.default_rng([*seed, 1 + keyframe])

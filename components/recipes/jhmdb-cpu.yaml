@@ -31,7 +31,9 @@ action:
     kind: frames
     name: facebook/dinov2-base
     frozen_stages: all
+  centre: true
   temporal: motion
+  standardise: true
   scene: none
   dropout: 0.5
 
@@ -39,14 +41,13 @@ train:
   every: 16
   detected: 0.8
   views: 1
-  steps: 1000
+  steps: 600
   batch: 64
   micro_batch: 64
-  lr: 0.0003
-  warmup_steps: 50
-  validate_every: 500
+  lr: 0.001
+  weight_decay: 10  # a thousand boxes would otherwise be learnt by heart
+  warmup_steps: 30
   validation_keyframes: 120
-  checkpoint_every: 1000
 
 rescore: {}
 

@@ -129,7 +129,12 @@ def test_flip_and_scale_testing_averages_the_looks(prepared):
 
 
 @pytest.mark.parametrize(
-    "parts", [("action.scene=none",), ("action.scene=transformer", "action.actor=roi"), ("action.temporal=motion",)]
+    "parts",
+    [
+        ("action.scene=none",),
+        ("action.scene=transformer", "action.actor=roi"),
+        ("action.temporal=motion", "action.centre=true"),
+    ],
 )
 def test_a_frozen_backbone_runs_once_and_gives_the_same_answers(prepared, tmp_path, monkeypatch, parts):
     task, _ = action_task(prepared, FROZEN, *parts, root=tmp_path)
@@ -147,6 +152,13 @@ def test_a_frozen_backbone_runs_once_and_gives_the_same_answers(prepared, tmp_pa
     assert another_head.summed_loss(network, another_head.load(np.arange(3), [0]), torch.device("cpu")) > 0
     with pytest.raises(NameError, match="_Encoding"):
         action_task(prepared, FROZEN, *parts, "clip.expand=2", root=tmp_path)
+
+
+def test_standardised_features(prepared):
+    task, _ = action_task(prepared, FROZEN, "action.standardise=true", "action.temporal=motion", "train.views=1")
+    _, actors = task.build_model()(task.load(np.arange(24), [0]).inputs)
+    assert actors.mean(0).abs().max() < 1e-3
+    assert actors.std(0, correction=0).max().item() == pytest.approx(1, abs=1e-3)
 
 
 def test_scoring_fewer_classes_than_the_model_knows(prepared, tmp_path):
