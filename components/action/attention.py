@@ -31,9 +31,8 @@ class ReadingBlock(nn.Module):
         self.value = linear(width, width)
         self.out = linear(width, outputs, std=0) if projects else nn.Identity()
         self.shortcut = linear(width, outputs) if outputs != width else nn.Identity()
-        self.key_times, self.value_times = (
-            nn.Parameter(torch.zeros(seconds, width)) if seconds else None for _ in "kv"
-        )
+        self.key_times = nn.Parameter(torch.zeros(seconds, width)) if seconds else None
+        self.value_times = nn.Parameter(torch.zeros(seconds, width)) if seconds else None
 
     def forward(self, actors: Tensor, rows: Tensor, seating: Seating, visible: Tensor | None = None) -> Tensor:
         """`rows` is (clips, rows, width): everyone in a clip shares them, so they are projected once."""

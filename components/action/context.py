@@ -48,11 +48,8 @@ class _Unit(nn.Module):
         super().__init__()
         self.attention = nn.MultiheadAttention(width, heads, batch_first=True)
         self.mlp = nn.Sequential(nn.Linear(width, 2 * width), nn.ReLU(), nn.Linear(2 * width, width))
-        self.after_attention, self.after_mlp, self.dropout = (
-            nn.LayerNorm(width),
-            nn.LayerNorm(width),
-            nn.Dropout(DROPOUT),
-        )
+        self.after_attention, self.after_mlp = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.dropout = nn.Dropout(DROPOUT)
 
     def forward(self, queries: Tensor, places: Tensor) -> Tensor:
         read = self.attention(queries, places, places, need_weights=False)[0]

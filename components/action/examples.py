@@ -45,9 +45,9 @@ class ActionTrainSettings(TrainSettings):
 
 @dataclass(frozen=True)
 class Examples:
-    people: (
-        pd.DataFrame
-    )  # with `source`, 0 for the main dataset; and `person`, which a detection shares with its true box
+    """`people` has `source`, which is 0 for the main dataset, and `person`, which a detection shares with its truth."""
+
+    people: pd.DataFrame
     actions: np.ndarray  # bool (people, the main dataset's classes)
     labelled: np.ndarray  # where that is known
     entries: dict[str, Path]
@@ -86,16 +86,12 @@ class Examples:
         sources, counts = self.people.source.to_numpy(), self.actions
         units = np.ones(len(sources), int)
         if settings.batch_of == "clips":
-            order = np.argsort(keyframes.keyframe_of, kind="stable")
-            distinct = (
-                keyframes.counts
-                if persons is None
-                else pd.Series(persons).groupby(keyframes.keyframe_of).nunique().to_numpy()
-            )
+            order, distinct = np.argsort(keyframes.keyframe_of, kind="stable"), keyframes.counts
+            if persons is not None:
+                distinct = pd.Series(persons).groupby(keyframes.keyframe_of).nunique().to_numpy()
             units, sources = np.minimum(distinct, max_people), sources[order[keyframes.starts]]
-            counts = (
-                np.add.reduceat(counts[order], keyframes.starts, dtype=np.float32) * (units / keyframes.counts)[:, None]
-            )
+            counts = np.add.reduceat(counts[order], keyframes.starts, dtype=np.float32)
+            counts *= (units / keyframes.counts)[:, None]
         if not settings.extra_data and not settings.balance:
             return Pool(units)
         weights = (np.array([1, *settings.extra_data.values()]) / np.bincount(sources))[sources]

@@ -23,16 +23,13 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Start:
     path: Path
-    card: ModelCard  # a released file's names no classes
+    card: ModelCard  # for a released file, it has no classes
 
     @classmethod
     def open(cls, path: Path, wanted: ActionSettings) -> "Start":
         card = _read(path)[1]
-        if differing := [
-            f"{key}={value}"
-            for key, value in card.action.backbone
-            if key in SHAPE and value != getattr(wanted.backbone, key)
-        ]:
+        theirs, ours = (action.backbone.model_dump(include=SHAPE) for action in (card.action, wanted))
+        if differing := [f"{key}={value}" for key, value in theirs.items() if value != ours[key]]:
             raise UserError(f"The weights in {wanted.start_from} need action.backbone to have {', '.join(differing)}.")
         return cls(path, card)
 

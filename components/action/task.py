@@ -85,9 +85,7 @@ class ActionTask(Task[LabelledBatch]):
         if not train.final:
             self._validation = Validation(prepared.dataset, card, train.validation_keyframes, reader)
         self._reader = reader(keyframes, partial(_kept_looks, card.clip, train.views))
-        self._statistics = (
-            self._measured(network.standardiser, network) if isinstance(network.standardiser, Standardiser) else {}
-        )
+        self._statistics = self._measured(network)
 
     def build_model(self) -> nn.Module:
         network = self._build(report=False)
@@ -149,14 +147,13 @@ class ActionTask(Task[LabelledBatch]):
         return network
 
     @torch.no_grad()
-    def _measured(self, standardiser: Standardiser, network: ActionNetwork) -> Tensors:
-        """A model that is started from keeps its own statistics, which its head has learnt."""
-        if not standardiser.mean.any():
-            count = len(self._reader.keyframes.counts)
+    def _measured(self, network: ActionNetwork) -> Tensors:
+        """The standardiser's state. A model that is started from keeps its own, which its head has learnt."""
+        standardiser, count = network.standardiser, len(self._reader.keyframes.counts)
+        if isinstance(standardiser, Standardiser) and not standardiser.mean.any():
             picks = [self._pick(number, [0]) for number in range(0, count, 1 + count // MEASURED_KEYFRAMES)]
-            standardiser.fit(
-                network.over_time(network.encode(Batch(self._reader.read(picks), Seating.of(picks))).actors)
-            )
+            features = network.encode(Batch(self._reader.read(picks), Seating.of(picks)))
+            standardiser.fit(network.over_time(features.actors))
         return standardiser.state_dict()
 
     def _pick(self, keyframe: int, seed: list[int], rows: np.ndarray | None = None) -> Pick:

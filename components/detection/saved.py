@@ -54,10 +54,8 @@ class CrowdDetector:
             longest = card.pictures.max_long_side * short_side // card.pictures.test_short_side
             pictures = card.pictures.model_copy(update={"test_short_side": short_side, "max_long_side": longest})
             card = card.model_copy(update={"pictures": pictures})
-        network, hardware = (
-            CascadeRCNN(card.network, download=False),
-            Hardware.find("fp32" if card.full_precision else "auto"),
-        )
+        network = CascadeRCNN(card.network, download=False)
+        hardware = Hardware.find("fp32" if card.full_precision else "auto")
         start_from(network, tensors, card.network, path)
         return cls(card, network.to(hardware.device).eval(), hardware)
 
