@@ -13,9 +13,9 @@ import cv2
 import numpy as np
 import pandas as pd
 
-from actorlab.components.action.batches import People, Pick
+from actorlab.components.action.batches import Keyframes, Pick, PixelReader, Sight
 from actorlab.components.data.tables import BOX
-from actorlab.components.video.clips import ClipSettings, View
+from actorlab.components.video.clips import ClipSettings, Look
 from actorlab.components.video.crops import to_pixels
 from actorlab.components.video.ingest import StoreSettings, ingest
 from actorlab.components.video.media import Media
@@ -68,12 +68,15 @@ def measure(source: Path, folder: Path) -> dict[str, float]:
     boxes = np.hstack([rng.uniform(0, 0.3, (CLIPS, 2)), rng.uniform(0.7, 1, (CLIPS, 2))])
     flips = (rng.random(CLIPS) < 0.5).tolist()
     table = pd.DataFrame(boxes, columns=BOX).assign(video="video", seconds=starts[keyframes])
-    settings = ClipSettings(frames=FRAMES, stride=STRIDE, size=SIZE, fps=len(starts) / video.timeline.duration)
-    people, pipeline = People(table, {"video": entry}, settings, scene=False), PeerPipeline(folder)
+    settings = ClipSettings(
+        frames=FRAMES, stride=STRIDE, size=SIZE, expand=1, fps=len(starts) / video.timeline.duration
+    )
+    people, sight = Keyframes(table), Sight(settings, whole_frames=False, scene=False, own_slow_frames=False)
+    reader, pipeline = PixelReader(people, {"video": entry}, sight), PeerPipeline(folder)
     rectangles = to_pixels(boxes, video.width, video.height)
 
     def ours(clip: int) -> np.ndarray:
-        return people.read([Pick(np.array([clip]), View(SIZE, np.ones(1), flips[clip]))]).crops[0].numpy()
+        return reader.read([Pick(people.keyframe_of[clip], np.array([clip]), Look(SIZE, flips[clip]))]).clips[0].numpy()
 
     def peer(clip: int) -> np.ndarray:
         return pipeline.read(keyframes[clip], rectangles[clip], flips[clip])

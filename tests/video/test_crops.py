@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from painted import number_in, paint, write_video
 
-from actorlab.components.video.clips import ClipSettings, View, read_clip
+from actorlab.components.video.clips import ClipSettings, Look, View
 from actorlab.components.video.crops import cut, expand, to_pixels
 
 corner = st.floats(-0.5, 1.5)
@@ -40,18 +40,18 @@ def test_crops_match_cropping_the_whole_picture(tmp_path, store, flip):
 def test_a_clip_spans_the_same_time_at_any_rate(tmp_path, store, rate, numbers):
     video = store(write_video(tmp_path / "bars.mkv", rate=rate))
     times = ClipSettings(frames=4, stride=4, fps=30).times(1.0)
-    (clip,) = read_clip(video, times, np.array([[0, 0, 1, 1]]), View(64, np.ones(1)), scene=False)
+    (clip,) = View(Look(64), np.array([[0, 0, 1, 1]])).crops(video, times, scene=False)
     assert [number_in(frame) for frame in clip] == numbers
 
 
 def test_views():
     settings = ClipSettings(expand=2, size=112, test_size=128)
-    fixed = View.fixed(settings, 3)
-    assert (fixed.size, fixed.expansions.tolist(), fixed.flip) == (128, [2, 2, 2], False)
+    box, (look,) = np.array([[0.4, 0.4, 0.6, 0.6]]), settings.test_looks()
+    fixed = View.of(settings, look, box)
+    assert (look, fixed.people[0].tolist()) == (Look(128, flip=False), pytest.approx([0.3, 0.3, 0.7, 0.7]))
     assert fixed.scene_box(400, 200).tolist() == [0.25, 0, 0.75, 1]
 
-    drawn = [View.random(settings, 2, np.random.default_rng(seed)) for seed in range(200)]
-    factors = np.array([view.expansions for view in drawn])
+    drawn = [View.of(settings, Look(112, seed=(seed,)), box) for seed in range(200)]
+    factors = np.array([view.people[0, 2] - view.people[0, 0] for view in drawn]) / 0.2
     assert 1 <= factors.min() < 1.05 < 1.95 < factors.max() <= 2
-    assert 80 < sum(view.flip for view in drawn) < 120
     assert all(0 <= edge <= 1 for view in drawn for edge in view.scene_box(400, 200))
