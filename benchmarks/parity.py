@@ -21,7 +21,7 @@ BOXES = torch.tensor([[0, 10.0, 20, 120, 200], [0, 90, 5, 220, 150]])
 
 
 def with_random_norms(model: nn.Module) -> nn.Module:
-    """Scaled so that the features come out near 1, where an absolute tolerance means something."""
+    """Scaled so that the features neither vanish nor explode, and an absolute tolerance means something."""
     for name, module in model.named_modules():
         if isinstance(module, nn.BatchNorm3d):
             module.weight.data.uniform_(*((0.1, 0.3) if name.endswith("norm_c") else (0.7, 1.1)))
