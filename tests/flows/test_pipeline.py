@@ -57,7 +57,7 @@ def test_a_flow_outside_dvc_keeps_to_runs_and_rebuilds_the_store(shell):
 
 
 def test_a_training_setting_reruns_training_and_what_follows(shell):
-    shell.edit("params.yaml", "lr: 0.003", "lr: 0.002")
+    shell.edit("params.yaml", "lr: 0.003\n  max_grad_norm", "lr: 0.002\n  max_grad_norm")
     versions = len(shell.mlflow.search_model_versions())
     assert shell.repro() == ["bank", "train-action", "evaluate", "register"]
     assert len(shell.mlflow.search_model_versions()) == versions + 1

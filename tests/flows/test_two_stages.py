@@ -2,10 +2,15 @@
 
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from released_files import Released
+
+from actorlab.components.data.sample import CLASSES
 
 pytestmark = pytest.mark.slow
 
@@ -73,3 +78,25 @@ def test_a_final_training_from_the_registered_model(shell):
     overrides = "action.start_from=models:/action@candidate", "action.bank={}", "train.final=true", "rescore={}"
     assert "New: nothing. Left behind: bank." in shell("actorlab", "train-action", *overrides)
     assert "no score on them" in shell("actorlab", "evaluate", *overrides)
+
+
+def test_an_imported_checkpoint_is_evaluated_with_no_training(shell, tmp_path):
+    """It knows a class that the dataset lacks, and its classes come in another order."""
+    theirs, classes = Released("pytorchvideo"), ["dance", *reversed(CLASSES)]
+    features = theirs.slowfast(torch.zeros(1, 64, 32, 32, 3)).mean((2, 3))
+    theirs.linear("detection_head.proj", features, len(classes), as_conv=False)
+    (tmp_path / "labels.txt").write_text("\n".join(classes))
+    shell(
+        "actorlab",
+        "import-weights",
+        theirs.save(tmp_path / "file"),
+        "--labels",
+        tmp_path / "labels.txt",
+        "--out",
+        "runs/imported",
+    )
+    overrides = "model=runs/imported", "action.bank={}", "rescore={}", "propose.every=6"
+    page = shell("actorlab", "evaluate", *overrides).rpartition(": ")[2].strip()
+    metrics = json.loads(Path(page).with_name("metrics.json").read_text())
+    assert (metrics["keyframes"], 0 < metrics["map"] <= 1) == (2, True)
+    assert {*metrics["per_class"], *metrics["without_truth"]} == set(CLASSES)
