@@ -78,11 +78,8 @@ class Settings(Section):
     def model_card(self, prepared: Prepared, supplies: Supplies, bank_model: str | None = None) -> ModelCard:
         """Describes the model that these settings train on that data."""
         start, multi_label = supplies.start, prepared.dataset.manifest.multi_label
-        seen = set(start.card.training_videos if start else ())
-        for split in {"val", "test"} - set(self.train.splits):
-            prepared.require_unseen(seen, split, f"The model {self.action.start_from}")
-        seen.update(identity for split in self.train.splits for identity in prepared.identities(split).values())
-        seen.update(identity for extra in supplies.extras.values() for identity in extra.identities("train").values())
+        earlier, who = start.card.training_videos if start else (), f"The model {self.action.start_from}"
+        seen = prepared.seen_after_training(self.train.splits, supplies.extras.values(), earlier, who)
         return ModelCard(
             classes=tuple(prepared.dataset.classes),
             multi_label=multi_label,
@@ -97,7 +94,7 @@ class Settings(Section):
             bank_width=supplies.bank.features.shape[1] if supplies.bank else 0,
             bank_model=bank_model,
             full_precision=self.train.precision == "fp32",
-            training_videos=tuple(sorted(seen)),
+            training_videos=seen,
             final=self.train.final,
         )
 

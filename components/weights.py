@@ -89,6 +89,12 @@ def read_torch_file(path: Path) -> Tensors:
     return {str(name).removeprefix("module."): tensor for name, tensor in content.items()}
 
 
+def differing(first: Tensors, second: Tensors) -> set[str]:
+    """The names that only one of them has, or whose shapes differ."""
+    shapes = [{(name, tensor.shape) for name, tensor in tensors.items()} for tensors in (first, second)]
+    return {name for name, _ in shapes[0] ^ shapes[1]}
+
+
 def save_model(network: nn.Module, card: Section, card_name: str, folder: Path) -> None:
     # Cloned, because under ZeRO the parameters are views of one flat tensor.
     weights = {name: tensor.cpu().contiguous().clone() for name, tensor in network.state_dict().items()}

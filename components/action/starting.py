@@ -13,7 +13,7 @@ from actorlab.components.action.model import ActionNetwork
 from actorlab.components.action.released.reading import read_released
 from actorlab.components.action.settings import ActionSettings
 from actorlab.components.errors import UserError
-from actorlab.components.weights import Tensors, read_weights
+from actorlab.components.weights import Tensors, differing, read_weights
 
 SHAPE = {"kind", "name", "temporal_kernels", "depth", "non_local", "options"}
 
@@ -29,8 +29,8 @@ class Start:
     def open(cls, path: Path, wanted: ActionSettings) -> "Start":
         card = _read(path)[1]
         theirs, ours = (action.backbone.model_dump(include=SHAPE) for action in (card.action, wanted))
-        if differing := [f"{key}={value}" for key, value in theirs.items() if value != ours[key]]:
-            raise UserError(f"The weights in {wanted.start_from} need action.backbone to have {', '.join(differing)}.")
+        if needed := [f"{key}={value}" for key, value in theirs.items() if value != ours[key]]:
+            raise UserError(f"The weights in {wanted.start_from} need action.backbone to have {', '.join(needed)}.")
         return cls(path, card)
 
     def load_into(self, network: ActionNetwork, card: ModelCard, report: bool = False) -> None:
@@ -38,14 +38,13 @@ class Start:
         theirs, ours = _read(self.path)[0], network.state_dict()
         theirs = _with_reach(theirs, ours)
         rows = _classifier_rows(theirs, ours, _outputs(self.card), _outputs(card))
-        misfits = {_part(name) for name in ours if name not in theirs or theirs[name].shape != ours[name].shape}
+        different = differing(ours, theirs)
+        misfits = {_part(name) for name in different if name in ours}
         if card.action.interaction.blocks != self.card.action.interaction.blocks:  # the mixes go by place in the chain
             misfits |= {_part(name) for name in ours} & {"interaction.mixes"}
         unused = {_part(name) for name in theirs if name not in ours or _part(name) in misfits}
         if "encoder" in misfits | unused:
-            example = min(
-                name for name in ours.keys() | theirs if name.startswith("encoder.") and _differs(name, ours, theirs)
-            )
+            example = min(name for name in different if name.startswith("encoder."))
             raise UserError(f"The backbone in {self.path} does not fit action.backbone, for example at {example}.")
         network.load_state_dict(ours | {name: theirs[name] for name in ours if _part(name) not in misfits})
         if report:
@@ -65,10 +64,6 @@ def _read(path: Path) -> tuple[Tensors, ModelCard]:
 
 def _outputs(card: ModelCard) -> list[str | None]:
     return [*card.classes, *[None] * card.background]
-
-
-def _differs(name: str, ours: Tensors, theirs: Tensors) -> bool:
-    return name not in ours or name not in theirs or ours[name].shape != theirs[name].shape
 
 
 def _part(name: str) -> str:

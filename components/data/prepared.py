@@ -1,7 +1,7 @@
 """A checked dataset, with its splits chosen and its videos in the clip store."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +27,16 @@ class Prepared:
         leaked = set(seen) - set(self.identities("train").values()) if split != "train" else set()
         if videos := [video for video, identity in self.identities(split).items() if identity in leaked]:
             raise UserError(f"{who} was trained on {len(videos)} of the {split} videos, such as {videos[0]}.")
+
+    def seen_after_training(
+        self, splits: Collection[str], extras: Iterable["Prepared"], earlier: Collection[str], who: str
+    ) -> tuple[str, ...]:
+        """The identities for a new model's card. It starts from `who`, which was trained on `earlier`."""
+        for split in ("val", "test"):
+            if split not in splits:
+                self.require_unseen(earlier, split, who)
+        videos = [self.identities(split) for split in splits] + [extra.identities("train") for extra in extras]
+        return tuple(sorted(set(earlier).union(*(identities.values() for identities in videos))))
 
     def require_apart(self, extra: "Prepared", name: str) -> None:
         held_out = {identity for split in ("val", "test") for identity in self.identities(split).values()}

@@ -48,21 +48,17 @@ class DetectorTask(Task[Batch]):
     ) -> None:
         """`extras` has the datasets that `settings.extra_data` names, and `start` is where `start_from` is."""
         self._settings, self._start = settings, start
-        self._keyframes = TrainingKeyframes(
-            prepared, {name: extras[name] for name in settings.extra_data}, settings.extra_data
-        )
+        extras = {name: extras[name] for name in settings.extra_data}
+        self._keyframes = TrainingKeyframes(prepared, extras, settings.extra_data)
         self.pool = self._keyframes.pool
-        seen = set(read_detector(start)[1].training_videos if start else ())
-        for split in ("val", "test"):
-            prepared.require_unseen(seen, split, f"The detector in {start}")
-        for dataset in (prepared, *(extras[name] for name in settings.extra_data)):
-            seen.update(dataset.identities("train").values())
+        earlier = read_detector(start)[1].training_videos if start else ()
+        seen = prepared.seen_after_training(["train"], extras.values(), earlier, f"The detector in {start}")
         self.card = DetectorCard(
             network=settings.network,
             pictures=settings.pictures,
             store=store,
             full_precision=settings.train.precision == "fp32",
-            training_videos=tuple(sorted(seen)),
+            training_videos=seen,
         )
         self._validation = prepared.dataset.of_split("val").at_most(settings.train.validation_keyframes)
         if self._validation.boxes.empty:

@@ -32,6 +32,11 @@ def ray_cluster(gpus: bool = False) -> Iterator[bool]:
         ray.shutdown()
 
 
+def node_resources() -> list[dict[str, float]]:
+    """What each living node has, such as CPU and GPU."""
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
 def _start_private_cluster(gpus: bool) -> None:
     with (
         patch.dict(os.environ, LOOPBACK_ONLY),

@@ -8,7 +8,7 @@ import torch
 from ray.util import ActorPool
 
 from actorlab.components.errors import UserError
-from actorlab.components.platform.cluster import ray_cluster
+from actorlab.components.platform.cluster import node_resources, ray_cluster
 
 CORES_PER_WORKER = 8  # past this, one model gains little from more threads
 
@@ -16,7 +16,7 @@ CORES_PER_WORKER = 8  # past this, one model gains little from more threads
 def spread_on_cluster(work: Callable[..., int], jobs: Sequence[object]) -> Iterator[int]:
     """`work` goes to each worker once, so it can keep a model between jobs. Results come in any order."""
     with ray_cluster(gpus=torch.cuda.is_available()):
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        nodes = node_resources()
         if any(node.get("GPU") for node in nodes):
             shares = [(1, node.get("CPU", 0) // node["GPU"]) for node in nodes for _ in range(int(node.get("GPU", 0)))]
         else:

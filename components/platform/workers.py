@@ -16,7 +16,7 @@ from ray.train.torch import TorchTrainer
 from ray.util.queue import Queue
 
 from actorlab.components.errors import UserError
-from actorlab.components.platform.cluster import ray_cluster
+from actorlab.components.platform.cluster import node_resources, ray_cluster
 from actorlab.components.platform.placement import Share, share_out
 from actorlab.components.platform.relay import relay
 from actorlab.components.platform.rendezvous import FileRendezvous
@@ -45,7 +45,7 @@ def train_on_cluster(trainings: Sequence[Training]) -> None:
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
     # Ray counts the GPUs that the driver lists, and torch may be unable to use them.
     with ray_cluster(gpus=torch.cuda.is_available()) as private, ExitStack() as relays:
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        nodes = node_resources()
         at_once, shares = share_out(nodes, [training.settings for training in trainings])
         jobs = [_job(training, share, private, relays) for training, share in zip(trainings, shares, strict=True)]
         if len(jobs) == 1:  # with no process in between, which would take seconds to start

@@ -7,7 +7,7 @@ from actorlab.components.action.card import CARD, ModelCard
 from actorlab.components.action.released.reading import read_released
 from actorlab.components.action.saved import FIRST_STAGE, copy_model, model_hash
 from actorlab.components.errors import UserError
-from actorlab.components.weights import save_model
+from actorlab.components.weights import differing, save_model
 
 POSES = 14  # AlphAction gives AVA's first classes a softmax
 
@@ -39,8 +39,7 @@ def import_weights(
             )
         card = card.model_copy(update={"bank_model": model_hash(bank_model)})
     network = card.build()
-    shapes = [{(name, one.shape) for name, one in table.items()} for table in (tensors, network.state_dict())]
-    if misfits := {name for name, _ in shapes[0] ^ shapes[1]}:
+    if misfits := differing(tensors, network.state_dict()):
         raise UserError(f"{len(misfits)} tensors of {path} are missing, spare or misshapen, such as {min(misfits)}.")
     network.load_state_dict(tensors)
     save_model(network, card, CARD, folder)

@@ -7,7 +7,7 @@ Family = Literal["caffe2", "pytorchvideo", "pyslowfast", "alphaction"]
 Rules = list[tuple[str, str]]
 
 # All become `PATH.STAGE.BLOCK.LAYER...`, where PATH is slow, fast or lateral and stage 0 is the stem.
-# These two families count their stages from 1, which `<2>` marks.
+# Some families count their stages from 1; angle brackets mark such a number.
 CAFFE2: Rules = [
     (r"^t_pool1_subsample", "lateral.0"),
     (r"^t_res(\d)_\d+_branch2c_bn_subsample", r"lateral.<\1>"),

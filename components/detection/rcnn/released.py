@@ -10,7 +10,7 @@ from actorlab.components.detection.rcnn.heads import ECHOES
 from actorlab.components.detection.rcnn.network import STAGES, CascadeRCNN
 from actorlab.components.detection.rcnn.settings import NetworkSettings
 from actorlab.components.errors import UserError
-from actorlab.components.weights import Tensors, read_torch_file
+from actorlab.components.weights import Tensors, differing, read_torch_file
 
 COCO = "https://download.pytorch.org/models/fasterrcnn_resnet50_fpn_coco-258fb6c6.pth"
 COCO_RATIOS, CROWDDET_RATIOS = (0.5, 1, 2), (1, 2, 3)
@@ -60,10 +60,7 @@ def start_from(network: CascadeRCNN, tensors: Tensors, source: NetworkSettings, 
                 tensors |= {f"{name}.weight": torch.zeros(6, source.hidden), f"{name}.bias": 5 * torch.eye(6)[0]}
         if wanted.refine and not source.refine:
             tensors |= _idle_refiner(tensors, f"heads.{stage}.", source.hidden)
-    shapes = [
-        {name: one.shape for name, one in table.items() if not OUR_OWN.fullmatch(name)} for table in (tensors, state)
-    ]
-    if misfits := {name for name, _ in shapes[0].items() ^ shapes[1].items()}:
+    if misfits := {name for name in differing(tensors, state) if not OUR_OWN.fullmatch(name)}:
         free = {"pretrained", "frozen_stride", "proposals", "sampled_proposals", "set_nms", "nms_iou", "kd"}
         theirs = ", ".join(
             f"{key}={value}" for key, value in source if key not in free and value != getattr(wanted, key)
