@@ -13,7 +13,7 @@ from actorlab.components.atomic import replacing
 from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.video_files import bare_name
 from actorlab.components.errors import UserError, refuse_if_any
-from actorlab.components.inference.export import append_csv
+from actorlab.components.inference.files import append_csv
 from actorlab.components.inference.predictor import COLUMNS
 from actorlab.components.video.media import UnreadableVideo
 from actorlab.flows.launch import launch

@@ -6,7 +6,7 @@ from pathlib import Path
 from actorlab.components.action.rescoring.rescorer import identity_of
 from actorlab.components.action.saved import model_hash
 from actorlab.components.detection.ensemble import Ensemble
-from actorlab.components.inference.predictor import make_bundle
+from actorlab.components.inference.bundle import make_bundle
 from actorlab.components.platform.registry import ALIAS, register_once
 from actorlab.components.platform.tracking import MODEL_HASH
 from actorlab.components.platform.workspace import Workspace

@@ -13,7 +13,7 @@ from actorlab.components.detection.members import MemberSettings
 from actorlab.components.detection.rcnn.released import COCO
 from actorlab.components.detection.task import DetectorTask
 from actorlab.components.errors import UserError
-from actorlab.components.inference.predictor import make_bundle
+from actorlab.components.inference.bundle import make_bundle
 from actorlab.components.platform.registry import register_once
 from actorlab.components.platform.stages import TRAIN_DETECTOR
 from actorlab.components.platform.tracking import MODEL_HASH, TrackedRun, tracked

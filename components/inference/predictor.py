@@ -1,6 +1,5 @@
 """A model that takes a video."""
 
-import logging
 import tempfile
 from functools import cached_property
 from pathlib import Path
@@ -8,37 +7,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from actorlab.components.action.card import CARD
-from actorlab.components.action.rescoring.rescorer import Rescorer
-from actorlab.components.action.saved import ActionModel, copy_model
 from actorlab.components.data.tables import BOX
-from actorlab.components.detection.ensemble import ENSEMBLE_CARD, Ensemble, EnsembleCard, Seat
-from actorlab.components.detection.hub import HubDetector
-from actorlab.components.detection.saved import DETECTOR_CARD
+from actorlab.components.detection.ensemble import Ensemble
 from actorlab.components.errors import UserError
+from actorlab.components.inference.bundle import Bundle, stock_ensemble
 from actorlab.components.inference.tracks import link_tracks
-from actorlab.components.video.ingest import StoreSettings, ingest
+from actorlab.components.video.ingest import ingest
 from actorlab.components.video.media import Media
 from actorlab.components.video.reader import open_stored
 
-DETECTOR, RESCORING = "detector", "rescoring"
-STOCK_DETECTOR, STOCK_THRESHOLD = "facebook/detr-resnet-50", 0.8
 COLUMNS = ["video", "seconds", *BOX, "action", "score", "track"]
-
-log = logging.getLogger(__name__)
-
-
-def make_bundle(
-    action_model: Path | None, ensemble: Ensemble | None, bundle: Path, rescorer: Rescorer | None = None
-) -> None:
-    """What a registered version holds: an action model, its detectors, or both."""
-    bundle.mkdir()
-    if action_model:
-        copy_model(action_model, bundle)
-    if rescorer and rescorer.settings.rules:
-        rescorer.save(bundle / RESCORING)
-    if ensemble:
-        ensemble.save(bundle / DETECTOR)
 
 
 class Predictor:
@@ -46,21 +24,13 @@ class Predictor:
 
     def __init__(self, folder: Path) -> None:
         """`folder` is a bundle, or a trained action model or detector. It may then go away."""
-        carries_detector = (folder / DETECTOR / ENSEMBLE_CARD).exists()
-        is_detector = (folder / DETECTOR_CARD).exists()
-        if carries_detector or is_detector:
-            self._ensemble = Ensemble.load(folder / DETECTOR) if carries_detector else Ensemble.of_one(folder)
-        has_actions = (folder / CARD).exists() or not (carries_detector or is_detector)
-        self._model = ActionModel.load(folder) if has_actions else None
-        self._store = (self._model or self._ensemble).card.store or StoreSettings()
-        self.classes = list(self._model.card.classes) if self._model else ["person"]
-        self._rescorer = Rescorer.load(folder / RESCORING, self.classes) if (folder / RESCORING).exists() else None
+        self.bundle = bundle = Bundle.load(folder)
+        self._model, self._store, self._rescorer = bundle.model, bundle.store, bundle.rescorer
+        self.classes = bundle.classes
 
     @cached_property
     def _ensemble(self) -> Ensemble:
-        log.info("This model carries no detector; using %s.", STOCK_DETECTOR)
-        card = EnsembleCard(members={"stock": Seat()}, threshold=STOCK_THRESHOLD)
-        return Ensemble(card, {"stock": HubDetector(STOCK_DETECTOR)})
+        return self.bundle.ensemble or stock_ensemble()
 
     def predict(self, video: str | Path, interval: float = 1.0, boxes: pd.DataFrame | None = None) -> pd.DataFrame:
         """A row for each person and action, every `interval` seconds from the start.

@@ -9,7 +9,7 @@ import actorlab
 from actorlab.components.action.saved import ActionModel
 from actorlab.components.detection.ensemble import Ensemble, EnsembleCard, open_finder
 from actorlab.components.detection.sources import true_people
-from actorlab.components.inference.predictor import make_bundle
+from actorlab.components.inference.bundle import make_bundle
 from actorlab.components.inference.tracks import link_tracks
 
 

@@ -1,0 +1,91 @@
+"""What a registered version holds: an action model, its detectors, or both, and how to read their scores."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from actorlab.components.action.card import CARD
+from actorlab.components.action.rescoring.rescorer import Rescorer
+from actorlab.components.action.saved import ActionModel, copy_model
+from actorlab.components.detection.ensemble import ENSEMBLE_CARD, Ensemble, EnsembleCard, Seat
+from actorlab.components.detection.hub import HubDetector
+from actorlab.components.detection.saved import DETECTOR_CARD
+from actorlab.components.section import Section
+from actorlab.components.video.ingest import StoreSettings
+from actorlab.components.weights import read_card
+
+DETECTOR, RESCORING, CLASSES_CARD = "detector", "rescoring", "classes.json"
+STOCK_DETECTOR, STOCK_THRESHOLD = "facebook/detr-resnet-50", 0.8
+UNFITTED_THRESHOLD = 0.5
+
+log = logging.getLogger(__name__)
+
+
+class ClassesCard(Section):
+    format_version: int = 1
+    thresholds: dict[str, float] = {}  # noqa: RUF012  # of the classes that validation could fit one for
+    ids: dict[str, int | None] = {}  # noqa: RUF012  # in the labels that the dataset came from
+
+
+def make_bundle(
+    action_model: Path | None,
+    ensemble: Ensemble | None,
+    bundle: Path,
+    rescorer: Rescorer | None = None,
+    classes: ClassesCard | None = None,
+) -> None:
+    bundle.mkdir()
+    if action_model:
+        copy_model(action_model, bundle)
+    if rescorer and rescorer.settings.rules:
+        rescorer.save(bundle / RESCORING)
+    if ensemble:
+        ensemble.save(bundle / DETECTOR)
+    if classes:
+        (bundle / CLASSES_CARD).write_text(classes.model_dump_json(indent=2), encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Bundle:
+    model: ActionModel | None  # a detector alone has one action, `person`
+    ensemble: Ensemble | None
+    rescorer: Rescorer | None
+    thresholds: dict[str, float]  # of every class, in order: someone does an action whose score is above it
+    ids: dict[str, int | None]
+
+    @classmethod
+    def load(cls, folder: Path) -> "Bundle":
+        """`folder` is a bundle, or a trained action model or detector. It may then go away."""
+        ensemble = None
+        if (folder / DETECTOR / ENSEMBLE_CARD).exists():
+            ensemble = Ensemble.load(folder / DETECTOR)
+        elif (folder / DETECTOR_CARD).exists():
+            ensemble = Ensemble.of_one(folder)
+        model = ActionModel.load(folder) if (folder / CARD).exists() or not ensemble else None
+        classes, unfitted = (list(model.card.classes), UNFITTED_THRESHOLD) if model else (["person"], 0.0)
+        card = read_card(ClassesCard, folder / CLASSES_CARD) if (folder / CLASSES_CARD).exists() else ClassesCard()
+        return cls(
+            model,
+            ensemble,
+            Rescorer.load(folder / RESCORING, classes) if (folder / RESCORING).exists() else None,
+            {name: card.thresholds.get(name, unfitted) for name in classes},
+            {name: card.ids.get(name) for name in classes},
+        )
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.thresholds)
+
+    @property
+    def store(self) -> StoreSettings:
+        """Of the pixels that it was trained on."""
+        trained = self.model or self.ensemble
+        assert trained
+        return trained.card.store or StoreSettings()
+
+
+def stock_ensemble() -> Ensemble:
+    """For a model that carries no detector."""
+    log.info("This model carries no detector; using %s.", STOCK_DETECTOR)
+    card = EnsembleCard(members={"stock": Seat()}, threshold=STOCK_THRESHOLD)
+    return Ensemble(card, {"stock": HubDetector(STOCK_DETECTOR)})
