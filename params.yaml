@@ -72,3 +72,8 @@ rescore: {}
 
 evaluate:
   protocol: ava-uncapped
+
+sweep:
+  space:
+    clip.expand: [1.0, 1.5]
+    clip.size: [16, 32]

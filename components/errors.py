@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 ROWS_SHOWN = 25
+REJECTED = 3  # the exit code of a promotion that is turned down; a mistake's is 2, and a crash's 1
 
 
 class UserError(ValueError):

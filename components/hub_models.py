@@ -19,7 +19,7 @@ def from_hub(kind: Any, source: str, **options: Any) -> Any:
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot load {source}: {error}\nIf it is https://huggingface.co/{source}, you can also save its files "
-            "in a folder under data/, and name that folder."
+            "in a folder under data/external/, and name that folder."
         ) from error
 
 

@@ -5,7 +5,16 @@ import sys
 from tqdm import tqdm
 
 
-def progress_bar(description: str, total: int, unit: str) -> tqdm:
+def progress_bar(description: str, total: int, unit: str, quiet: bool = False) -> tqdm:
     """A bar with the time left, which redraws rarely when it is going to a log."""
     interval = 0.1 if sys.stderr.isatty() else 15
-    return tqdm(desc=description, total=total, unit=unit, mininterval=interval, maxinterval=30, smoothing=0.05)
+    return tqdm(
+        desc=description,
+        total=total,
+        unit=unit,
+        mininterval=interval,
+        maxinterval=30,
+        smoothing=0.05,
+        miniters=0,
+        disable=quiet,
+    )

@@ -1,5 +1,6 @@
 """The whole settings tree: `params.yaml`, with `key=value` arguments on top."""
 
+import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -20,7 +21,9 @@ from actorlab.components.detection.lineup import ProposeSettings, SourceSettings
 from actorlab.components.detection.members import DetectorSettings, MemberSettings
 from actorlab.components.errors import UserError
 from actorlab.components.metrics.frame_map import EvaluateSettings
+from actorlab.components.metrics.gate import PromoteSettings
 from actorlab.components.section import Section
+from actorlab.components.sweeps.settings import SweepSettings
 from actorlab.components.video.clips import ClipSettings
 from actorlab.components.video.ingest import StoreSettings
 
@@ -36,6 +39,8 @@ class Settings(Section):
     train: ActionTrainSettings = ActionTrainSettings()
     rescore: RescoreSettings = RescoreSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
+    sweep: SweepSettings = SweepSettings()
+    promote: PromoteSettings = PromoteSettings()
     name: str = Field("action", pattern=r"^[\w.-]+$", description="Of the registered model")
     split: Split = Field("val", description="What `propose` and `evaluate` work on")
     model: str | None = Field(None, description="A folder to evaluate or register; null finds these settings' model")
@@ -99,27 +104,47 @@ class Settings(Section):
         )
 
     def flat(self) -> dict[str, Any]:
-        """Every setting by its dotted key."""
-        return flatten(self.model_dump(mode="json"))
+        """Every setting by its dotted key. A sweep's space is one setting."""
+        tree = self.model_dump(mode="json")
+        return flatten(tree | {"sweep": tree["sweep"] | {"space": json.dumps(tree["sweep"]["space"])}})
 
 
 def load_settings(path: Path, arguments: Sequence[str] = ()) -> Settings:
+    return settings_from(read_params(path), arguments)
+
+
+def read_params(path: Path) -> dict[str, Any]:
     tree = _parse_yaml(path, str(path)) or {}
     if not isinstance(tree, dict):
         raise UserError(f"{path} should hold `key: value` lines.")
+    return tree
+
+
+def settings_from(params: dict[str, Any], arguments: Sequence[str]) -> Settings:
+    tree = _unshared(params)
     for key, text in _pairs(arguments):
-        *sections, last = key.split(".")
-        section = tree
-        for name in sections:
-            if not isinstance(section.get(name), dict):
-                section[name] = {}
-            section = section[name]
+        section, last = section_of(tree, key)
         section[last] = _parse_yaml(text, f"{key}={text}")
     try:
         return Settings.model_validate(tree)
     except ValidationError as error:
         faults = [f"  {line}" for fault in error.errors() for line in _explain(fault)]
-        raise UserError("\n".join([f"The settings ({path.name} and the arguments) are not valid:", *faults])) from error
+        raise UserError("\n".join(["The settings (params.yaml and the arguments) are not valid:", *faults])) from error
+
+
+def section_of(tree: Any, key: str) -> tuple[Any, str]:
+    """The mapping that holds a dotted key, made if it is missing, and the key's last part."""
+    *sections, last = key.split(".")
+    for name in sections:
+        if not isinstance(tree.get(name), dict):
+            tree[name] = {}
+        tree = tree[name]
+    return tree, last
+
+
+def _unshared(tree: Any) -> Any:
+    """A copy in which an anchor and its aliases are apart, so that setting one leaves the others."""
+    return {key: _unshared(value) for key, value in tree.items()} if isinstance(tree, dict) else tree
 
 
 def _pairs(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -152,8 +177,8 @@ def _explain(fault: Any) -> Iterator[str]:
             "" if fault["type"] == "value_error" else f", not {fault['input']!r}"
         )
         return
-    place = fault["loc"]
-    known = _member_keys(place[0], place[2]) if len(place) > 3 and place[1] == "members" else list(Settings().flat())
+    where = fault["loc"]
+    known = _member_keys(where[0], where[2]) if len(where) > 3 and where[1] == "members" else list(Settings().flat())
     for unknown in flatten({key: fault["input"]}) or [key]:
         same_name = [name for name in known if name.rpartition(".")[2] == unknown.rpartition(".")[2]]
         nearest = get_close_matches(unknown, same_name or known, n=1, cutoff=0)[0]

@@ -24,7 +24,10 @@ ACTOR_ONLY = ("action.scene=none", "action.bank={}", "action.interaction={}")
 
 def bank(overrides: Overrides = None) -> Path:
     """Train the actor-only first stage, and write its features of everyone in the training and validation videos."""
-    workspace = Workspace(overrides)
+    return write_bank(Workspace(overrides))
+
+
+def write_bank(workspace: Workspace) -> Path:
     destination, wanted = workspace.destination(BANK), workspace.settings.action.has_bank
     with workspace.writing(BANK, destination) as draft:
         draft.mkdir()

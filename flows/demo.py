@@ -11,7 +11,7 @@ import typer
 from actorlab.components.atomic import replacing
 from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.sample import generate_sample
-from actorlab.components.errors import UserError
+from actorlab.components.errors import REJECTED, UserError
 from actorlab.components.platform.scaffold import create_workspace
 from actorlab.components.platform.stages import EVALUATE, TRAIN_ACTION
 from actorlab.components.platform.versioning import (
@@ -24,9 +24,12 @@ from actorlab.components.platform.versioning import (
 )
 from actorlab.flows.launch import launch
 
+BRIEFLY = "train.steps=300", "train.warmup_steps=15", "sweep.first_look=0.5"
+PREDICTED = "runs/predicted"
+
 
 def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]", file_okay=False)] = Path("actorlab-demo")) -> None:
-    """Generate the sample in a workspace, made if need be, and run `dvc repro` on it."""
+    """Generate the sample in a workspace, made if need be. Then train on it, sweep, promote and predict."""
     root = folder.resolve()
     if find_workspace(root) != root:
         create_workspace(root, "sample")
@@ -35,17 +38,22 @@ def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]", file_okay=False
     run_tool(root, "dvc", "repro")
     if repeated:  # DVC cannot tell whether the registry still has the model
         run_tool(root, "actorlab", "register", f"model={TRAIN_ACTION.output}")
+    run_tool(root, "actorlab", "sweep", *BRIEFLY)
+    run_tool(root, "actorlab", "promote", also_fine=[REJECTED])  # an earlier demo's champion may stay
+    video = f"{DATA}/videos/test-00.mkv"
+    prediction = ["predict", "models:/action@champion", video, "--out", PREDICTED, "--interval", "0.5", "--render"]
+    run_tool(root, "actorlab", *prediction)
 
     metrics = json.loads((root / EVALUATE.output / "metrics.json").read_text())
-    video = f"{DATA}/videos/test-00.mkv"
     print(
         f"\nFrame-mAP {metrics['map']:.3f} on {metrics['videos']} held-out videos, with boxes from {metrics['boxes']}."
     )
     print(f"  Model:   {root / TRAIN_ACTION.output}, registered as models:/action@candidate")
     print(f"  Report:  {root / EVALUATE.output / 'index.html'}")
     print(f"  People:  {root / 'reports/detector/index.html'}")
+    print(f"  Video:   {root / PREDICTED / 'rendered/test-00.mp4'}")
     print(f"  UI:      http://127.0.0.1:5000, after `actorlab ui` in {root}")
-    print(f"  Predict: actorlab predict models:/action@candidate {video} --out runs/predicted")
+    print(f"  Predict: actorlab {' '.join(prediction)}")
 
 
 def _place_sample(root: Path) -> None:

@@ -1,22 +1,25 @@
 #!/usr/bin/env python3
 """A model and proposed boxes in, frame-mAP and a report out."""
 
-import json
 from pathlib import Path
 
 from actorlab.components.action.card import ModelCard
-from actorlab.components.action.rescoring.rescorer import Rescorer, identity_of
-from actorlab.components.action.saved import ActionModel, model_hash
-from actorlab.components.action.trial import Trial
+from actorlab.components.action.exam import Exam
+from actorlab.components.action.rescoring.rescorer import Effect, Rescorer
+from actorlab.components.action.saved import model_hash
 from actorlab.components.atomic import replacing
+from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.profile import left_out_notes
+from actorlab.components.data.splits import split_units
+from actorlab.components.detection.proposals import Proposals
 from actorlab.components.errors import UserError
+from actorlab.components.metrics.answers import Answers
+from actorlab.components.metrics.bootstrap import Bootstrap
 from actorlab.components.platform.spreading import spread_on_cluster
-from actorlab.components.platform.stages import EVALUATE, PROPOSE
+from actorlab.components.platform.stages import EVALUATE
 from actorlab.components.platform.tracking import MODEL_HASH, TrackedRun, metric_name, tracked, training_run
 from actorlab.components.platform.workspace import Workspace
 from actorlab.components.reports.evaluation import write_report, write_unscored_report
-from actorlab.components.section import fingerprint
 from actorlab.flows.launch import Overrides, launch
 from actorlab.flows.prepare import prepared_data
 from actorlab.flows.propose import proposals_for
@@ -34,26 +37,23 @@ def evaluate(overrides: Overrides = None) -> Path:
         print("This model was trained on the validation videos too, so it has no score on them.")
         return report
 
-    rescorer = _rescorer(workspace, folder) if on_validation else fitted_rescorer(workspace, folder)
+    rescorer = unfitted_rescorer(workspace, folder) if on_validation else fitted_rescorer(workspace, folder)
     with tracked(workspace, "evaluate") as run:
-        trial = _trial(workspace, folder)
-        effects = trial.rescore(rescorer)
-        if on_validation:
-            _keep_strengths(workspace, folder, rescorer)
-        scores = trial.scores()
+        exam = exam_for(workspace, card)
+        answers, effects = answers_to(workspace, exam, folder, rescorer)
+        scores, truth = answers.scores, answers.truth
         method = {
             "protocol": settings.evaluate.protocol,
             "split": settings.split,
             "boxes": workspace.lineup.origin,
-            "videos": len(trial.truth.videos),
-            "keyframes": len(trial.truth.keyframes),
+            "videos": len(truth.videos),
+            "keyframes": len(truth.keyframes),
             "every": settings.propose.every,
             "model": identity,
-            "by_size": trial.by_size(),
             "rescoring": [effect._asdict() for effect in effects],
         }
         with replacing(report) as draft:
-            write_report(draft, scores, method, trial.truth.manifest.left_out)
+            write_report(draft, answers, bootstrap_for(workspace, truth), method, exam.entries)
 
         per_class = {f"ap/{metric_name(name)}": ap for name, ap in scores.per_class.items()}
         run.report(0, {f"{settings.split}/{key}": value for key, value in {"map": scores.map, **per_class}.items()})
@@ -61,52 +61,53 @@ def evaluate(overrides: Overrides = None) -> Path:
         run.attach(report, "report")
         if report == workspace.root / EVALUATE.output and (trained := training_run(run.client, identity)):
             TrackedRun(run.client, trained.info.run_id).report(0, {"val/map": scores.map})  # to sort trainings by
-    print(*left_out_notes(trial.truth.manifest.left_out), f"Scored the model in {folder}.", sep="\n")
+    print(*left_out_notes(truth.manifest.left_out), f"Scored the model in {folder}.", sep="\n")
     print(f"Frame-mAP {scores.map:.4f} on {settings.split}, with boxes from {method['boxes']}: {report / 'index.html'}")
     return report
 
 
-def fitted_rescorer(workspace: Workspace, folder: Path) -> Rescorer:
-    """With every strength set: as the settings give it, or as the validation videos choose it."""
-    rescorer = _rescorer(workspace, folder)
-    if all(rule.strength is not None for rule in rescorer.settings.rules):
-        return rescorer
-    if ModelCard.load(folder).final:
-        raise UserError("This model was trained on the validation videos, so each rescoring rule needs its `strength`.")
-    validation = workspace.changed("split=val")
-    if not _strengths_file(validation, folder).exists():
-        _trial(validation, folder).rescore(rescorer)
-        _keep_strengths(validation, folder, rescorer)
-    rescorer.settings = rescorer.settings.with_strengths(json.loads(_strengths_file(validation, folder).read_bytes()))
-    return rescorer
-
-
-def _trial(workspace: Workspace, folder: Path) -> Trial:
-    settings, model, prepared = workspace.settings, ActionModel.load(folder), prepared_data(workspace)
-    model.card.require_fair_test(prepared, settings.store, settings.split)
-    model.card.require_context(settings.propose.every > 1, "propose.every must be 1")
-    proposals = proposals_for(workspace)
+def exam_for(workspace: Workspace, card: ModelCard, proposals: Proposals | None = None, strict: bool = True) -> Exam:
+    """By default on the workspace's proposals. Unless `strict`, classes that the model lacks are left out."""
+    settings, prepared = workspace.settings, prepared_data(workspace)
+    card.require_fair_test(prepared, settings.store, settings.split)
+    card.require_context(settings.propose.every > 1, "propose.every must be 1")
+    proposals = proposals or proposals_for(workspace)
     truth = prepared.dataset.of_split(settings.split).at(proposals.keyframes)
     scored = settings.evaluate.scored_classes(truth.classes, workspace.root)
-    trial = Trial(truth, scored, settings.evaluate.protocol, model.card.classes)
-    trial.run(model, proposals.people, prepared.entries, workspace.features, spread_on_cluster)
-    return trial
+    scored = [name for name in scored if strict or name in card.classes]
+    return Exam(truth, scored, settings.evaluate.protocol, card.classes, proposals.people, prepared.entries)
 
 
-def _rescorer(workspace: Workspace, folder: Path) -> Rescorer:
+def answers_to(
+    workspace: Workspace, exam: Exam, folder: Path, rescorer: Rescorer | None
+) -> tuple[Answers, list[Effect]]:
+    return exam.answers(exam.kept_chances(folder, workspace.chances, workspace.features, spread_on_cluster), rescorer)
+
+
+def bootstrap_for(workspace: Workspace, truth: Dataset) -> Bootstrap:
+    return Bootstrap.of(split_units(truth.videos, workspace.settings.data))
+
+
+def unfitted_rescorer(workspace: Workspace, folder: Path) -> Rescorer:
     return Rescorer(workspace.settings.rescore, list(ModelCard.load(folder).classes), workspace.root)
 
 
-def _keep_strengths(workspace: Workspace, folder: Path, rescorer: Rescorer) -> None:
-    if rescorer.settings.rules:
-        with replacing(_strengths_file(workspace, folder)) as draft:
-            draft.write_text(json.dumps([rule.strength for rule in rescorer.settings.rules]))
+def fitted_rescorer(workspace: Workspace, folder: Path) -> Rescorer:
+    """With every strength set: as the settings give it, or as the validation videos choose it."""
+    rescorer = unfitted_rescorer(workspace, folder)
+    if any(rule.strength is None for rule in rescorer.settings.rules):
+        validated(workspace, folder, rescorer)
+    return rescorer
 
 
-def _strengths_file(workspace: Workspace, folder: Path) -> Path:
-    settings = workspace.settings
-    inputs = workspace.key(PROPOSE), workspace.lineup.identity, model_hash(folder), settings.evaluate
-    return workspace.cache / "strengths" / f"{fingerprint(*inputs, identity_of(settings.rescore, workspace.root))}.json"
+def validated(workspace: Workspace, folder: Path, rescorer: Rescorer) -> Answers | None:
+    """The model's answers on the validation videos, to which the rescorer is fitted. None if it was trained on them."""
+    card, validation = ModelCard.load(folder), workspace.changed("split=val")
+    if not card.final:
+        return answers_to(validation, exam_for(validation, card, strict=False), folder, rescorer)[0]
+    if any(rule.strength is None for rule in rescorer.settings.rules):
+        raise UserError("This model was trained on the validation videos, so each rescoring rule needs its `strength`.")
+    return None
 
 
 if __name__ == "__main__":

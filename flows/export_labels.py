@@ -14,7 +14,9 @@ from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.exporters import ava, coco
 from actorlab.components.errors import UserError, refuse_if_any
 from actorlab.components.platform.versioning import store_for
-from actorlab.components.video.ingest import stored_now
+from actorlab.components.video.ingest import StoreSettings, stored_entry
+from actorlab.components.video.media import Media
+from actorlab.components.video.reader import StoredVideo
 from actorlab.flows.launch import launch
 
 
@@ -37,9 +39,13 @@ def export_labels(
             if label_format == "ava":
                 ava.write(dataset.of_videos(videos), draft, name, time_offset)
             else:
-                stored = partial(stored_now, store=store_for(folder) or Path(scratch))
+                stored = partial(_stored, store=store_for(folder) or Path(scratch))
                 coco.write(dataset.of_videos(videos), draft, name, folder, stored)
     print(f"Exported {dataset.summary()} to {out}.")
+
+
+def _stored(media: Media, store: Path) -> StoredVideo:
+    return StoredVideo(stored_entry(media, store, StoreSettings()))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ from actorlab.components.errors import UserError
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that override params.yaml.")
 ]
+MODEL_HELP = "A folder, or a URI such as models:/action@champion."
+TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the custom backbone in a model's folder.")]
 
 
 def launch(flow: Callable[..., Any], arguments: Sequence[str] | None = None, name: str | None = None) -> None:

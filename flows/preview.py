@@ -15,7 +15,7 @@ from actorlab.components.data.dataset import Dataset
 from actorlab.components.errors import UserError, refuse_if_any
 from actorlab.components.platform.versioning import store_for
 from actorlab.components.reports.drawing import draw_people
-from actorlab.components.video.ingest import stored_now
+from actorlab.components.video.ingest import StoreSettings, stored_entry
 from actorlab.components.video.reader import StoredVideo
 from actorlab.flows.launch import launch
 
@@ -33,7 +33,7 @@ def preview(
     if video not in files:
         raise UserError(f"{folder} has no video {video}. Nearest: {', '.join(get_close_matches(video, files, 3, 0))}.")
     with tempfile.TemporaryDirectory() as scratch:
-        stored = stored_now(files[video], store_for(folder) or Path(scratch))
+        stored = StoredVideo(stored_entry(files[video], store_for(folder) or Path(scratch), StoreSettings()))
         keyframe = _keyframe_shown(stored, dataset.keyframes.seconds[dataset.keyframes.video == video], seconds)
         picture = next(stored.pictures([keyframe]))
     shown = dataset.at(pd.DataFrame({"video": [video], "seconds": [keyframe]}))

@@ -6,31 +6,41 @@ from pathlib import Path
 from actorlab.components.action.rescoring.rescorer import identity_of
 from actorlab.components.action.saved import model_hash
 from actorlab.components.detection.ensemble import Ensemble
-from actorlab.components.inference.bundle import make_bundle
+from actorlab.components.inference.bundle import ClassesCard, make_bundle
 from actorlab.components.platform.registry import ALIAS, register_once
 from actorlab.components.platform.tracking import MODEL_HASH
 from actorlab.components.platform.workspace import Workspace
 from actorlab.components.section import fingerprint
-from actorlab.flows.evaluate import fitted_rescorer
+from actorlab.flows.evaluate import unfitted_rescorer, validated
 from actorlab.flows.launch import Overrides, launch
+from actorlab.flows.prepare import prepared_data
 from actorlab.flows.propose import proposals_for
 
 
 def register(overrides: Overrides = None) -> str:
-    """Register the model with its detector, unless it is there already, and call it `candidate`."""
+    """Register the model with its detector and thresholds, unless it is there already, and call it `candidate`."""
     workspace = Workspace([*(overrides or ()), "split=val"])
     name, folder = workspace.settings.name, workspace.model_folder()
-    rescorer = fitted_rescorer(workspace, folder)
+    rescorer = unfitted_rescorer(workspace, folder)
+    answers = validated(workspace, folder, rescorer)
+    classes = ClassesCard(
+        thresholds=answers.outcomes.thresholds() if answers else {},
+        ids=prepared_data(workspace).dataset.manifest.classes,
+    )
     models = workspace.lineup.models
     card = proposals_for(workspace).card.ensemble if models else None
     detector = fingerprint(card, [source.identity for source in models.values()])
 
     def bundle(destination: Path) -> None:
         finders = {member: source.finder for member, source in models.items()}
-        make_bundle(folder, Ensemble(card, finders) if card else None, destination, rescorer)
+        make_bundle(folder, Ensemble(card, finders) if card else None, destination, rescorer, classes)
 
-    rescoring = identity_of(rescorer.settings, workspace.root)
-    identity = {MODEL_HASH: model_hash(folder), "actorlab.detector": detector, "actorlab.rescoring": rescoring}
+    identity = {
+        MODEL_HASH: model_hash(folder),
+        "actorlab.detector": detector,
+        "actorlab.rescoring": identity_of(rescorer.settings, workspace.root),
+        "actorlab.classes": fingerprint(classes),
+    }
     version = register_once(workspace, name, identity, bundle)
     print(f"Version {version} of {name}, from {folder}, is models:/{name}@{ALIAS}.")
     return f"models:/{name}/{version}"

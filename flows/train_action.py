@@ -6,7 +6,8 @@ from pathlib import Path
 import pandas as pd
 
 from actorlab.components.action.backbones.custom import workspace_code
-from actorlab.components.action.bank import Bank
+from actorlab.components.action.bank import StoredBank
+from actorlab.components.action.features import Spread
 from actorlab.components.action.rescoring.rescorer import Rescorer
 from actorlab.components.action.saved import FIRST_STAGE, copy_model, model_hash
 from actorlab.components.action.starting import Start
@@ -34,7 +35,7 @@ def train_action(overrides: Overrides = None) -> Path:
     bank = workspace.find(BANK) if workspace.settings.action.has_bank else None
     if workspace.settings.action.has_bank and bank is None:
         raise UserError("No bank has been made for this data and these settings. Run `dvc repro` or `actorlab bank`.")
-    if bank and (bank / TRAINING_KEY).read_text().strip() != training_key(workspace):
+    if bank and not bank_fits(workspace, bank):
         raise UserError(f"The bank in {bank} was made with other weights, code or detectors. Run `actorlab bank`.")
     destination = workspace.destination(TRAIN_ACTION)
     train_model(workspace, destination, "train-action", bank)
@@ -43,34 +44,46 @@ def train_action(overrides: Overrides = None) -> Path:
 
 
 def train_model(workspace: Workspace, destination: Path, flow: str, bank_folder: Path | None = None) -> None:
-    settings, prepared, start = workspace.settings, prepared_data(workspace), _start(workspace)
-    # `evaluate` would find these mistakes too, but only after the training.
-    Rescorer(settings.rescore, prepared.dataset.classes, workspace.root)
-    settings.evaluate.scored_classes(prepared.dataset.classes, workspace.root)
-    bank = Bank(bank_folder, settings.action.bank) if bank_folder else None
-    supplies = Supplies(
-        workspace.root,
-        workspace.features,
-        Start.open(start, settings.action) if start else None,
-        {name: extra_data(workspace, name) for name in settings.train.extra_data},
-        None if settings.train.detected is None else _training_proposals(workspace),
-        bank,
-        spread_on_cluster,
-    )
-    card = settings.model_card(prepared, supplies, model_hash(bank_folder / FIRST_STAGE) if bank_folder else None)
-    task = ActionTask(prepared, card, settings.train, supplies, settings.seed)
+    settings, task = workspace.settings, action_task(workspace, bank_folder, spread_on_cluster)
 
     def keep(best: Path) -> None:
         with replacing(destination) as draft:
-            copy_model(best, draft)
-            if bank_folder:
-                copy_model(bank_folder / FIRST_STAGE, draft / FIRST_STAGE)
+            assemble(best, bank_folder, draft)
             mark(draft, workspace.key(TRAIN_ACTION))
 
     with workspace.checkpoints(training_key(workspace)) as folder, tracked(workspace, flow) as run:
         train_on_cluster([Training(settings.name, task, settings.train, settings.seed, folder, run, keep)])
         run.tag(MODEL_HASH, model_hash(destination))
         run.attach(destination, "model")
+
+
+def action_task(workspace: Workspace, bank_folder: Path | None, spread: Spread) -> ActionTask:
+    settings, prepared, start = workspace.settings, prepared_data(workspace), _start(workspace)
+    # `evaluate` would find these mistakes too, but only after the training.
+    Rescorer(settings.rescore, prepared.dataset.classes, workspace.root)
+    settings.evaluate.scored_classes(prepared.dataset.classes, workspace.root)
+    supplies = Supplies(
+        workspace.root,
+        workspace.features,
+        Start.open(start, settings.action) if start else None,
+        {name: extra_data(workspace, name) for name in settings.train.extra_data},
+        training_proposals(workspace),
+        StoredBank(bank_folder, settings.action.bank) if bank_folder else None,
+        spread,
+    )
+    card = settings.model_card(prepared, supplies, model_hash(bank_folder / FIRST_STAGE) if bank_folder else None)
+    return ActionTask(prepared, card, settings.train, supplies, settings.seed)
+
+
+def assemble(weights: Path, bank_folder: Path | None, model: Path) -> None:
+    """A model carries the first stage that fills its bank."""
+    copy_model(weights, model)
+    if bank_folder:
+        copy_model(bank_folder / FIRST_STAGE, model / FIRST_STAGE)
+
+
+def bank_fits(workspace: Workspace, folder: Path) -> bool:
+    return (folder / TRAINING_KEY).read_text().strip() == training_key(workspace)
 
 
 def training_key(workspace: Workspace) -> str:
@@ -85,7 +98,9 @@ def training_key(workspace: Workspace) -> str:
     return fingerprint(workspace.key(TRAIN_ACTION, essence), files, code, detectors)
 
 
-def _training_proposals(workspace: Workspace) -> pd.DataFrame:
+def training_proposals(workspace: Workspace) -> pd.DataFrame | None:
+    if workspace.settings.train.detected is None:
+        return None
     train, looks_around = workspace.settings.train, workspace.settings.action.looks_at_other_seconds
     splits, every = train.splits, 1 if looks_around else train.every
     return pd.concat(

@@ -40,7 +40,7 @@ class Member:
 def train_detector(overrides: Overrides = None) -> Path:
     """Train the members that have changed, side by side, and register every member."""
     workspace = Workspace(overrides)
-    members = [_member(workspace, name) for name in workspace.settings.detector.members]
+    members = [member_of(workspace, name) for name in workspace.settings.detector.members]
     destination = workspace.destination(TRAIN_DETECTOR)
     if untrained := [member for member in members if not _trained(workspace, member)]:
         _train(workspace, untrained)
@@ -55,7 +55,7 @@ def train_detector(overrides: Overrides = None) -> Path:
     return destination
 
 
-def _member(workspace: Workspace, name: str) -> Member:
+def member_of(workspace: Workspace, name: str) -> Member:
     settings = workspace.settings.detector.members[name]
     address = COCO if settings.start_from == "coco" else settings.start_from
     start = fetch(address, workspace.root) if address else None
@@ -77,13 +77,17 @@ def _cached(workspace: Workspace, member: Member) -> Path:
     return workspace.cache / "detectors" / member.key
 
 
-def _train(workspace: Workspace, members: list[Member]) -> None:
+def detector_tasks(workspace: Workspace, members: list[Member]) -> list[DetectorTask]:
     prepared = prepared_data(workspace)
     if "tubes" in prepared.dataset.manifest.sources:
         log.warning("Tube datasets label only the actors, so the detector will learn to overlook everyone else.")
     names = {name for member in members for name in member.settings.extra_data}
     extras = {name: extra_data(workspace, name) for name in sorted(names)}
-    tasks = [DetectorTask(one.settings, prepared, workspace.settings.store, extras, one.start) for one in members]
+    return [DetectorTask(one.settings, prepared, workspace.settings.store, extras, one.start) for one in members]
+
+
+def _train(workspace: Workspace, members: list[Member]) -> None:
+    tasks = detector_tasks(workspace, members)
     with tracked(workspace, "train-detector") as parent, ExitStack() as unfinished:
         train_on_cluster(
             [

@@ -8,30 +8,55 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from answered import answers_of
 
 from actorlab.components.data.adjusting import renamed
 from actorlab.components.data.profile import Profile
+from actorlab.components.metrics.bootstrap import Bootstrap
+from actorlab.components.metrics.comparison import Comparison
 from actorlab.components.metrics.detections import Assessment, Verdict
-from actorlab.components.metrics.protocols import Scores
 from actorlab.components.platform.tracking import metric_name
+from actorlab.components.reports.comparison import tables_of, write_comparison
 from actorlab.components.reports.dataset import write_dataset_page
 from actorlab.components.reports.detection import write_detection_report
 from actorlab.components.reports.evaluation import write_report
+from actorlab.components.reports.sweep import write_sweep_report
+from actorlab.components.sweeps.ledger import Ledger, Reading, Trial
+from actorlab.components.sweeps.settings import SweepSettings
+
+HOSTILE = {"jump": "<b>sit</b>", "wave": "=1+1", "stand": '"><img src=x.png>'}
 
 
-def test_class_names_stay_text_and_absent_classes_are_named(tmp_path):
-    name = "<script>alert(1)</script>"
-    scores = Scores({0.5: {name: 0.25}}, {name: 4, "sit": 0})
-    method = {"protocol": "jhmdb", "split": "val", "boxes": "x", "videos": 1, "keyframes": 4, "every": 1, "model": "m"}
-    method |= {"by_size": {}, "rescoring": [{"rule": name, "strength": 1, "people": 2, "before": 0.2, "after": 0.25}]}
-    write_report(tmp_path / "report", scores, method, {"<b>hall": "it is cut short"})
-    page = (tmp_path / "report/index.html").read_text()
-    assert "<script" not in page
-    assert "&lt;script&gt;" in page
-    assert "left out of the mean" in page
+@pytest.fixture
+def answers(prepared):
+    """With every kind of mistake, hostile names, and a class that nobody does."""
+    truth = renamed(prepared.dataset.of_split("train"), HOSTILE).leaving_out({"<b>hall": "it is cut short"})
+    truth = replace(
+        truth, manifest=truth.manifest.model_copy(update={"classes": truth.manifest.classes | {"fly": None}})
+    )
+    answers = answers_of(truth, np.random.default_rng(0), 2).part(slice(None), np.arange(len(truth.boxes)) % 9 > 0)
+    strays = np.arange(len(answers.people)) % 11 == 0
+    return replace(
+        answers,
+        people=answers.people.assign(y1=answers.people.y1.mask(strays, 0), y2=answers.people.y2.mask(strays, 0.1)),
+    )
+
+
+def evaluation_report(folder, answers, entries):
+    method = {"protocol": "jhmdb", "split": "val", "boxes": "x", "videos": 4, "keyframes": 24, "every": 1, "model": "m"}
+    method["rescoring"] = [{"rule": "<b>sit</b>", "strength": 1, "people": 2, "before": 0.2, "after": 0.25}]
+    write_report(folder, answers, Bootstrap.of(answers.truth.videos.video), method, entries)
+    return folder / "index.html"
+
+
+def test_the_figures_of_an_evaluation(answers, prepared, tmp_path):
+    page = evaluation_report(tmp_path / "report", answers, prepared.entries).read_text()
+    assert ("<b>" in page, "left out of the mean" in page) == (False, True)
     assert "Left out &lt;b&gt;hall: it is cut short." in page
     metrics = json.loads((tmp_path / "report/metrics.json").read_text())
-    assert (metrics["map"], metrics["per_class"], metrics["protocol"]) == (0.25, scores.per_class, "jhmdb")
+    assert (metrics["per_class"], metrics["protocol"]) == (answers.scores.per_class, "jhmdb")
+    assert metrics["interval"][0] < metrics["map"] == answers.scores.map < metrics["interval"][1]
+    assert sum(metrics["lost_to"].values()) == pytest.approx(1 - metrics["map"])
 
 
 def test_ava_class_names_become_metric_names():
@@ -42,6 +67,9 @@ PROBE = """<script>addEventListener("load", () => { document.body.textContent = 
   widths: [...document.images].map(image => image.naturalWidth),
   reaches: [...document.querySelectorAll("polyline")].map(line => line.getBBox().x + line.getBBox().width),
   fetched: performance.getEntriesByType("resource").map(entry => entry.name),
+  markup: document.querySelectorAll("b").length,
+  cells: [...document.querySelectorAll("td")].map(cell => cell.textContent),
+  overflow: document.documentElement.scrollWidth - innerWidth,
   headings: [...document.querySelectorAll("h2")].map(heading => heading.textContent),
 }) })</script>"""
 
@@ -87,3 +115,34 @@ def test_the_detector_page_in_a_browser(prepared, tmp_path):
     assert (seen["widths"], seen["fetched"]) == ([640] * 4, [])
     assert seen["headings"][-3:] == [f"Worst frames: {one}" for one in ("All, fused", *members)]
     assert [max(seen["reaches"][:3]), min(seen["reaches"][:3])] == pytest.approx([100, 50], abs=3)
+
+
+@pytest.mark.slow
+def test_the_evaluation_and_comparison_pages_in_a_browser(answers, prepared, tmp_path):
+    seen = in_a_browser(evaluation_report(tmp_path / "report", answers, prepared.entries))
+    assert (seen["widths"], len(seen["reaches"])) == ([400] * 16, len(answers.scores.per_class))
+    assert {"By class", "By box size", "By number of actors", "By video, worst first"} < set(seen["headings"])
+
+    comparison = Comparison.of(
+        answers, answers_of(answers.truth, np.random.default_rng(1), 9), Bootstrap.of(answers.truth.videos.video)
+    )
+    write_comparison(tmp_path / "both", comparison, tables_of(comparison), {"A": "<b>a", "B": "b"}, [])
+    both = in_a_browser(tmp_path / "both/index.html")
+    assert len(both["reaches"]) == 2 * len(seen["reaches"])
+    for page in (seen, both):
+        assert (page["fetched"], page["markup"], page["overflow"] <= 0) == ([], 0, True)
+        assert set(HOSTILE.values()) < set(page["cells"])
+
+
+@pytest.mark.slow
+def test_the_sweep_page_in_a_browser(tmp_path):
+    names, ledger = ["<b>sit</b>", r"$\\nosuch$"], Ledger(tmp_path)
+    settings = SweepSettings(space={"rule": names, "lr": {"low": 0.001, "high": 1, "log": True}}, search="random")
+    for number, status in enumerate(["finished", "stopped", "failed"]):
+        readings = [Reading(progress=100, step=9, score=0.5, gflops=2)] * (status != "failed")
+        point = {"rule": names[number % 2], "lr": 10**-number}
+        ledger.record(Trial(number=number, point=point, status=status, readings=readings, error="<b>no"))
+    write_sweep_report(tmp_path / "report", settings, ledger, "AP", "one person")
+    seen = in_a_browser(tmp_path / "report/index.html")
+    assert (seen["widths"], seen["fetched"], seen["markup"]) == ([896] * 2, [], 0)
+    assert {*names, "stopped", "failed: <b>no"} < set(seen["cells"])

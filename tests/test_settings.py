@@ -61,7 +61,7 @@ def test_a_member_differs_only_where_it_says():
 def test_recipes_are_valid_and_have_every_section_that_dvc_reads(recipe):
     load_settings(RECIPES / f"{recipe}.yaml")
     written = YAML(typ="safe").load(RECIPES / f"{recipe}.yaml")
-    assert set(written) == {section for stage in PIPELINE.values() for section in stage["params"]}
+    assert set(written) - {"sweep"} == {section for stage in PIPELINE.values() for section in stage["params"]}
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,10 @@
 
 from pathlib import Path
 
-from actorlab.components.action.bank import Bank
+import torch
+
+from actorlab.components.action.bank import StoredBank
+from actorlab.components.action.card import CARD
 from actorlab.components.action.saved import FIRST_STAGE, ActionModel, copy_model
 from actorlab.components.action.starting import Start
 from actorlab.components.action.task import ActionTask, Supplies
@@ -11,6 +14,7 @@ from actorlab.components.detection.task import DetectorTask
 from actorlab.components.settings import load_settings
 from actorlab.components.training.loop import train
 from actorlab.components.video.ingest import StoreSettings
+from actorlab.components.weights import save_model
 
 ROOT = Path(__file__).parents[1]
 
@@ -41,9 +45,26 @@ def with_bank(prepared, first_stage, folder, *overrides, recipe="sample", **supp
     everyone = true_people(prepared.dataset)
     ActionModel.load(first_stage).write_bank(folder / "bank", everyone, prepared.entries, settings, folder / "kept")
     task, train_settings = action_task(
-        prepared, *overrides, recipe=recipe, bank=Bank(folder / "bank", settings), **supplies
+        prepared, *overrides, recipe=recipe, bank=StoredBank(folder / "bank", settings), **supplies
     )
     return fit(task, train_settings, folder, first_stage)
+
+
+def save_random_action_model(prepared, folder, *overrides, **card):
+    """Untrained, with no weight left at zero, so that every part of it counts."""
+    settings = sample_settings(*overrides)
+    card = settings.model_card(prepared, Supplies(ROOT, folder)).model_copy(update=card)
+    if settings.action.has_bank:
+        first_stage = save_random_action_model(prepared, folder.with_name(f"{folder.name}-first"), "action.scene=none")
+        card = card.model_copy(update={"bank_width": ActionModel.load(first_stage).network.actor_width})
+    torch.manual_seed(0)
+    network = card.build()
+    for parameter in network.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    save_model(network, card, CARD, folder)
+    if settings.action.has_bank:
+        copy_model(first_stage, folder / FIRST_STAGE)
+    return folder
 
 
 def detector_task(prepared, *overrides, **options):
@@ -60,7 +81,6 @@ class Recorder(dict):
 
 def save_random_detector(folder, labels=("person", "dog")):
     """A real DETR, tiny and untrained, to which everything is the first of its labels."""
-    import torch
     import transformers
 
     backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], out_indices=[2])
@@ -84,7 +104,6 @@ def save_random_detector(folder, labels=("person", "dog")):
 
 def save_random_image_model(folder, family):
     """A real transformers model, tiny and untrained."""
-    import torch
     import transformers
 
     attention = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}

@@ -1,7 +1,6 @@
 """The long-term feature bank: one file of actors' features, which every process on a host maps and shares."""
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -30,13 +29,26 @@ def bank_people(proposals: pd.DataFrame, settings: BankSettings) -> pd.DataFrame
 
 
 class Bank:
+    def __init__(self, people: pd.DataFrame, settings: BankSettings, features: np.ndarray) -> None:
+        """`people` is from `bank_people`, and `features` has a row for each."""
+        self._settings, self._windows = settings, Windows(Keyframes(people), settings.people)
+        self.features = features
+
+    def read(self, keyframes: Keyframes, numbers: Sequence[int] | np.ndarray) -> torch.Tensor:
+        """(keyframes, rows, width), padded with zeros. A block that only averages gets the average."""
+        rows = self._windows.around(keyframes, numbers, self._settings.seconds).reshape(len(numbers), -1)
+        window = torch.from_numpy(gathered(self.features, rows))
+        return window if self._settings.block == "attention" else window.mean(1, keepdim=True)
+
+
+class StoredBank(Bank):
     def __init__(self, folder: Path, settings: BankSettings) -> None:
-        self._folder, self._settings = folder, settings
-        self._windows = Windows(Keyframes(pd.read_parquet(folder / PEOPLE)), settings.people)
+        super().__init__(pd.read_parquet(folder / PEOPLE), settings, np.load(folder / FEATURES, mmap_mode="r"))
+        self._folder = folder
 
     @staticmethod
     def write(folder: Path, people: pd.DataFrame, features: Iterable[np.ndarray], width: int) -> None:
-        """`people` is from `bank_people`, and `features` has theirs, in parts."""
+        """`features` has those of `people`, in parts."""
         folder.mkdir(exist_ok=True)
         table, done = np.lib.format.open_memmap(folder / FEATURES, "w+", np.float16, (len(people), width)), 0
         for part in features:
@@ -45,16 +57,6 @@ class Bank:
         table.flush()
         people.to_parquet(folder / PEOPLE)
 
-    @cached_property
-    def features(self) -> np.ndarray:
-        return np.load(self._folder / FEATURES, mmap_mode="r")
-
-    def read(self, keyframes: Keyframes, numbers: Sequence[int] | np.ndarray) -> torch.Tensor:
-        """(keyframes, rows, width), padded with zeros. A block that only averages gets the average."""
-        rows = self._windows.around(keyframes, numbers, self._settings.seconds).reshape(len(numbers), -1)
-        window = torch.from_numpy(gathered(self.features, rows))
-        return window if self._settings.block == "attention" else window.mean(1, keepdim=True)
-
-    def __getstate__(self) -> dict[str, Any]:
+    def __reduce__(self) -> tuple[Any, ...]:
         """A worker maps the file itself; pickled, the map would become a copy."""
-        return {name: value for name, value in vars(self).items() if name != "features"}
+        return StoredBank, (self._folder, self._settings)

@@ -1,6 +1,6 @@
 """People on keyframes, as batches for the model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from actorlab.components.data.tables import BOX, KEYFRAME
 from actorlab.components.video.clips import ClipSettings, Look, View
-from actorlab.components.video.reader import open_stored
+from actorlab.components.video.reader import Video, open_stored
 
 PEOPLE_PER_BATCH = 8
 
@@ -37,6 +37,10 @@ class Frames(NamedTuple):
 class Features(NamedTuple):
     actors: Tensor  # (people, times, width)
     scenes: Tensor  # (clips, times or places, width); the middle side is 0 if the scene is not used
+
+    @classmethod
+    def joined(cls, parts: Iterable["Features"]) -> "Features":
+        return cls(*map(torch.cat, zip(*parts, strict=True)))
 
 
 class Seating(NamedTuple):
@@ -116,27 +120,32 @@ class PixelReader:
         self.entries = [entries[name] for name in keyframes.videos]
 
     def read(self, picks: Sequence[Pick]) -> Crops | Frames:
-        clips = [self._read_clip(pick) for pick in picks]
-        if not self.sight.whole_frames:
-            parts = [np.split(clip, [len(pick.rows)]) for pick, clip in zip(picks, clips, strict=True)]
-            return Crops(torch.from_numpy(np.concatenate([part[kind] for kind in (0, 1) for part in parts])))
-        frames = Frames([], [])
-        for _, run in groupby(clips, lambda clip: clip[0].shape):
-            pixels, boxes = zip(*run, strict=True)
-            rois = np.concatenate([np.insert(one, 0, place, axis=1) for place, one in enumerate(boxes)])
-            frames.clips.append(torch.from_numpy(np.concatenate(pixels)))
-            frames.rois.append(torch.from_numpy(rois).float())
-        return frames
+        return read_clips(self.keyframes, picks, self.sight, lambda video: open_stored(self.entries[video]))
 
-    def _read_clip(self, pick: Pick) -> Any:
-        keyframes, sight = self.keyframes, self.sight
-        video = open_stored(self.entries[keyframes.video_of[pick.keyframe]])
-        times = sight.clip.times(keyframes.seconds[pick.keyframe], sight.own_slow_frames)
-        # The view is drawn for the whole keyframe, so it is the same however its people are shared out.
-        everyone = keyframes.rows_of(pick.keyframe)
-        view = View.of(sight.clip, pick.look, keyframes.boxes[everyone])
-        view = View(pick.look, view.people[np.searchsorted(everyone, pick.rows)], view.scene_zoom, view.scene_shift)
-        return view.whole(video, times) if sight.whole_frames else view.crops(video, times, sight.scene)
+
+def read_clips(
+    keyframes: Keyframes, picks: Sequence[Pick], sight: Sight, open_video: Callable[[int], Video]
+) -> Crops | Frames:
+    clips = [_read_clip(keyframes, pick, sight, open_video(keyframes.video_of[pick.keyframe])) for pick in picks]
+    if not sight.whole_frames:
+        parts = [np.split(clip, [len(pick.rows)]) for pick, clip in zip(picks, clips, strict=True)]
+        return Crops(torch.from_numpy(np.concatenate([part[kind] for kind in (0, 1) for part in parts])))
+    frames = Frames([], [])
+    for _, run in groupby(clips, lambda clip: clip[0].shape):
+        pixels, boxes = zip(*run, strict=True)
+        rois = np.concatenate([np.insert(one, 0, place, axis=1) for place, one in enumerate(boxes)])
+        frames.clips.append(torch.from_numpy(np.concatenate(pixels)))
+        frames.rois.append(torch.from_numpy(rois).float())
+    return frames
+
+
+def _read_clip(keyframes: Keyframes, pick: Pick, sight: Sight, video: Video) -> Any:
+    times = sight.clip.times(keyframes.seconds[pick.keyframe], sight.own_slow_frames)
+    # The view is drawn for the whole keyframe, so it is the same however its people are shared out.
+    everyone = keyframes.rows_of(pick.keyframe)
+    view = View.of(sight.clip, pick.look, keyframes.boxes[everyone])
+    view = View(pick.look, view.people[np.searchsorted(everyone, pick.rows)], view.scene_zoom, view.scene_shift)
+    return view.whole(video, times) if sight.whole_frames else view.crops(video, times, sight.scene)
 
 
 def _moved(value: Any, device: torch.device) -> Any:

@@ -15,7 +15,7 @@ from actorlab.components.action.batches import Keyframes
 from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.name_lists import multi_hot
 from actorlab.components.data.prepared import Prepared
-from actorlab.components.data.tables import BOX, KEYFRAME, keyframe_numbers
+from actorlab.components.data.tables import BOX, KEYFRAME
 from actorlab.components.errors import UserError
 from actorlab.components.metrics.matching import Boxes, best_overlap, inside, iou
 from actorlab.components.metrics.ordering import pair_up
@@ -126,11 +126,7 @@ def _labelled_people(dataset: Dataset, classes: list[str], fault: str) -> Part:
 def _detected_people(truth: Dataset, proposals: pd.DataFrame) -> Part:
     """Each takes the actions of the person that it overlaps most, or none. Where they are unknown, it is left out."""
     proposals = truth.keyframes.merge(proposals, on=KEYFRAME)
-    frames = [keyframe_numbers(truth.keyframes, table).to_numpy() for table in (proposals, truth.boxes, truth.ignored)]
-    found, people, ignored = (
-        Boxes(numbers, numbers, table[BOX].to_numpy(float))
-        for numbers, table in zip(frames, (proposals, truth.boxes, truth.ignored), strict=True)
-    )
+    found, people, ignored = (Boxes.on(truth.keyframes, table) for table in (proposals, truth.boxes, truth.ignored))
     i, j, _ = pair_up(found.frames, people.frames)
     overlaps = iou(found.corners[i], people.corners[j].clip(0, 1))
     best = np.flatnonzero((overlaps >= SAME_PERSON) & (overlaps == pd.Series(overlaps).groupby(i).transform("max")))

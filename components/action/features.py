@@ -66,7 +66,7 @@ class FeatureReader:
         )
 
     def read(self, picks: Sequence[Pick]) -> Features:
-        return Features(*map(torch.cat, zip(*map(self._read_clip, picks), strict=True)))
+        return Features.joined(map(self._read_clip, picks))
 
     def _read_clip(self, pick: Pick) -> Features:
         keyframes, number = self.keyframes, int(pick.keyframe)

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from actorlab.components.action.bank import Bank, bank_people
+from actorlab.components.action.bank import Bank, StoredBank, bank_people
 from actorlab.components.action.batches import Keyframes, Pick, PixelReader, Reader
 from actorlab.components.action.card import CARD, ModelCard
 from actorlab.components.action.context import BankSettings
@@ -105,7 +105,7 @@ class ActionModel:
         keyframes = reader.keyframes
         clips = (reader.read([Pick(n, keyframes.rows_of(n), look)]).actors for n in range(len(keyframes.counts)))
         features = (self.network.over_time(actors.to(self.hardware.device)).cpu().numpy() for actors in clips)
-        Bank.write(folder, people, features, self.network.actor_width)
+        StoredBank.write(folder, people, features, self.network.actor_width)
 
     def _features(
         self,
@@ -129,4 +129,4 @@ class ActionModel:
             self.first_stage.write_bank(
                 Path(scratch), people, entries, self.card.action.bank, kept or Path(scratch), spread
             )
-            yield Bank(Path(scratch), self.card.action.bank)
+            yield StoredBank(Path(scratch), self.card.action.bank)

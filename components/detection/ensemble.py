@@ -14,7 +14,7 @@ from actorlab.components.detection.members import MemberName
 from actorlab.components.detection.saved import DETECTOR_CARD, CrowdDetector
 from actorlab.components.section import Section
 from actorlab.components.video.ingest import StoreSettings
-from actorlab.components.video.reader import StoredVideo
+from actorlab.components.video.reader import Video
 from actorlab.components.weights import read_card
 
 ENSEMBLE_CARD = "ensemble.json"
@@ -64,7 +64,7 @@ class Ensemble:
             self.finders[name].save(folder / name)
         (folder / ENSEMBLE_CARD).write_text(self.card.model_dump_json(indent=2), encoding="utf-8")
 
-    def people(self, video: StoredVideo, seconds: np.ndarray) -> pd.DataFrame:
+    def people(self, video: Video, seconds: np.ndarray) -> pd.DataFrame:
         card = self.card
         tables = [
             as_table(seconds, self.finders[name].detect(video, seconds)).assign(video="") for name in card.members

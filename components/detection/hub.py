@@ -10,7 +10,7 @@ from actorlab.components.detection.finder import PICTURES_PER_BATCH, SCORE_FLOOR
 from actorlab.components.errors import UserError
 from actorlab.components.hardware import Hardware
 from actorlab.components.hub_models import from_hub, load_whole, quiet_transformers
-from actorlab.components.video.reader import StoredVideo
+from actorlab.components.video.reader import Video
 
 
 class HubDetector:
@@ -25,7 +25,7 @@ class HubDetector:
         self._short_side, self._device = short_side, Hardware.find().device
         self._model = model.to(self._device, memory_format=torch.channels_last).eval()
 
-    def detect(self, video: StoredVideo, seconds: np.ndarray) -> list[np.ndarray]:
+    def detect(self, video: Video, seconds: np.ndarray) -> list[np.ndarray]:
         pictures, found = video.pictures(seconds), []
         while batch := list(islice(pictures, PICTURES_PER_BATCH)):
             found += self._detect(batch)

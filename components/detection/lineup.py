@@ -8,6 +8,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from actorlab.components.data.prepared import Prepared
+from actorlab.components.detection.ensemble import EnsembleCard
 from actorlab.components.detection.members import MemberName
 from actorlab.components.detection.saved import DETECTOR_CARD, DetectorCard
 from actorlab.components.detection.sources import FileSource, ImportedSource, ModelSource, Source, TrueSource
@@ -65,6 +66,15 @@ class Lineup:
             )
         sources = {name: _source(name, own, trained.get(name), root, kept) for name, own in roll.items()}
         return cls(sources, {name: own.weight for name, own in roll.items()})
+
+    @classmethod
+    def of_ensemble(cls, card: EnsembleCard, folder: Path, kept: Path) -> "Lineup":
+        """The detectors that a registered model carries."""
+        seats = card.members.items()
+        sources: dict[str, Source] = {
+            name: ModelSource(name, folder / name, seat.short_side, kept) for name, seat in seats
+        }
+        return cls(sources, {name: seat.weight for name, seat in seats})
 
     @property
     def origin(self) -> str:

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt
 from actorlab.components.metrics.matching import inside
 from actorlab.components.section import Section
 from actorlab.components.video.crops import WHOLE, cut, even, mirrored, scaled_size, to_pixels
-from actorlab.components.video.reader import StoredVideo
+from actorlab.components.video.reader import Video
 
 GREY = 114  # close to the mean colour, so close to 0 once normalised
 WINDOWS_ON_PEOPLE = 0.75  # the others fall anywhere, so that empty ground is learnt too
@@ -23,7 +23,7 @@ class PictureSettings(Section):
     window: int | None = Field(None, ge=32, description="Train on squares of this side, cut from the resized picture")
     flip: bool = Field(True, description="Mirror half of the training pictures")
 
-    def read(self, video: StoredVideo, seconds: np.ndarray) -> np.ndarray:
+    def read(self, video: Video, seconds: np.ndarray) -> np.ndarray:
         """Whole pictures at the test size: uint8 RGB of (len(seconds), height, width, 3)."""
         return cut(
             video, seconds, WHOLE[None], even(scaled_size(video, self.test_short_side, self.max_long_side)), flip=False
@@ -31,7 +31,7 @@ class PictureSettings(Section):
 
     def augment(
         self,
-        video: StoredVideo,
+        video: Video,
         seconds: float,
         people: np.ndarray,
         ignored: np.ndarray,

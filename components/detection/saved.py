@@ -15,7 +15,7 @@ from actorlab.components.errors import UserError
 from actorlab.components.hardware import Hardware
 from actorlab.components.section import Section
 from actorlab.components.video.ingest import StoreSettings
-from actorlab.components.video.reader import StoredVideo
+from actorlab.components.video.reader import Video
 from actorlab.components.weights import Tensors, read_card, read_weights, save_model
 
 DETECTOR_CARD = "detector.json"
@@ -59,7 +59,7 @@ class CrowdDetector:
         start_from(network, tensors, card.network, path)
         return cls(card, network.to(hardware.device).eval(), hardware)
 
-    def detect(self, video: StoredVideo, seconds: np.ndarray) -> list[np.ndarray]:
+    def detect(self, video: Video, seconds: np.ndarray) -> list[np.ndarray]:
         found = []
         for first in range(0, len(seconds), PICTURES_PER_BATCH):
             pictures = self.card.pictures.read(video, seconds[first : first + PICTURES_PER_BATCH])

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from actorlab.components.data.prepared import Prepared
-from actorlab.components.detection.finder import as_table
+from actorlab.components.detection.finder import people_on
 from actorlab.components.detection.keyframes import TrainingKeyframes
 from actorlab.components.detection.members import MemberSettings
 from actorlab.components.detection.pictures import padded
@@ -89,12 +89,8 @@ class DetectorTask(Task[Batch]):
     def validate(self, model: nn.Module, hardware: Hardware) -> float:
         """AP. It also chooses the threshold that is saved with these weights."""
         assert isinstance(model, CascadeRCNN)
-        detector, mine = CrowdDetector(self.card, model, hardware), []
-        for video, seconds in (
-            self._validation.keyframes[dist.get_rank() :: dist.get_world_size()].groupby("video").seconds
-        ):
-            times = seconds.to_numpy()
-            mine.append(as_table(times, detector.detect(open_stored(self._entries[video]), times)).assign(video=video))
+        keyframes = self._validation.keyframes[dist.get_rank() :: dist.get_world_size()]
+        mine = people_on(CrowdDetector(self.card, model, hardware), keyframes, self._entries)
         everyones: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(everyones, mine)
         verdict = Verdict.of(self._validation, pd.concat([table for part in everyones for table in part]))

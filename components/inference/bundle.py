@@ -4,6 +4,8 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from actorlab.components.action.card import CARD
 from actorlab.components.action.rescoring.rescorer import Rescorer
 from actorlab.components.action.saved import ActionModel, copy_model
@@ -75,6 +77,15 @@ class Bundle:
     @property
     def classes(self) -> list[str]:
         return list(self.thresholds)
+
+    def decide(self, scores: np.ndarray) -> np.ndarray:
+        """Which of (people, classes) are done: those above their thresholds, but of exclusive classes only the best."""
+        doing = scores > np.array(list(self.thresholds.values()))
+        exclusive = self.model.card.objective.exclusive if self.model else ()
+        if rivals := [column for column in exclusive if column < len(self.thresholds)]:
+            best = np.where(doing, scores, -1)[:, rivals].argmax(axis=1)
+            doing[:, rivals] &= np.arange(len(rivals)) == best[:, None]
+        return doing
 
     @property
     def store(self) -> StoreSettings:

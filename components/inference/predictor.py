@@ -1,22 +1,42 @@
 """A model that takes a video."""
 
-import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
+from actorlab.components.action.streaming import clip_times, streamed_chances
+from actorlab.components.action.windows import best_first
 from actorlab.components.data.tables import BOX
 from actorlab.components.detection.ensemble import Ensemble
 from actorlab.components.errors import UserError
+from actorlab.components.inference import keyframes as timing
 from actorlab.components.inference.bundle import Bundle, stock_ensemble
-from actorlab.components.inference.tracks import link_tracks
-from actorlab.components.video.ingest import ingest
+from actorlab.components.inference.moments import Moment, as_table
+from actorlab.components.inference.segments import SEGMENT_COLUMNS, segments_of
+from actorlab.components.inference.tracks import Tracker
+from actorlab.components.video.ingest import is_stored
 from actorlab.components.video.media import Media
-from actorlab.components.video.reader import open_stored
+from actorlab.components.video.reels import Reel, StoredReel, open_reel
 
-COLUMNS = ["video", "seconds", *BOX, "action", "score", "track"]
+
+@dataclass(frozen=True)
+class _Stretch:
+    """Some keyframes in a row, with all that needs their pictures but the actions."""
+
+    keyframes: list[timing.Keyframe]
+    frames: np.ndarray
+    people: pd.DataFrame
+    evidence: list[np.ndarray]
+
+    @property
+    def seconds(self) -> np.ndarray:
+        return np.array([keyframe.seconds for keyframe in self.keyframes])
 
 
 class Predictor:
@@ -24,41 +44,98 @@ class Predictor:
 
     def __init__(self, folder: Path) -> None:
         """`folder` is a bundle, or a trained action model or detector. It may then go away."""
-        self.bundle = bundle = Bundle.load(folder)
-        self._model, self._store, self._rescorer = bundle.model, bundle.store, bundle.rescorer
-        self.classes = bundle.classes
+        self.bundle = Bundle.load(folder)
+        self.classes, self.thresholds = self.bundle.classes, self.bundle.thresholds
+
+    def predict(
+        self,
+        video: str | Path,
+        interval: float = 1.0,
+        boxes: pd.DataFrame | None = None,
+        keyframes: ArrayLike | None = None,
+    ) -> pd.DataFrame:
+        """A row for each person and action. The arguments are those of `stream`."""
+        return as_table(Path(video).stem, self.stream(video, interval, boxes, keyframes), self.classes)
+
+    def segments(self, video: str | Path, interval: float = 1.0) -> pd.DataFrame:
+        """Who did what, from when to when."""
+        return self.as_segments(Path(video).stem, self.stream(video, interval))
+
+    def as_segments(self, name: str, moments: Iterable[Moment]) -> pd.DataFrame:
+        rows = [(name, *segment) for segment in segments_of(moments, self.classes)]
+        return pd.DataFrame(rows, columns=SEGMENT_COLUMNS).sort_values(["start", "track"], ignore_index=True)
+
+    def stream(
+        self,
+        video: str | Path | Media,
+        interval: float = 1.0,
+        boxes: pd.DataFrame | None = None,
+        keyframes: ArrayLike | None = None,
+        name: str | None = None,
+    ) -> Iterator[Moment]:
+        """Each keyframe in turn, in constant memory: one every `interval` seconds, or those at the times `keyframes`.
+
+        `video` is a source file, or an entry of the clip store. `boxes`, with the columns seconds, x1, y1, x2 and y2,
+        takes the place of the detector. Rescoring rules know the video by `name`, which is its file's by default.
+        """
+        media, model = video if isinstance(video, Media) else Media(Path(video)), self.bundle.model
+        if not 0.01 <= interval < np.inf:
+            raise UserError(f"The interval must be at least 0.01 seconds, not {interval}.")
+        times = _given_times(boxes, keyframes)
+        if model and times is None:
+            model.card.require_context(interval > 1, "the interval must be at most 1 second")
+        is_entry = media.path.suffix in ("", ".mp4") and is_stored(media.path)
+        with (
+            nullcontext(StoredReel(media.path))
+            if is_entry
+            else open_reel(media, self.bundle.store.max_short_side) as reel
+        ):
+            planned = timing.every(interval, reel.start) if times is None else timing.at(times, interval, reel.start)
+            lots = timing.wound_to(reel, planned, clip_times(model) if model else np.zeros(1))
+            stretches = (self._look_at(reel, lot, name or media.path.stem, boxes) for lot in lots)
+            tracker = Tracker(reel.width / reel.height)
+            if model:
+                scored = streamed_chances(model, reel, stretches)
+            else:
+                scored = ((one, np.ones((len(one.people), 1))) for one in stretches)
+            for stretch, chances in scored:
+                yield from self._moments(stretch, chances, tracker)
+            if times is not None and (times > reel.duration).any():
+                raise UserError(f"{media.path} lasts {reel.duration:g} s, but has keyframes until {times[-1]:g} s.")
 
     @cached_property
     def _ensemble(self) -> Ensemble:
         return self.bundle.ensemble or stock_ensemble()
 
-    def predict(self, video: str | Path, interval: float = 1.0, boxes: pd.DataFrame | None = None) -> pd.DataFrame:
-        """A row for each person and action, every `interval` seconds from the start.
+    def _look_at(self, reel: Reel, keyframes: list[timing.Keyframe], name: str, boxes: pd.DataFrame | None) -> _Stretch:
+        _, seconds, ends = np.array(keyframes).T
+        if boxes is None:
+            people = self._ensemble.people(reel, seconds)
+        else:
+            people = boxes.loc[boxes.seconds.isin(seconds), ["seconds", *BOX]].assign(score=1.0)
+        people, rescorer = best_first(people.assign(video=name)).reset_index(drop=True), self.bundle.rescorer
+        evidence = rescorer.evidence(people, lambda _: reel, quiet=True) if rescorer else []
+        return _Stretch(keyframes, np.column_stack([*map(reel.frame_numbers, (seconds, ends))]), people, evidence)
 
-        `boxes`, with the columns seconds, x1, y1, x2 and y2, takes the place of the detector.
-        """
-        if not interval >= 0.01:
-            raise UserError(f"The interval must be at least 0.01 seconds, not {interval}.")
-        if self._model and boxes is None:
-            self._model.card.require_context(interval > 1, "the interval must be at most 1 second")
-        name = Path(video).stem
-        with tempfile.TemporaryDirectory() as scratch:
-            # Through the store, so that the model sees the pixels that it was trained and scored on.
-            entry = Path(scratch, "video")
-            ingest(Media(Path(video)), entry, self._store)
-            duration = open_stored(entry).timeline.duration
-            if boxes is None:
-                keyframes = np.arange(0, duration, interval).round(6)
-                people = self._ensemble.people(open_stored(entry), keyframes)
-            else:
-                people = boxes[["seconds", *BOX]].sort_values("seconds", kind="stable").assign(score=1.0)
-                keyframes = people.seconds.unique()
-                if (people.seconds > duration).any():
-                    raise UserError(f"{video} lasts {duration:g} s, but has boxes until {keyframes.max():g} s.")
-            people = people.reset_index(drop=True).assign(video=name)
-            chances = self._model.chances(people, {name: entry}) if self._model else np.ones((len(people), 1))
-            if self._rescorer:
-                chances = self._rescorer.apply(chances, self._rescorer.evidence(people, {name: entry}))
-        scores = chances * people.score.to_numpy(float)[:, None]
-        rows = people.assign(track=link_tracks(people, keyframes)).loc[people.index.repeat(len(self.classes))]
-        return rows.assign(action=self.classes * len(people), score=scores.ravel())[COLUMNS].reset_index(drop=True)
+    def _moments(self, stretch: _Stretch, chances: np.ndarray, tracker: Tracker) -> Iterator[Moment]:
+        if self.bundle.rescorer:
+            chances = self.bundle.rescorer.apply(chances, stretch.evidence)
+        people = stretch.people
+        boxes, scores = people[BOX].to_numpy(float), chances * people.score.to_numpy(float)[:, None]
+        doing, times = self.bundle.decide(scores), people.seconds.to_numpy()
+        for (start, seconds, end), frames in zip(stretch.keyframes, stretch.frames.tolist(), strict=True):
+            here = times == seconds
+            tracks = tracker.link(seconds, boxes[here])
+            yield Moment(seconds, start, end, tuple(frames), boxes[here], tracks, scores[here], doing[here])
+
+
+def _given_times(boxes: pd.DataFrame | None, keyframes: ArrayLike | None) -> np.ndarray | None:
+    if boxes is not None and (missing := [column for column in ("seconds", *BOX) if column not in boxes]):
+        raise UserError(f"The boxes lack the columns {missing}.")
+    given = [times for times in (keyframes, None if boxes is None else boxes.seconds) if times is not None]
+    if not given:
+        return None
+    times = np.unique(np.concatenate([np.ravel(one) for one in given]).astype(float))
+    if not (np.isfinite(times) & (times >= 0)).all():
+        raise UserError("A keyframe's time must be a number of seconds from the start of the video.")
+    return times

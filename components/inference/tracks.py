@@ -1,29 +1,45 @@
 """Following people from one keyframe to the next."""
 
-from itertools import count
-
 import numpy as np
-import pandas as pd
 from scipy.optimize import linear_sum_assignment
 
-from actorlab.components.data.tables import BOX
-from actorlab.components.metrics.matching import iou
+# In body sizes. Between keyframes a second apart, a walker's boxes no longer overlap, so overlap cannot be the test.
+JITTER, PACE = 0.5, 1.0  # how far someone may be from where they were heading: at once, and more for each second
+PATIENCE = 2.0  # seconds for which someone may go unseen, if keyframes are closer than that
+TRACK = np.dtype([("number", int), ("seen", float), ("centre", float, 2), ("velocity", float, 2), ("size", float)])
 
-MIN_OVERLAP = 0.1
 
+class Tracker:
+    """It goes by place, pace and size, and not by looks, so people who cross may swap tracks."""
 
-def link_tracks(people: pd.DataFrame, keyframes: np.ndarray) -> np.ndarray:
-    """A track number for each row. A track goes on while its box overlaps one on the next keyframe."""
-    boxes, rows_at = people[BOX].to_numpy(float), people.groupby("seconds").indices
-    tracks, numbers = np.full(len(people), -1), count()
-    before = nobody = np.empty(0, int)
-    for seconds in keyframes:
-        now = rows_at.get(seconds, nobody)
-        overlaps = iou(boxes[before, None], boxes[None, now])
-        old, new = linear_sum_assignment(overlaps * (overlaps >= MIN_OVERLAP), maximize=True)
-        linked = overlaps[old, new] >= MIN_OVERLAP
-        tracks[now[new[linked]]] = tracks[before[old[linked]]]
-        newcomers = now[tracks[now] < 0]
-        tracks[newcomers] = [next(numbers) for _ in newcomers]
-        before = now
-    return tracks
+    def __init__(self, aspect: float) -> None:
+        """`aspect` is the picture's width over its height."""
+        self._scale, self._tracks, self._count = np.array([aspect, 1]), np.empty(0, TRACK), 0
+
+    @property
+    def alive(self) -> set[int]:
+        return set(self._tracks["number"].tolist())
+
+    def link(self, seconds: float, boxes: np.ndarray) -> np.ndarray:
+        """A track number for each box of the next keyframe."""
+        now, before = np.zeros(len(boxes), TRACK), self._tracks
+        now["seen"], now["centre"] = seconds, (boxes[:, :2] + boxes[:, 2:]) / 2 * self._scale
+        now["size"] = ((boxes[:, 2:] - boxes[:, :2]) * self._scale).max(axis=1).clip(1e-6)
+        elapsed = (seconds - before["seen"])[:, None]
+        expected = before["centre"] + before["velocity"] * elapsed
+        distances = np.linalg.norm(expected[:, None] - now["centre"], axis=2) / before["size"][:, None]
+        costs = distances + 2 * np.abs(np.log(now["size"] / before["size"][:, None]))
+        # Someone who was seen last has the first claim; squares would rather not swap two people than spare one a step.
+        fits = (costs < JITTER + PACE * np.minimum(elapsed, PATIENCE)) / (1 + elapsed) / (1 + costs)
+        old, new = linear_sum_assignment(fits, maximize=True)
+        old, new = old[fits[old, new] > 0], new[fits[old, new] > 0]
+
+        now["number"][new] = before["number"][old]
+        step = (now["centre"][new] - expected[old]) / np.maximum(elapsed[old], 0.5)  # close keyframes are noisy
+        now["velocity"][new] = before["velocity"][old] + step
+        newcomers = np.setdiff1d(np.arange(len(now)), new)
+        now["number"][newcomers] = self._count + np.arange(len(newcomers))
+        self._count += len(newcomers)
+        unseen = np.delete(before, old)
+        self._tracks = np.append(now, unseen[seconds - unseen["seen"] < PATIENCE])
+        return now["number"]

@@ -1,6 +1,6 @@
 """How well a table of detections finds a dataset's people, by CrowdHuman's rules."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 
 from actorlab.components.data.dataset import Dataset
-from actorlab.components.data.tables import BOX, keyframe_numbers
-from actorlab.components.metrics.average_precision import unanchored_ap
+from actorlab.components.metrics.average_precision import best_threshold, unanchored_ap
 from actorlab.components.metrics.crowds import claimed_people, crowd_scores
 from actorlab.components.metrics.matching import Boxes, iou
 from actorlab.components.metrics.ordering import best_first, pair_up
@@ -50,12 +49,8 @@ class Verdict:
         return counted[["score"]].assign(**points).drop_duplicates("score", keep="last").reset_index(drop=True)
 
     def best_threshold(self) -> float:
-        """Scores above it give the best F1. It lies midway between the last one kept and the first one dropped."""
-        curve = self.curve()
-        if not curve.recall.any():
-            return 0.5
-        last = int((curve.precision * curve.recall / (curve.precision + curve.recall)).idxmax())
-        return float(np.append(curve.score, 0)[last : last + 2].mean())
+        counted = self.detections[self.detections.counted]
+        return best_threshold(counted.score.to_numpy(float), counted.right.to_numpy(), len(self.found_at)) or 0.5
 
 
 @dataclass(frozen=True)
@@ -108,9 +103,5 @@ def _bands(values: np.ndarray, edges: tuple[float, ...]) -> pd.Categorical:
 
 
 def _located(truth: Dataset, *tables: pd.DataFrame) -> tuple[Boxes, ...]:
-    frames = [keyframe_numbers(truth.keyframes, table).to_numpy() for table in tables]
-    assert all((numbers >= 0).all() for numbers in frames), "people are found on the keyframes that are scored"
-    return tuple(
-        Boxes(numbers, np.zeros_like(numbers), table[BOX].to_numpy(float).clip(0, 1))
-        for numbers, table in zip(frames, tables, strict=True)
-    )
+    whole = (Boxes.on(truth.keyframes, table) for table in tables)
+    return tuple(replace(boxes, corners=boxes.corners.clip(0, 1)) for boxes in whole)

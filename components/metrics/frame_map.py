@@ -1,5 +1,6 @@
 """Frame-mAP of a model's scores on a dataset."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +9,9 @@ from pydantic import Field
 
 from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.importers.label_maps import read_label_map
-from actorlab.components.data.tables import BOX, keyframe_numbers
 from actorlab.components.errors import UserError
 from actorlab.components.metrics.matching import Boxes, best_overlap, inside, iou
-from actorlab.components.metrics.protocols import PROTOCOLS, FrameProtocol, Scores, score_frames
+from actorlab.components.metrics.protocols import PROTOCOLS, FrameProtocol, Judgement, Scores, judge_frames
 from actorlab.components.section import Section
 
 
@@ -31,18 +31,25 @@ class EvaluateSettings(Section):
 
 
 def frame_map(truth: Dataset, people: pd.DataFrame, scores: np.ndarray, protocol: FrameProtocol) -> Scores:
-    """Score `people`, boxes on `truth`'s keyframes, whose actions have `scores` of (people, classes).
+    """Score `people`, boxes on `truth`'s keyframes, whose actions have `scores` of (people, classes)."""
+    return judge_people(truth, people, scores, protocol)[0].scores()
+
+
+def judge_people(
+    truth: Dataset, people: pd.DataFrame, scores: np.ndarray, protocol: FrameProtocol
+) -> tuple[Judgement, np.ndarray]:
+    """The detections are the cells of `scores` whose class is labelled in their video. That mask comes second.
 
     A box in an ignore region, or on someone whose actions were not labelled, is never counted as wrong.
     """
     rules = PROTOCOLS[protocol]
 
     def located(table: pd.DataFrame) -> Boxes:
-        frames, corners = keyframe_numbers(truth.keyframes, table).to_numpy(), table[BOX].to_numpy(float)
-        assert (frames >= 0).all(), "people are found on the keyframes that are scored"
-        if rules.inclusive_pixels:
-            corners = corners * np.tile(truth.videos.set_index("video").loc[table.video, ["width", "height"]], 2)
-        return Boxes(frames, np.zeros_like(frames), corners)
+        boxes = Boxes.on(truth.keyframes, table)
+        if not rules.inclusive_pixels:
+            return boxes
+        sizes = truth.videos.set_index("video").loc[table.video, ["width", "height"]]
+        return replace(boxes, corners=boxes.corners * np.tile(sizes, 2))
 
     def instances(boxes: Boxes, chosen: np.ndarray) -> Boxes:
         rows, classes = np.nonzero(chosen)
@@ -53,4 +60,4 @@ def frame_map(truth: Dataset, people: pd.DataFrame, scores: np.ndarray, protocol
     excused |= best_overlap(found, located(truth.boxes[truth.boxes.actions.isna()]), iou) >= 0.5
     true_boxes = instances(located(truth.boxes), truth.action_matrix())
     excused = np.repeat(excused, scored.sum(axis=1))
-    return score_frames(true_boxes, instances(found, scored), scores[scored], truth.classes, rules, excused)
+    return judge_frames(true_boxes, instances(found, scored), scores[scored], truth.classes, rules, excused), scored

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
+from actorlab.components.data.tables import BOX, keyframe_numbers
 from actorlab.components.metrics.ordering import pair_up, rank_within
 
 Overlap = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -17,6 +19,13 @@ class Boxes:
     frames: np.ndarray
     classes: np.ndarray
     corners: np.ndarray  # (rows, 4)
+
+    @classmethod
+    def on(cls, keyframes: pd.DataFrame, table: pd.DataFrame) -> "Boxes":
+        """A table's boxes, all of one class, with their keyframes' numbers as frames."""
+        frames = keyframe_numbers(keyframes, table).to_numpy()
+        assert (frames >= 0).all(), "people are found on the keyframes that are scored"
+        return cls(frames, np.zeros_like(frames), table[BOX].to_numpy(float))
 
     def __getitem__(self, rows: np.ndarray) -> "Boxes":
         return Boxes(self.frames[rows], self.classes[rows], self.corners[rows])
@@ -54,12 +63,12 @@ def intersection(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Intersection over union of (..., 4) boxes, with broadcasting."""
     shared = intersection(a, b)
-    return _share(shared, area(a) + area(b) - shared)
+    return share(shared, area(a) + area(b) - shared)
 
 
 def inside(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The share of `a` that lies in `b`."""
-    return _share(intersection(a, b), area(a))
+    return share(intersection(a, b), area(a))
 
 
 def best_overlap(boxes: Boxes, regions: Boxes, overlap: Overlap) -> np.ndarray:
@@ -94,5 +103,6 @@ def match(pairs: Pairs, detections: int, threshold: float, second_choice: bool) 
     return claims
 
 
-def _share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+def share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """0 where the whole is."""
     return np.divide(part, whole, out=np.zeros_like(part, float), where=whole > 0)

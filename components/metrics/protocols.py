@@ -1,12 +1,12 @@
 """Mean average precision under each benchmark's own rules."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from actorlab.components.metrics.average_precision import envelope_ap, trapezoid_ap
+from actorlab.components.metrics.average_precision import AreaRule, average_precision, envelope, trapezoids
 from actorlab.components.metrics.matching import Boxes, Pairs, match
 from actorlab.components.metrics.ordering import best_first, rank_within, rows_by_group
 
@@ -15,7 +15,7 @@ FrameProtocol = Literal["ava", "ava-uncapped", "hie", "jhmdb"]
 
 @dataclass(frozen=True)
 class Protocol:
-    average_precision: Callable[[np.ndarray, int], float]
+    area: AreaRule
     thresholds: tuple[float, ...] = (0.5,)  # of IoU; with several, their mean is reported
     cap: int | None = None  # on a frame's rows, over all people and classes
     second_choice: bool = False
@@ -23,10 +23,10 @@ class Protocol:
 
 
 PROTOCOLS: Mapping[FrameProtocol, Protocol] = {
-    "ava": Protocol(envelope_ap, cap=50),
-    "ava-uncapped": Protocol(envelope_ap),
-    "hie": Protocol(envelope_ap, thresholds=(0.5, 0.6, 0.75)),
-    "jhmdb": Protocol(trapezoid_ap, second_choice=True, inclusive_pixels=True),
+    "ava": Protocol(envelope, cap=50),
+    "ava-uncapped": Protocol(envelope),
+    "hie": Protocol(envelope, thresholds=(0.5, 0.6, 0.75)),
+    "jhmdb": Protocol(trapezoids, second_choice=True, inclusive_pixels=True),
 }
 
 
@@ -53,14 +53,41 @@ class Scores:
         }
 
 
-def score_frames(
+@dataclass(frozen=True)
+class Judgement:
+    """Detections are numbered best first."""
+
+    rules: Protocol
+    instances: dict[str, int]
+    numbers: dict[str, np.ndarray]  # of each class's detections
+    right: list[np.ndarray]  # at each of the rules' thresholds
+    excused: np.ndarray | None = None
+    rows: np.ndarray | None = None  # where each number was among the detections that were given
+
+    def ranked(self, name: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """At each threshold: the rows of this class that count, best first, and which of them are right."""
+        for right in self.right:
+            numbers = self.numbers[name]
+            if self.excused is not None:
+                numbers = numbers[right[numbers] | ~self.excused[numbers]]
+            yield numbers if self.rows is None else self.rows[numbers], right[numbers]
+
+    def scores(self) -> Scores:
+        by_threshold: dict[float, dict[str, float]] = {threshold: {} for threshold in self.rules.thresholds}
+        for name, count in self.instances.items():
+            for table, (_, right) in zip(by_threshold.values(), self.ranked(name) if count else (), strict=False):
+                table[name] = average_precision(self.rules.area, right, count)
+        return Scores(by_threshold, self.instances)
+
+
+def judge_frames(
     truth: Boxes,
     detections: Boxes,
     scores: np.ndarray,
     classes: list[str],
     rules: Protocol,
     excused: np.ndarray | None = None,
-) -> Scores:
+) -> Judgement:
     """A detection whose frame or class is -1 is not scored. One that is `excused` counts only if it is right."""
     order = best_first(scores)
     order = order[((detections.frames >= 0) & (detections.classes >= 0))[order]]
@@ -72,32 +99,20 @@ def score_frames(
         x1, y1, x2, y2 = detections.corners.T
         order = order[((x1 < x2) & (y1 < y2))[order]]
     pairs = Pairs.of(detections, truth, order)
-    return score_pairs(
-        pairs, truth.classes, detections.classes[order], classes, rules, None if excused is None else excused[order]
-    )
+    judgement = judge_pairs(pairs, truth.classes, detections.classes[order], classes, rules)
+    return replace(judgement, excused=None if excused is None else excused[order], rows=order)
 
 
-def score_pairs(
-    pairs: Pairs,
-    true_classes: np.ndarray,
-    detected_classes: np.ndarray,
-    classes: list[str],
-    rules: Protocol,
-    excused: np.ndarray | None = None,
-) -> Scores:
+def judge_pairs(
+    pairs: Pairs, true_classes: np.ndarray, detected_classes: np.ndarray, classes: list[str], rules: Protocol
+) -> Judgement:
     """For boxes and tubes alike. Detections are numbered best first."""
-    counts = np.bincount(true_classes, minlength=len(classes)).tolist()
-    rows_of_class = rows_by_group(detected_classes, len(classes))
-    by_threshold = {}
-    for threshold in rules.thresholds:
-        right = match(pairs, len(detected_classes), threshold, rules.second_choice) >= 0
-        counted = np.ones(len(right), bool) if excused is None else right | ~excused
-        by_threshold[threshold] = {
-            name: rules.average_precision(right[rows][counted[rows]], count)
-            for name, rows, count in zip(classes, rows_of_class, counts, strict=False)
-            if count
-        }
-    return Scores(by_threshold, dict(zip(classes, counts, strict=True)))
+    return Judgement(
+        rules,
+        dict(zip(classes, np.bincount(true_classes, minlength=len(classes)).tolist(), strict=True)),
+        dict(zip(classes, rows_by_group(detected_classes, len(classes)), strict=False)),
+        [match(pairs, len(detected_classes), threshold, rules.second_choice) >= 0 for threshold in rules.thresholds],
+    )
 
 
 def _mean(per_class: dict[str, float]) -> float:

@@ -5,13 +5,13 @@ import pandas as pd
 
 from actorlab.components.data.tables import BOX
 from actorlab.components.errors import UserError
-from actorlab.components.metrics.average_precision import trapezoid_ap
+from actorlab.components.metrics.average_precision import trapezoids
 from actorlab.components.metrics.matching import Pairs, iou
-from actorlab.components.metrics.protocols import Protocol, Scores, score_pairs
+from actorlab.components.metrics.protocols import Protocol, Scores, judge_pairs
 
 TUBE = ["video", "class", "track"]
 COCO_THRESHOLDS = tuple(step / 100 for step in range(50, 100, 5))
-RULES = Protocol(trapezoid_ap, (0.2, *COCO_THRESHOLDS), second_choice=True)
+RULES = Protocol(trapezoids, (0.2, *COCO_THRESHOLDS), second_choice=True)
 
 
 def video_map(truth: pd.DataFrame, found: pd.DataFrame, classes: list[str]) -> dict[str, object]:
@@ -31,7 +31,7 @@ def video_map(truth: pd.DataFrame, found: pd.DataFrame, classes: list[str]) -> d
     groups = true_tubes.groupby(["video", "class"]).ngroup().to_numpy()[j]
     pairs = Pairs(i, j, groups, shared["sum"].to_numpy() / spans)
 
-    scores = score_pairs(pairs, true_tubes["class"].to_numpy(), tubes["class"].to_numpy(), classes, RULES)
+    scores = judge_pairs(pairs, true_tubes["class"].to_numpy(), tubes["class"].to_numpy(), classes, RULES).scores()
 
     def at(*thresholds: float) -> Scores:
         return Scores({threshold: scores.by_threshold[threshold] for threshold in thresholds}, scores.instances)

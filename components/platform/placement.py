@@ -1,4 +1,4 @@
-"""Sharing a cluster's GPUs, or its cores, among trainings."""
+"""Sharing a cluster's GPUs, or its cores, among trainings and models."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -6,11 +6,16 @@ from typing import NamedTuple
 from actorlab.components.errors import UserError
 from actorlab.components.training.settings import TrainSettings
 
+CORES_PER_MODEL = 8  # past this, one model gains little from more threads
+
 
 class Share(NamedTuple):
     workers: int
     gpu: bool  # one for each worker
     cores: int  # for each worker
+
+    def __str__(self) -> str:
+        return f"{self.workers} x " + ("GPU" if self.gpu else f"{self.cores} cores")
 
 
 def share_out(nodes: Sequence[Mapping[str, float]], trainings: Sequence[TrainSettings]) -> tuple[int, list[Share]]:
@@ -26,3 +31,12 @@ def share_out(nodes: Sequence[Mapping[str, float]], trainings: Sequence[TrainSet
     else:
         cores = max(n for n in range(1, max(sizes) + 1) if sum(size // n for size in sizes) >= at_once * max(workers))
     return at_once, [Share(count, bool(gpus), cores) for count in workers]
+
+
+def model_places(nodes: Sequence[Mapping[str, float]]) -> list[tuple[int, int]]:
+    """The GPUs and cores of each copy of a model that runs, and does not train."""
+    if any(node.get("GPU") for node in nodes):
+        return [(1, int(node.get("CPU", 0) // node["GPU"])) for node in nodes for _ in range(int(node.get("GPU", 0)))]
+    sizes = [int(node["CPU"]) for node in nodes if node.get("CPU")]
+    cores = max(1, min(CORES_PER_MODEL, min(sizes) // 2))
+    return [(0, cores)] * sum(size // cores for size in sizes)

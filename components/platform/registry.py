@@ -10,7 +10,7 @@ from pathlib import Path
 
 import mlflow
 from mlflow.models import ModelSignature
-from mlflow.types import ColSpec, Schema
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
 import actorlab
 from actorlab.components.action.card import ModelCard
@@ -44,13 +44,14 @@ def register_once(workspace: Workspace, name: str, identity: dict[str, str], mak
 def _add_version(name: str, bundle: Path, tags: dict[str, str]) -> str:
     """Log the bundle under the active run, and register it."""
     warnings.filterwarnings("ignore", ".*An input example was not provided")  # it would have to be a whole video
+    options = ParamSchema([ParamSpec("interval", "double", 1.0), ParamSpec("output", "string", "predictions")])
     logged = mlflow.pyfunc.log_model(
         name=name.replace(".", "_"),
         python_model=str(Path(__file__).with_name("served.py")),
         artifacts={BUNDLE: str(bundle)},
         code_paths=[str(Path(actorlab.__file__).parent)],
         pip_requirements=[needed for needed in requires("actorlab") or [] if "extra ==" not in needed],
-        signature=ModelSignature(Schema([ColSpec("binary", "video")])),
+        signature=ModelSignature(Schema([ColSpec("binary", "video")]), params=options),
     )
     return str(mlflow.register_model(logged.model_uri, name, tags=tags).version)
 

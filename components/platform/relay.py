@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from ray.util.queue import Queue
 
@@ -13,16 +14,25 @@ from actorlab.components.training.task import Reporter
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class QueueReporter:
+    queue: Queue
+    sender: int = 0
+
+    def report(self, step: int, metrics: dict[str, float]) -> None:
+        self.queue.put((self.sender, step, metrics))
+
+
 @contextmanager
-def relay(reporter: Reporter, name: str, steps: int) -> Iterator[Queue]:
-    """A queue whose reports reach `reporter` and a progress bar."""
+def relay(reporter: Reporter, name: str, steps: int) -> Iterator[Reporter]:
+    """For workers: its reports reach `reporter` and a progress bar."""
     queue = Queue(actor_options={"num_cpus": 0})
 
     def pass_on() -> None:
         shown: dict[str, str] = {}
         unsent: list[tuple[int, dict[str, float]]] = []
         with progress_bar(f"Training {name}", steps, "step") as bar:
-            for step, metrics in iter(queue.get, None):
+            for _, step, metrics in iter(queue.get, None):
                 shown |= {
                     key[6:]: f"{value:.3f}"
                     for key, value in metrics.items()
@@ -36,7 +46,7 @@ def relay(reporter: Reporter, name: str, steps: int) -> Iterator[Queue]:
     with ThreadPoolExecutor(1) as thread:
         passing = thread.submit(pass_on)
         try:
-            yield queue
+            yield QueueReporter(queue)
         finally:
             queue.put(None)
     passing.result()

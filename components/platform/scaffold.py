@@ -11,7 +11,7 @@ from actorlab.components.platform.versioning import VERSION_FILE, code_version, 
 RECIPES = Path(str(files("actorlab.components.recipes")))
 TEMPLATE = Path(__file__).with_name("template")
 COPIES = {"MLproject": "MLproject", "gitignore": ".gitignore", "dvcignore": ".dvcignore", "dvcconfig": ".dvc/config"}
-LAUNCHED = ("prepare", "train_detector", "propose", "bank", "train_action", "evaluate", "register")
+LAUNCHED = ("prepare", "train_detector", "propose", "bank", "train_action", "evaluate", "register", "sweep", "promote")
 LAUNCHER = '''#!/usr/bin/env python3
 """Runs the installed flow, for `python` and `ray job submit`."""
 

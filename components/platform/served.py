@@ -1,29 +1,70 @@
 """The file that MLflow runs to load a registered model, in place of a pickle."""
 
+import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from mlflow.exceptions import MlflowException
 from mlflow.models import set_model
 from mlflow.pyfunc.model import PythonModel, PythonModelContext
 
+from actorlab.components.errors import UserError
+from actorlab.components.inference.moments import Moment, as_table
 from actorlab.components.inference.predictor import Predictor
+from actorlab.components.video.media import Media, UnreadableVideo
+from actorlab.components.video.survey import examine
+
+# A small file can hold a huge picture or claim to last for years, so bytes alone would bound nothing.
+LIMITS = {"ACTORLAB_MAX_MEGABYTES": 100, "ACTORLAB_MAX_MEGAPIXELS": 9, "ACTORLAB_MAX_KEYFRAMES": 3600}
 
 
 class ServedModel(PythonModel):
     def load_context(self, context: PythonModelContext) -> None:
         self._predictor = Predictor(Path(context.artifacts["bundle"]))
+        self._limits = {name: float(os.environ.get(name, default)) for name, default in LIMITS.items()}
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
         """Each row's `video` holds a file's bytes, never its path. In the answer, `video` is that row's number."""
-        answers = []
-        with tempfile.TemporaryDirectory() as scratch:
-            for number, content in enumerate(model_input["video"]):
-                path = Path(scratch, str(number))
-                path.write_bytes(content)
-                answers.append(self._predictor.predict(path))
+        try:
+            return self._answer(list(model_input["video"]), **params)
+        except UserError as error:
+            words = f"Cannot read a video: {error.reason}." if isinstance(error, UnreadableVideo) else str(error)
+            raise MlflowException.invalid_parameter_value(words) from None
+
+    def _answer(self, videos: list[bytes], interval: float, output: str) -> pd.DataFrame:
+        if not videos or not all(isinstance(video, bytes | bytearray) for video in videos):
+            raise UserError("The column `video` must hold the bytes of video files. No path or address is opened.")
+        if output not in ("predictions", "segments"):
+            raise UserError("`output` is either predictions or segments.")
+        self._require("ACTORLAB_MAX_MEGABYTES", sum(map(len, videos)) / 1e6)
+        answers, keyframes = [], 0
+
+        def counted(moments: Iterator[Moment]) -> Iterator[Moment]:
+            nonlocal keyframes
+            for moment in moments:
+                self._require("ACTORLAB_MAX_KEYFRAMES", keyframes := keyframes + 1)
+                yield moment
+
+        for number, content in enumerate(videos):
+            with tempfile.TemporaryDirectory() as scratch:
+                (path := Path(scratch, "video")).write_bytes(content)
+                footage = examine(Media(path), 0)  # its two ends, so that most refusals are quick
+                self._require("ACTORLAB_MAX_MEGAPIXELS", footage.width * footage.height / 1e6)
+                self._require("ACTORLAB_MAX_KEYFRAMES", keyframes + footage.duration // max(interval, 0.01))
+                moments = counted(self._predictor.stream(path, interval))
+                if output == "segments":
+                    answers.append(self._predictor.as_segments(str(number), moments))
+                else:
+                    answers.append(as_table(str(number), moments, self._predictor.classes))
         return pd.concat(answers, ignore_index=True)
+
+    def _require(self, limit: str, found: float) -> None:
+        if found > self._limits[limit]:
+            unit = limit.rpartition("_")[2].lower()
+            raise UserError(f"This request has {found:g} {unit}, and the server's {limit} is {self._limits[limit]:g}.")
 
 
 set_model(ServedModel())

@@ -19,6 +19,7 @@ from actorlab.components.platform.workspace import Workspace
 MODEL_HASH = "actorlab.model_hash"
 FLOW = "actorlab.flow"
 MEMBER = "actorlab.member"
+RESUMES = "actorlab.key"
 
 
 @dataclass(frozen=True)
@@ -36,24 +37,42 @@ class TrackedRun:
     def attach(self, folder: Path, name: str) -> None:
         self.client.log_artifacts(self.id, str(folder), name)
 
-    @contextmanager
-    def child(self, name: str, params: Mapping[str, object]) -> Iterator["TrackedRun"]:
+    def set_status(self, status: str) -> None:
+        if status == "RUNNING":
+            self.client.update_run(self.id, status)
+        else:
+            self.client.set_terminated(self.id, status)
+
+    def start_child(self, name: str, params: Mapping[str, object]) -> "TrackedRun":
         """A run under this one, with its tags. Unlike MLflow's nested runs, several can be open at once."""
         parent = self.client.get_run(self.id)
         run_name = f"{parent.info.run_name}-{name}"
         tags = parent.data.tags | {"mlflow.parentRunId": self.id, "mlflow.runName": run_name, MEMBER: name}
-        run_id, status = self.client.create_run(parent.info.experiment_id, tags=tags).info.run_id, "FAILED"
+        tags.pop(RESUMES, None)
+        run_id = self.client.create_run(parent.info.experiment_id, tags=tags).info.run_id
+        self.client.log_batch(run_id, params=[Param(key, str(value)) for key, value in params.items()])
+        return TrackedRun(self.client, run_id)
+
+    @contextmanager
+    def child(self, name: str, params: Mapping[str, object]) -> Iterator["TrackedRun"]:
+        run, status = self.start_child(name, params), "FAILED"
         try:
-            self.client.log_batch(run_id, params=[Param(key, str(value)) for key, value in params.items()])
-            yield TrackedRun(self.client, run_id)
+            yield run
             status = "FINISHED"
         finally:
-            self.client.set_terminated(run_id, status)
+            run.set_status(status)
+
+    def children(self) -> list[Run]:
+        experiment = self.client.get_run(self.id).info.experiment_id
+        return mlflow.search_runs([experiment], f"tags.`mlflow.parentRunId` = '{self.id}'", output_format="list")
 
 
 @contextmanager
-def tracked(workspace: Workspace, flow: str) -> Iterator[TrackedRun]:
-    """A run with the settings, the commit and the data's hash. Under `mlflow run`, it is that command's run."""
+def tracked(workspace: Workspace, flow: str, resuming: str | None = None) -> Iterator[TrackedRun]:
+    """A run with the settings, the commit and the data's hash. Under `mlflow run`, it is that command's run.
+
+    Otherwise, if an earlier run was given the same `resuming`, that one goes on.
+    """
     git = git_state(workspace.root)
     tags = {
         FLOW: flow,
@@ -61,10 +80,15 @@ def tracked(workspace: Workspace, flow: str) -> Iterator[TrackedRun]:
         "git.dirty": git["dirty"],
         "dvc.data_hash": workspace.data_version.hash,
         "actorlab.version": code_version(),
+        **({RESUMES: resuming} if resuming else {}),
     }
     with connected(workspace.root) as client:
         experiment = None if "MLFLOW_RUN_ID" in os.environ else _experiment_id(client, workspace.root)
-        with mlflow.start_run(experiment_id=experiment, run_name=f"{flow}-{workspace.settings.name}") as run:
+        earlier = (
+            client.search_runs([experiment], f"tags.`{RESUMES}` = '{resuming}'") if resuming and experiment else []
+        )
+        run_id = next((run.info.run_id for run in earlier), None)
+        with mlflow.start_run(run_id, experiment, run_name=f"{flow}-{workspace.settings.name}") as run:
             mlflow.set_tags(tags)
             given = run.data.params  # `mlflow run -P` has logged these, and MLflow refuses another spelling
             mlflow.log_params({key: value for key, value in workspace.settings.flat().items() if key not in given})
@@ -89,6 +113,7 @@ def _experiment_id(client: MlflowClient, root: Path) -> str:
         if experiment.lifecycle_stage == "deleted":
             raise UserError(f"MLflow's experiment {name} was deleted. Restore it, or set MLFLOW_EXPERIMENT_NAME.")
         return experiment.experiment_id
-    # With SQLite, MLflow would otherwise put artefacts under whichever folder is current.
-    on_disk = tracking_uri(root).startswith("sqlite:")
-    return client.create_experiment(name, (root / "mlruns" / "artifacts").as_uri() if on_disk else None)
+    # With SQLite, MLflow would put artefacts under whichever folder is current. They belong beside the database.
+    _, on_disk, database = tracking_uri(root).partition("sqlite:///")
+    beside = Path(database).resolve().parent / "mlruns" / "artifacts"
+    return client.create_experiment(name, beside.as_uri() if on_disk else None)

@@ -4,6 +4,7 @@ import hashlib
 import os
 import subprocess
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
@@ -34,10 +35,10 @@ def store_for(dataset: Path) -> Path | None:
     return root / STORE if root else None
 
 
-def run_tool(root: Path, *command: str) -> None:
+def run_tool(root: Path, *command: str, also_fine: Collection[int] = ()) -> None:
     """Run a tool in a workspace with this Python's programs on the PATH, whether or not it is activated."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    if subprocess.run(command, cwd=root, env=os.environ | {"PATH": path}).returncode:
+    if subprocess.run(command, cwd=root, env=os.environ | {"PATH": path}).returncode not in (0, *also_fine):
         raise UserError(f"`{' '.join(command)}` failed in {root}; its own message is above.")
 
 
@@ -98,6 +99,7 @@ def code_version() -> str:
     return f"{version('actorlab')}+{source_hash('.', '../flows')}"
 
 
+@cache
 def source_hash(*parts: str) -> str:
     """Of these files and folders, by their paths from components/."""
     places = [Path(actorlab.__file__).parent / "components" / part for part in parts]

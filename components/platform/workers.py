@@ -12,8 +12,8 @@ from typing import Any
 import ray
 import ray.train
 import torch
+import torch.distributed as dist
 from ray.train.torch import TorchTrainer
-from ray.util.queue import Queue
 
 from actorlab.components.errors import UserError
 from actorlab.components.platform.cluster import node_resources, ray_cluster
@@ -41,51 +41,47 @@ class Training:
 
 def train_on_cluster(trainings: Sequence[Training]) -> None:
     """Side by side, as far as there is room. One that fails does not stop the others."""
-    # Ray Train polls its workers every 2 s by default, and waits that long between its own steps.
-    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
     # Ray counts the GPUs that the driver lists, and torch may be unable to use them.
     with ray_cluster(gpus=torch.cuda.is_available()) as private, ExitStack() as relays:
         nodes = node_resources()
         at_once, shares = share_out(nodes, [training.settings for training in trainings])
         jobs = [_job(training, share, private, relays) for training, share in zip(trainings, shares, strict=True)]
         if len(jobs) == 1:  # with no process in between, which would take seconds to start
-            trainings[0].finish(_fit(jobs[0]))
+            trainings[0].finish(fit(jobs[0]))
         else:
             _fit_together(list(zip(trainings, jobs, strict=True)), at_once)
 
 
 @dataclass(frozen=True)
-class _Job:
+class Job:
     task: ray.ObjectRef
     settings: TrainSettings
     seed: int
     checkpoints: Path
     share: Share
     private: bool
-    queue: Queue
-
-    def report(self, step: int, metrics: dict[str, float]) -> None:
-        self.queue.put((step, metrics))
+    reporter: Reporter  # it is pickled to the workers
+    until: int | None = None
 
 
-def _job(training: Training, share: Share, private: bool, relays: ExitStack) -> _Job:
+def _job(training: Training, share: Share, private: bool, relays: ExitStack) -> Job:
     name, settings = training.name, training.settings
-    log.info("Training %s on %d x %s.", name, share.workers, "GPU" if share.gpu else f"{share.cores} cores")
+    log.info("Training %s on %s.", name, share)
     if settings.warmup_steps >= settings.steps:
         log.warning("warmup_steps is not below steps, so the rate of %s never reaches its `lr`.", name)
-    queue = relays.enter_context(relay(training.reporter, name, settings.steps))
-    return _Job(ray.put(training.task), settings, training.seed, training.checkpoints, share, private, queue)
+    reporter = relays.enter_context(relay(training.reporter, name, settings.steps))
+    return Job(ray.put(training.task), settings, training.seed, training.checkpoints, share, private, reporter)
 
 
-def _fit_together(waiting: list[tuple[Training, _Job]], at_once: int) -> None:
-    fit = ray.remote(num_cpus=0, max_retries=0)(_fit)
+def _fit_together(waiting: list[tuple[Training, Job]], at_once: int) -> None:
+    fit_remotely = ray.remote(num_cpus=0, max_retries=0)(fit)
     running: dict[ray.ObjectRef, Training] = {}
     failures: dict[str, Exception] = {}
     try:
         while waiting or running:
             while waiting and len(running) < at_once:
                 training, job = waiting.pop(0)
-                running[fit.remote(job)] = training
+                running[fit_remotely.remote(job)] = training
             (done,), _ = ray.wait(list(running))
             training = running.pop(done)
             try:
@@ -108,7 +104,7 @@ class _Trainer(TorchTrainer):
         """Ray's handler exits with 0, which DVC would record as a success, and it outlives the cluster."""
 
 
-def _fit(job: _Job) -> Path:
+def fit(job: Job) -> Path:
     share = job.share
     with tempfile.TemporaryDirectory() as ray_files:
         by_file = FileRendezvous("nccl" if share.gpu else "gloo", Path(ray_files, "rendezvous").as_uri())
@@ -131,12 +127,20 @@ def _fit(job: _Job) -> Path:
             raise
 
 
-def _work(config: dict[str, _Job]) -> Path:
+def fit_here(job: Job) -> Path:
+    """With this process as the only worker. It must be one of Ray's, as it is left in that role."""
+    if not dist.is_initialized():
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+        dist.init_process_group("nccl" if job.share.gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return _work({"job": job})
+
+
+def _work(config: dict[str, Job]) -> Path:
     from actorlab.components.training.loop import train  # here, so that only workers wait for DeepSpeed
 
     job = config["job"]
     torch.set_num_threads(max(1, job.share.cores))
     try:
-        return train(ray.get(job.task), job.settings, job.seed, job.checkpoints, job)
+        return train(ray.get(job.task), job.settings, job.seed, job.checkpoints, job.reporter, job.until)
     except torch.OutOfMemoryError as error:
         raise UserError("The GPU ran out of memory. Lower `micro_batch`; the checkpoints still fit.") from error

@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 
@@ -25,7 +26,7 @@ from actorlab.components.platform.versioning import (
     source_hash,
 )
 from actorlab.components.section import fingerprint
-from actorlab.components.settings import Settings, load_settings
+from actorlab.components.settings import Settings, read_params, settings_from
 from actorlab.components.training.settings import LATEST_CHECKPOINT
 
 KEY_FILE = "made-from.txt"
@@ -53,14 +54,23 @@ class Workspace:
             raise UserError(f"{Path.cwd()} is not in a workspace. Make one with `actorlab init DIR`, and go there.")
         note_code_version(root)
         self.root = root
-        self.settings = load_settings(root / "params.yaml", overrides or ())
-        self._overrides = tuple(overrides or ())
+        # Read once, so that editing the file does not change a flow that is running.
+        self._params, self._overrides = read_params(root / "params.yaml"), tuple(overrides or ())
+        self.settings = settings_from(self._params, self._overrides)
         self.cache, self.store = root / CACHE, root / STORE
         self.features = self.cache / "features" / source_hash(*FEATURE_CODE)
+        self.detections = self.cache / "proposals" / source_hash("detection", "video")
+        self.chances = self.cache / "chances" / source_hash(*FEATURE_CODE, "action", "hardware.py")
 
     def changed(self, *overrides: str) -> "Workspace":
-        """With these settings on top."""
-        return Workspace([*self._overrides, *overrides])
+        """With these settings on top. The data's files are hashed once for both."""
+        other = copy(self)
+        other.data_version, other._data_hashes = self.data_version, self._data_hashes
+        other._overrides = (*self._overrides, *overrides)
+        other.settings = settings_from(self._params, other._overrides)
+        for decided_by_settings in ("dataset_folder", "lineup"):
+            vars(other).pop(decided_by_settings, None)
+        return other
 
     @cached_property
     def dataset_folder(self) -> Path:
@@ -119,7 +129,7 @@ class Workspace:
                     "Run `dvc repro` or `actorlab train-detector`, which reuses the members that have not changed."
                 )
             trained = {name: folder / name for name in wanted}
-        return Lineup.of(settings, trained, self.root, self.cache / "proposals" / source_hash("detection", "video"))
+        return Lineup.of(settings, trained, self.root, self.detections)
 
     def model_folder(self) -> Path:
         folder = Path(self.settings.model).resolve() if self.settings.model else self.find(TRAIN_ACTION)
@@ -135,7 +145,7 @@ class Workspace:
         output = self.root / stage.output
         if os.environ.get("DVC_STAGE") == stage.name:
             return output
-        filed = load_settings(self.root / "params.yaml") if self._overrides else self.settings
+        filed = settings_from(self._params, ()) if self._overrides else self.settings
         as_filed = self.key(stage) == self.key(stage, filed.model_copy(update={"split": "val"}))
         return output if as_filed and not output.exists() else self._side_folder(stage)
 
@@ -155,7 +165,7 @@ class Workspace:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise UserError("The very same training is already running in this workspace.") from None
+                raise UserError("The very same training or sweep is already running in this workspace.") from None
             if (folder / LATEST_CHECKPOINT).exists():
                 log.info("Going on from the checkpoint in %s.", folder)
             yield folder

@@ -53,3 +53,10 @@ rescore: {}
 
 evaluate:
   protocol: jhmdb
+
+# DINOv2's patches are 14 pixels wide. Computing its features is most of a trial, so stopping early would save nothing.
+sweep:
+  space:
+    clip.expand: [1.0, 1.5, 2.0, 2.5]
+    clip.size: [112, 168, 224]
+  first_look: 1

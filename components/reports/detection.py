@@ -11,6 +11,7 @@ import pandas as pd
 from actorlab.components.data.profile import left_out_notes
 from actorlab.components.data.tables import KEYFRAME
 from actorlab.components.metrics.detections import Assessment
+from actorlab.components.reports.charts import points
 from actorlab.components.reports.drawing import spread_over_videos, thumbnail
 from actorlab.components.reports.pages import write_page
 
@@ -20,8 +21,6 @@ COLOURS = {"found": "lime", "missed": "red", "false": "yellow", "ignored": "whit
 
 class Entry(NamedTuple):
     figures: dict[str, object]
-    precision_curve: str  # SVG points in a square of 100, with y downwards
-    miss_curve: str
     worst: list[tuple[str, str]]  # captions and JPEGs
 
 
@@ -32,23 +31,24 @@ def write_detection_report(
     method = {"protocol": "crowdhuman", "split": split, "keyframes": len(truth.keyframes), "people": len(truth.boxes)}
     metrics = fusion.figures | method | {"members": {name: one.figures for name, one in members.items()}}
     shown = {"All, fused": fusion, **members} if len(members) > 1 else members
-    detectors = {name: Entry(one.figures, *_curves(one), _worst_frames(one, entries)) for name, one in shown.items()}
+    detectors = {name: Entry(one.figures, _worst_frames(one, entries)) for name, one in shown.items()}
     folder.mkdir()
     (folder / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
     cautions = left_out_notes(truth.manifest.left_out)
-    write_page(folder, "detection.html", detectors=detectors, colours=COLOURS, cautions=cautions, **metrics)
+    curves = {name: _curves(one) for name, one in shown.items()}
+    lines = {
+        kind: [(name, pair[n]) for name, pair in curves.items()]
+        for n, kind in enumerate(("precision_curves", "miss_curves"))
+    }
+    write_page(folder, "detection.html", **lines, detectors=detectors, colours=COLOURS, cautions=cautions, **metrics)
 
 
 def _curves(assessment: Assessment) -> tuple[str, str]:
     """Precision by recall; and the miss rate by false positives per picture, from 0.01 to 10 on a log scale."""
     curve = assessment.verdict.curve()
     false_alarms = (np.log10(curve.fppi.clip(0.01)) + 2) / 3
-    return _points(curve.recall, 1 - curve.precision), _points(false_alarms[curve.fppi <= 10], curve.recall)
-
-
-def _points(across: pd.Series, down: pd.Series) -> str:
-    points = (100 * pd.concat([across, down], axis=1).dropna() * 2).round().drop_duplicates() / 2
-    return " ".join(f"{x:g},{y:g}" for x, y in points.to_numpy())
+    shown = curve.fppi <= 10
+    return points(curve.recall, 1 - curve.precision), points(false_alarms[shown], curve.recall[shown])
 
 
 def _worst_frames(assessment: Assessment, entries: Mapping[str, Path]) -> list[tuple[str, str]]:

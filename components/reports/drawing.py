@@ -2,7 +2,8 @@
 
 import base64
 import io
-from itertools import cycle
+from collections.abc import Iterable
+from itertools import cycle, repeat
 from pathlib import Path
 
 import numpy as np
@@ -17,14 +18,24 @@ COLOURS = ("yellow", "cyan", "magenta", "lime", "orange", "white")
 
 def draw_people(picture: np.ndarray, people: pd.DataFrame, named: bool = True) -> Image.Image:
     """Each row's box, in its `colour` if it has one. If `named`, its `actions` go above it, or else inside."""
-    image = Image.fromarray(picture)
+    names = people.actions if named else repeat(None)
+    return draw_boxes(
+        Image.fromarray(picture), people[BOX].to_numpy(float), people.get("colour", cycle(COLOURS)), names
+    )
+
+
+def draw_boxes(
+    image: Image.Image, boxes: np.ndarray, colours: Iterable[str], labels: Iterable[Iterable[str] | None]
+) -> Image.Image:
+    """Each of a box's labels is a line of text."""
     pen, font = ImageDraw.Draw(image), ImageFont.load_default(max(9, image.height // 40))
-    boxes = people[BOX].to_numpy(float).clip(0, 1) * np.tile([image.width - 1, image.height - 1], 2)
-    colours, names = people.get("colour", cycle(COLOURS)), people.actions if named else people.index
-    for box, colour, actions in zip(boxes.round(), colours, names, strict=False):
+    boxes = boxes.clip(0, 1) * np.tile([image.width - 1, image.height - 1], 2)
+    for box, colour, actions in zip(boxes.round(), colours, labels, strict=False):
         left, top, right, bottom = np.sort(box.reshape(2, 2), axis=0).ravel().tolist()
-        pen.rectangle((left, top, right, bottom), outline=colour, width=max(1 if named else 2, image.height // 240))
-        if named and pd.api.types.is_list_like(actions):
+        pen.rectangle(
+            (left, top, right, bottom), outline=colour, width=max(1 if actions is not None else 2, image.height // 240)
+        )
+        if isinstance(actions, Iterable):
             text = "\n".join(actions)
             *_, width, height = pen.textbbox((0, 0), text, font, spacing=0, stroke_width=1)
             corner = max(0, min(left, image.width - width)), top - height if top >= height else top + 2

@@ -1,23 +1,87 @@
 """What `evaluate` leaves behind: figures for scripts, and a page for people."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
+import pandas as pd
+
 from actorlab.components.data.profile import left_out_notes
-from actorlab.components.metrics.protocols import Scores
+from actorlab.components.data.tables import KEYFRAME
+from actorlab.components.metrics.answers import Answers
+from actorlab.components.metrics.bootstrap import Bootstrap
+from actorlab.components.metrics.diagnosis import Diagnosis
+from actorlab.components.reports.charts import precision_curve
+from actorlab.components.reports.drawing import spread_over_videos, thumbnail
 from actorlab.components.reports.pages import write_page
 
+EXAMPLES, PICTURE_SIDE = 4, 400
+CAPTIONS = {
+    "invented": "{action} scores {score:.2f}, and is wrong",
+    "overlooked": "{action} scores only {score:.2f}",
+    "false_boxes": "nobody, yet {action} scores {score:.2f}",
+    "missed": "missed, with {action}",
+}
 
-def write_report(folder: Path, scores: Scores, method: dict[str, object], left_out: dict[str, str]) -> None:
+
+def write_report(
+    folder: Path, answers: Answers, bootstrap: Bootstrap, method: dict[str, object], entries: Mapping[str, Path]
+) -> None:
     """`method` says how the figures were made: the protocol, the split, the boxes and the model."""
-    metrics = scores.as_json() | method | {"left_out": left_out}
-    folder.mkdir()
-    (folder / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
-    write_page(folder, "evaluation.html", scores=scores, cautions=left_out_notes(left_out), **metrics)
+    scores, outcomes, diagnosis = answers.scores, answers.outcomes, Diagnosis(answers)
+    resampled, left_out = outcomes.reweighted(bootstrap.weights), answers.truth.manifest.left_out
+    thresholds = outcomes.thresholds() if method["split"] == "val" else {}
+    metrics = scores.as_json() | method
+    metrics |= {
+        "interval": _interval(scores.map, bootstrap.margin(resampled.mean(axis=1))),
+        "thresholds": thresholds,
+        "lost_to": diagnosis.losses(),
+        "by_size": answers.by_size(),
+        "by_crowd": answers.by_crowd(),
+        "left_out": left_out,
+    }
+    _save(folder, metrics)
+    write_page(
+        folder,
+        "evaluation.html",
+        scores=scores,
+        units=bootstrap.units,
+        intervals={name: _interval(ap, bootstrap.margin(resampled[name])) for name, ap in scores.per_class.items()},
+        curves={name: precision_curve(outcomes, name) for name in scores.per_class},
+        by_video=[
+            (video, outcomes.truths.loc[video].sum(), ap) for video, ap in outcomes.by_video().sort_values().items()
+        ],
+        mistakes={
+            kind: _pictures(rows, CAPTIONS[kind], answers.truth.boxes, entries)
+            for kind, rows in diagnosis.mistakes(thresholds)._asdict().items()
+        },
+        cautions=left_out_notes(left_out),
+        **metrics,
+    )
 
 
 def write_unscored_report(folder: Path, protocol: str, model: str) -> None:
-    metrics: dict[str, object] = {"map": None, "per_class": {}, "protocol": protocol, "split": "val", "model": model}
+    _save(folder, {"map": None, "per_class": {}, "protocol": protocol, "split": "val", "model": model})
+    write_page(folder, "unscored.html", cautions=[], model=model)
+
+
+def _save(folder: Path, metrics: dict[str, object]) -> None:
     folder.mkdir()
     (folder / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
-    write_page(folder, "unscored.html", cautions=[], model=model)
+
+
+def _interval(ap: float, margin: float | None) -> list[float] | None:
+    return None if margin is None else [max(0.0, ap - margin), min(1.0, ap + margin)]
+
+
+def _pictures(
+    mistakes: pd.DataFrame, caption: str, truth: pd.DataFrame, entries: Mapping[str, Path]
+) -> list[tuple[str, str]]:
+    """Captions and JPEGs, with the mistake in red among the true boxes."""
+    worst, pictures = mistakes.drop_duplicates(KEYFRAME), []
+    for video, seconds in spread_over_videos(worst, EXAMPLES):
+        true, wrong = (rows[(rows.video == video) & (rows.seconds == seconds)] for rows in (truth, worst))
+        boxes = pd.concat([true.assign(colour="white"), wrong.assign(colour="red")])
+        words = f"{video}, {seconds:g} s: {caption.format(**wrong.iloc[0])}"
+        pictures.append((words, thumbnail(entries[video], seconds, boxes, PICTURE_SIDE)))
+    return pictures

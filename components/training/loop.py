@@ -27,9 +27,14 @@ class MicroBatch(NamedTuple):
     weight: float  # turns its summed loss into its part of the global batch's mean
 
 
-def train(task: Task[Any], settings: TrainSettings, seed: int, folder: Path, reporter: Reporter) -> Path:
-    """Train, going on from the checkpoint in `folder` if there is one. Returns the best model's folder."""
-    rank = dist.get_rank()
+def train(
+    task: Task[Any], settings: TrainSettings, seed: int, folder: Path, reporter: Reporter, until: int | None = None
+) -> Path:
+    """Train, going on from the checkpoint in `folder` if there is one. Returns the best model's folder.
+
+    It pauses after `until` steps, if that is short of the end, and then returns the model as it is there.
+    """
+    rank, until = dist.get_rank(), until or settings.steps
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))  # DeepSpeed's choice; Ray's can differ
     hardware = Hardware.find(settings.precision, settings.loaders)
@@ -38,11 +43,11 @@ def train(task: Task[Any], settings: TrainSettings, seed: int, folder: Path, rep
     engine = start_engine(task.build_model(), task.lr_scale, settings, sampler.passes, hardware)
     checkpoints = Checkpoints(folder, task.state())
     position = checkpoints.restore(engine)
-    remaining = range(position.step * sampler.passes, settings.steps * sampler.passes)
+    remaining = range(position.step * sampler.passes, until * sampler.passes)
     micro_batches = hardware.prefetch(partial(_load, task, sampler, rank), remaining)
     meter = Meter(hardware.device, task.unit)
 
-    for step in range(position.step, settings.steps):
+    for step in range(position.step, until):
         torch.manual_seed(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0])
         rate = learning_rate(settings, step)
         set_learning_rate(engine, rate)
@@ -58,7 +63,9 @@ def train(task: Task[Any], settings: TrainSettings, seed: int, folder: Path, rep
 
         position.step = step + 1
         validating = position.step % settings.validate_every == 0 or position.step == settings.steps
-        saving = position.step % settings.checkpoint_every == 0 and position.step < settings.steps
+        saving = (
+            position.step % settings.checkpoint_every == 0 or position.step == until
+        ) and position.step < settings.steps
         if validating or saving or position.step % settings.log_every == 0:
             metrics = meter.read() | {"train/lr": rate}
             if not math.isfinite(metrics["train/loss"]):
@@ -70,7 +77,11 @@ def train(task: Task[Any], settings: TrainSettings, seed: int, folder: Path, rep
             if rank == 0:
                 reporter.report(position.step, metrics)
             meter.restart()
-    return checkpoints.model_folder(position.best_step)
+    if until == settings.steps:
+        return checkpoints.model_folder(position.best_step)
+    if rank == 0:
+        task.save(engine.module, folder / "paused")
+    return folder / "paused"
 
 
 def _load(task: Task[Any], sampler: Sampler, rank: int, number: int) -> MicroBatch:

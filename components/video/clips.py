@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 
 from actorlab.components.section import Section
 from actorlab.components.video.crops import WHOLE, cut, even, expand, mirrored, scaled_size
-from actorlab.components.video.reader import StoredVideo
+from actorlab.components.video.reader import Video
 
 LONGEST_SIDE = 2.5  # of a whole frame, in short sides
 
@@ -76,12 +76,12 @@ class View:
         corner = (1 - extent) * self.scene_shift
         return np.concatenate([corner, corner + extent])
 
-    def crops(self, video: StoredVideo, times: np.ndarray, scene: bool) -> np.ndarray:
+    def crops(self, video: Video, times: np.ndarray, scene: bool) -> np.ndarray:
         """A crop of each person and then, if asked, of the scene: uint8 (crops, frames, size, size, 3)."""
         boxes = np.vstack([self.people, self.scene_box(video.width, video.height)]) if scene else self.people
         return cut(video, times, boxes, (self.look.size, self.look.size), self.look.flip)
 
-    def whole(self, video: StoredVideo, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def whole(self, video: Video, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The whole frames, as uint8 (1, frames, height, width, 3), and the people in their pixels."""
         size = scaled_size(video, self.look.size, LONGEST_SIDE * self.look.size)
         boxes = mirrored(self.people) if self.look.flip else self.people

@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from actorlab.components.video.reader import StoredVideo
+from actorlab.components.video.reader import Video
 
 WHOLE = np.array([0.0, 0.0, 1.0, 1.0])
 
@@ -19,7 +19,7 @@ def mirrored(boxes: np.ndarray) -> np.ndarray:
     return boxes[:, [2, 1, 0, 3]] * (-1, 1, -1, 1) + (1, 0, 1, 0)
 
 
-def scaled_size(video: StoredVideo, short_side: float, max_long_side: float) -> np.ndarray:
+def scaled_size(video: Video, short_side: float, max_long_side: float) -> np.ndarray:
     """The width and height that keep the picture's shape."""
     sides = np.array([video.width, video.height])
     return sides * min(short_side / sides.min(), max_long_side / sides.max())
@@ -40,7 +40,7 @@ def to_pixels(boxes: np.ndarray, width: int, height: int) -> np.ndarray:
     return 2 * np.hstack([start, end]).astype(int)
 
 
-def cut(video: StoredVideo, seconds: np.ndarray, boxes: np.ndarray, size: tuple[int, int], flip: bool) -> np.ndarray:
+def cut(video: Video, seconds: np.ndarray, boxes: np.ndarray, size: tuple[int, int], flip: bool) -> np.ndarray:
     """Crop each box from the frames shown at `seconds`, as uint8 RGB of (boxes, frames, height, width, 3).
 
     `size` is the crops' width and height, both even.

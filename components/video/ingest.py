@@ -1,9 +1,8 @@
 """Writing a source video into the clip store."""
 
 import hashlib
-import math
 from collections.abc import Iterator
-from itertools import chain, islice, pairwise
+from itertools import chain, islice
 from pathlib import Path
 
 import av
@@ -16,9 +15,7 @@ from actorlab.components.section import Section, fingerprint
 from actorlab.components.video import layout
 from actorlab.components.video.media import Media, UnreadableVideo
 from actorlab.components.video.pictures import Upright
-from actorlab.components.video.reader import StoredVideo
-from actorlab.components.video.source import Source, open_source
-from actorlab.components.video.timeline import TOLERANCE
+from actorlab.components.video.source import Shown, open_source, shown_frames
 
 KEY_JOINT = "+"
 
@@ -45,42 +42,33 @@ def ingest(media: Media, entry: Path, settings: StoreSettings) -> None:
         replacing(entry.with_suffix(".mp4")) as video_file,
     ):
         upright = Upright(first, source.pixel_aspect, settings.max_short_side)
-        kept: list[int] = []
-        frames = _within_range(chain([first], rest), source, media, kept)
+        numbers: list[int] = []
+        frames = _noting(shown_frames(media, source, chain([first], rest)), numbers)
         _encode(map(upright, frames), video_file, upright, settings.quantizer)
-        timeline = source.timeline().between(kept[0], kept[-1])
+        timeline = source.timeline().between(numbers[0], numbers[-1])
         layout.Index(timeline, upright.width, upright.height, *_find_packets(video_file)).save(index_file)
 
 
-def stored_now(media: Media, store: Path) -> StoredVideo:
-    """One video at full size, for looking at. It shares the entry that `prepare` makes by default."""
+def stored_entry(media: Media, store: Path, settings: StoreSettings) -> Path:
+    """One video's entry, made now if it is missing. `prepare` shares it."""
     if not media.path.exists():
         raise UnreadableVideo(media.path, "there is no such file")
-    entry = store / StoreSettings().key(media, list(map(_md5, media.files())))
+    entry = store / settings.key(media, list(map(_md5, media.files())))
     if not is_stored(entry):
-        ingest(media, entry, StoreSettings())
-    return StoredVideo(entry)
+        ingest(media, entry, settings)
+    return entry
+
+
+def _noting(frames: Iterator[Shown], numbers: list[int]) -> Iterator[av.VideoFrame]:
+    for shown in frames:
+        numbers.append(shown.number)
+        yield shown.frame
 
 
 def _md5(path: Path) -> str:
     """The hash that DVC keeps for a file."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "md5").hexdigest()
-
-
-def _within_range(
-    frames: Iterator[av.VideoFrame], source: Source, media: Media, kept: list[int]
-) -> Iterator[av.VideoFrame]:
-    """The frames shown from `media.start` to `media.end`, whose numbers are added to `kept`."""
-    start, end = media.start or 0, math.inf if media.end is None else media.end
-    for number, (frame, following) in enumerate(pairwise(chain(frames, [None]))):
-        assert frame is not None
-        until = math.inf if following is None else source.starts[number + 1]
-        if until > start + TOLERANCE:
-            kept.append(number)
-            yield frame
-        if until > end + TOLERANCE:
-            return
 
 
 def _encode(frames: Iterator[av.VideoFrame], path: Path, size: Upright, quantizer: int) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
+from typing import Protocol
 
 import av
 import numpy as np
@@ -10,6 +11,19 @@ from numpy.typing import ArrayLike
 
 from actorlab.components.video import layout
 from actorlab.components.video.pictures import Planes
+
+
+class Video(Protocol):
+    """Frames by time, from the store or straight from a source."""
+
+    width: int
+    height: int
+
+    def planes(self, seconds: ArrayLike) -> Iterator[tuple[int, Planes]]:
+        """The fast path: `(i, the frame shown at seconds[i])`, in any order. An odd side has one pixel of padding."""
+
+    def pictures(self, seconds: ArrayLike) -> Iterator[np.ndarray]:
+        """Whole RGB frames, (height, width, 3), for detectors and previews."""
 
 
 class StoredVideo:
@@ -21,10 +35,6 @@ class StoredVideo:
         self.timeline, self.width, self.height = self._index.timeline, self._index.width, self._index.height
 
     def planes(self, seconds: ArrayLike) -> Iterator[tuple[int, Planes]]:
-        """The fast path: `(i, the frame shown at seconds[i])`, in whatever order decodes quickest.
-
-        An odd side has one pixel of padding.
-        """
         runs, positions = self._locate(seconds)
         decoder = av.CodecContext.create("h264", "r")
         decoder.extradata, decoder.thread_count = self._index.decoder_setup, 1
@@ -40,7 +50,6 @@ class StoredVideo:
                         yield int(i), Planes.of(frame)
 
     def pictures(self, seconds: ArrayLike) -> Iterator[np.ndarray]:
-        """Whole RGB frames, (height, width, 3), for detectors and previews."""
         import decord  # here, because it loads a second FFmpeg that training never needs
 
         reader = decord.VideoReader(str(self._path), num_threads=1)

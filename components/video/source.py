@@ -1,9 +1,12 @@
 """Users' video files, read in order with PyAV."""
 
+import math
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import dropwhile
+from itertools import chain, dropwhile, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -11,7 +14,7 @@ from av.container import InputContainer
 
 from actorlab.components.video.media import Media, UnreadableVideo
 from actorlab.components.video.stills import ImageSource
-from actorlab.components.video.timeline import Timeline
+from actorlab.components.video.timeline import TOLERANCE, Timeline
 
 # Playlists are left out on purpose: they would open whatever other files they name.
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,dv,gif,yuv4mpegpipe"
@@ -29,7 +32,7 @@ class VideoSource:
         self._path, self._container, self._stream = path, container, stream
         self._tick = float(stream.time_base or 0)
         self.pixel_aspect = float(stream.sample_aspect_ratio or 1)
-        self.starts: list[float] = []
+        self.starts = array("d")
         # The player's clock starts with the earliest stream, which may be the sound.
         self._end = max(0.0, (stream.start_time or 0) * self._tick - (container.start_time or 0) / av.time_base)
         self._shift: float | None = None  # from the file's clock to the player's
@@ -110,6 +113,27 @@ def open_source(media: Media) -> Iterator[tuple[Source, av.VideoFrame, Iterator[
         if error.filename not in (None, "<none>", str(path.absolute())) and isinstance(error, OSError):
             raise  # about a file that the caller is writing, such as a full disk
         raise UnreadableVideo(path, f"it is damaged, cut short or not a video ({error.strerror})") from error
+
+
+class Shown(NamedTuple):
+    number: int
+    since: float  # the first frame also stands for all time before it, and the last for all time after
+    until: float
+    frame: av.VideoFrame
+
+
+def shown_frames(media: Media, source: Source, frames: Iterator[av.VideoFrame]) -> Iterator[Shown]:
+    """Of all the source's `frames`, those that are shown from `media.start` to `media.end`."""
+    start, end, since = media.start or 0, math.inf if media.end is None else media.end, -math.inf
+    for number, (frame, following) in enumerate(pairwise(chain(frames, [None]))):
+        assert frame is not None
+        until = math.inf if following is None else round(source.starts[number + 1], 6)
+        if following is None or until > end + TOLERANCE:
+            yield Shown(number, since, math.inf, frame)
+            return
+        if until > start + TOLERANCE:
+            yield Shown(number, since, until, frame)
+            since = until
 
 
 def _started(source: Source, path: Path) -> tuple[Source, av.VideoFrame, Iterator[av.VideoFrame]]:

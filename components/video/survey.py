@@ -36,7 +36,7 @@ def survey(
     sound, unreadable = {}, {}
     pool = ThreadPoolExecutor(cpu_count())
     try:
-        readings = {name: pool.submit(_examine, one, last_labels.get(name, 0)) for name, one in media.items()}
+        readings = {name: pool.submit(examine, one, last_labels.get(name, 0)) for name, one in media.items()}
         with progress_bar("Reading videos", len(media), "video") as bar:
             for name, reading in readings.items():
                 try:
@@ -49,7 +49,7 @@ def survey(
     return sound, unreadable
 
 
-def _examine(media: Media, last_label: float) -> Footage:
+def examine(media: Media, last_label: float) -> Footage:
     if last_label != EVERY_FRAME:
         with suppress(UnreadableVideo), open_source(media) as (source, first, _):
             size = Upright(first, source.pixel_aspect, None)

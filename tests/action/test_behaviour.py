@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from tiny import action_task, fit, with_bank
 
-from actorlab.components.action.trial import Trial
+from actorlab.components.action.exam import Exam
 from actorlab.components.data.dataset import Dataset, Manifest
 from actorlab.components.data.prepared import Prepared
 from actorlab.components.data.sample import HEIGHT, WIDTH, save_exactly
@@ -55,9 +55,8 @@ def squares(tmp_path_factory):
 
 def per_class(squares, model):
     truth = squares.dataset.of_split("val")
-    trial = Trial(truth, list(CLASSES), "ava-uncapped", model.card.classes)
-    trial.run(model, true_people(truth), squares.entries)
-    return trial.scores().per_class
+    exam = Exam(truth, list(CLASSES), "ava-uncapped", model.card.classes, true_people(truth), squares.entries)
+    return exam.answers(exam.chances(model))[0].scores.per_class
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import action_task
 
-from actorlab.components.action.bank import Bank, bank_people
+from actorlab.components.action.bank import StoredBank, bank_people
 from actorlab.components.action.batches import Keyframes, Pick, PixelReader, Seating
 from actorlab.components.action.context import BankReading, BankSettings
 from actorlab.components.action.interaction import Interaction, InteractionSettings
@@ -55,8 +55,8 @@ def test_the_bank_is_one_shared_map_of_each_seconds_best(tmp_path):
     )
     kept = bank_people(proposals.assign(x1=proposals.score), settings)
     assert kept[["seconds", "x1"]].to_numpy().tolist() == [[1, 0.99], [1, 0.95], [3, 1], [2, 1]]
-    Bank.write(tmp_path, kept, [np.array([[1.0], [2]]), np.array([[3.0], [4]])], 1)
-    bank, asked = Bank(tmp_path, settings), Keyframes(people(("a", 2, 1), ("c", 2, 1)))
+    StoredBank.write(tmp_path, kept, [np.array([[1.0], [2]]), np.array([[3.0], [4]])], 1)
+    bank, asked = StoredBank(tmp_path, settings), Keyframes(people(("a", 2, 1), ("c", 2, 1)))
     assert bank.read(asked, [0, 1])[..., 0].tolist() == [[0, 0, 1, 2, 0, 0, 3, 0], [0] * 8]
     copy = pickle.loads(pickle.dumps(bank))
     assert (copy.features.filename, copy.features.flags.owndata) == (tmp_path / "features.npy", False)

@@ -10,9 +10,9 @@ from tiny import Recorder, action_task, sample_settings
 from actorlab.components.action import features
 from actorlab.components.action.balancing import balanced, imbalance
 from actorlab.components.action.batches import Keyframes, Pick, PixelReader
+from actorlab.components.action.exam import Exam
 from actorlab.components.action.examples import Examples
 from actorlab.components.action.saved import ActionModel
-from actorlab.components.action.trial import Trial
 from actorlab.components.data.adjusting import renamed
 from actorlab.components.data.prepared import Prepared
 from actorlab.components.detection.sources import true_people
@@ -171,8 +171,8 @@ def test_scoring_fewer_classes_than_the_model_knows(prepared, tmp_path):
     results = []
     for classes in ("null", "two.pbtxt"):
         scored = sample_settings(f"evaluate.classes={classes}").evaluate.scored_classes(truth.classes, tmp_path)
-        trial = Trial(truth, scored, "ava", task.card.classes)
-        trial.run(model, true_people(truth), prepared.entries)
-        results.append(trial.scores().per_class)
+        exam = Exam(truth, scored, "ava", task.card.classes, true_people(truth), prepared.entries)
+        answers, _ = exam.answers(exam.chances(model))
+        results.append(answers.scores.per_class)
     assert results[1] == {name: results[0][name] for name in ("jump", "stand")}
-    assert trial.by_size() == {"extra small": {"people": len(truth.boxes), "map": trial.scores().map}}
+    assert answers.by_size() == {"extra small": {"people": len(truth.boxes), "map": answers.scores.map}}

@@ -9,6 +9,7 @@ from actorlab.components.action.rescoring.ground import read_mask
 from actorlab.components.action.rescoring.rescorer import Rescorer
 from actorlab.components.action.rescoring.rules import RescoreSettings
 from actorlab.components.errors import UserError
+from actorlab.components.video.reader import open_stored
 
 CLASSES = ["climb", "together", "alone"]
 # Two who stand close on the left, one on the right, and someone at the first one's place a second later.
@@ -28,7 +29,7 @@ def save_mask(path, mode="L", paint=255, blank=0):
 
 
 def rescored(rescorer, entries=None):
-    return rescorer.apply(HALVES, rescorer.evidence(PEOPLE, entries))
+    return rescorer.apply(HALVES, rescorer.evidence(PEOPLE, lambda video: open_stored(entries[video])))
 
 
 def test_a_mask_raises_an_action_and_travels(tmp_path):

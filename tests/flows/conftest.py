@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -80,3 +81,11 @@ def new_workspace(small_sample, tmp_path_factory):
         return shell
 
     return new_workspace
+
+
+@pytest.fixture(scope="session")
+def demo(shell_in, tmp_path_factory):
+    shell = shell_in(tmp_path_factory.mktemp("demo"))
+    shell.printed = shell("actorlab", "demo", ".")
+    shell.metrics = json.loads((shell.root / "reports/val/metrics.json").read_text())
+    return shell

@@ -19,21 +19,13 @@ from actorlab.components.platform.versioning import tracked_hash
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def demo(shell_in, tmp_path_factory):
-    shell = shell_in(tmp_path_factory.mktemp("demo"))
-    shell.printed = shell("actorlab", "demo", ".")
-    shell.metrics = json.loads((shell.root / "reports/val/metrics.json").read_text())
-    return shell
-
-
 def test_it_learns_and_says_where_things_are(demo):
     assert demo.metrics["map"] >= 0.8
     assert min(demo.metrics["per_class"].values()) >= 0.7
     assert demo.metrics["boxes"] == "far + near"
     people = json.loads((demo.root / "reports/detector/metrics.json").read_text())
     assert min(one["ap"] for one in (people, *people["members"].values())) > 0.95
-    for place in ("models/action", "reports/val/index.html"):
+    for place in ("models/action", "reports/val/index.html", "runs/predicted/rendered/test-00.mp4"):
         assert str(demo.root / place) in demo.printed
     assert "actorlab ui" in demo.printed
 
@@ -80,7 +72,8 @@ def test_registering_again_adds_nothing(demo):
 
 def test_the_registered_model_finds_the_people_by_itself(demo):
     hidden = (demo.root / "models").rename(demo.root / "hidden")
-    demo(*demo.printed.split("Predict:")[1].split(), "--interval", 0.5)
+    (demo.root / "runs/predicted/rendered/test-00.mp4").unlink()
+    demo(*demo.printed.split("Predict:")[1].split())
     hidden.rename(demo.root / "models")
     said = pd.read_csv(demo.root / "runs/predicted/predictions.csv").query("score > 0.5")
     people = pd.read_parquet(demo.root / "data/boxes.parquet").query("video == 'test-00'")

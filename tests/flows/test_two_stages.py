@@ -64,7 +64,7 @@ def test_one_repro_trains_both_stages_and_reports_each_rule(shell):
 
 
 def test_the_test_split_takes_the_strengths_that_validation_chose(shell):
-    shell("rm", "-r", ".actorlab/strengths")
+    shell("rm", "-r", ".actorlab/chances")
     shell("actorlab", "evaluate", "split=test")
     val, test = (json.loads((shell.root / f"reports/{split}/metrics.json").read_text()) for split in ("val", "test"))
     assert [rule["strength"] for rule in val["rescoring"]] == [rule["strength"] for rule in test["rescoring"]]

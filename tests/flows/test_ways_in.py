@@ -1,7 +1,6 @@
 """The command line, `ray job submit` and `mlflow run`."""
 
 import ipaddress
-import socket
 import sys
 import tempfile
 import time
@@ -9,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
-import requests
+from servers import free_port, stop, wait_for
 from tiny import ROOT
 
 from actorlab.flows.cli import FLOWS
@@ -18,28 +17,6 @@ from actorlab.flows.cli import FLOWS
 @pytest.fixture(scope="module")
 def shell(new_workspace):
     return new_workspace()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-def wait_for(url, process):
-    for _ in range(240):
-        assert process.poll() is None, process.stdout.read()
-        with suppress(requests.ConnectionError):
-            return requests.get(url, timeout=60)
-        time.sleep(0.5)
-    pytest.fail(f"Nothing answered at {url}")
-
-
-def stop(process):
-    family = [*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)]
-    process.terminate()
-    for survivor in psutil.wait_procs(family, timeout=20)[1]:
-        survivor.kill()
-    process.stdout.close()
 
 
 def test_help_lists_the_flows_and_imports_no_heavy_library(shell_in, tmp_path):

@@ -1,31 +1,30 @@
+"""Prediction from Python."""
+
+import json
+import random
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
 import pytest
-from tiny import action_task, save_random_detector
+from painted import write_video
+from PIL import Image
+from tiny import save_random_action_model
 
 import actorlab
+from actorlab.components.action.exam import Exam
+from actorlab.components.action.rescoring.rescorer import Rescorer
+from actorlab.components.action.rescoring.rules import RescoreSettings
 from actorlab.components.action.saved import ActionModel
-from actorlab.components.detection.ensemble import Ensemble, EnsembleCard, open_finder
+from actorlab.components.data.sample import CLASSES
+from actorlab.components.data.tables import BOX
 from actorlab.components.detection.sources import true_people
 from actorlab.components.inference.bundle import make_bundle
-from actorlab.components.inference.tracks import link_tracks
-
-
-@pytest.fixture(scope="module")
-def bundle(prepared, tmp_path_factory):
-    """An untrained model with an untrained detector, whose own folder is then removed."""
-    folder = tmp_path_factory.mktemp("model")
-    task, _ = action_task(prepared)
-    task.card = task.card.model_copy(update={"classes": ("=1+1", *task.card.classes[1:])})
-    task.save(task.build_model(), folder / "action")
-    finders = {"detr": open_finder(save_random_detector(folder / "detr"), None)}
-    make_bundle(
-        folder / "action", Ensemble(EnsembleCard(members={"detr": {}}, threshold=0.5), finders), folder / "bundle"
-    )
-    shutil.rmtree(folder / "detr")
-    return folder / "bundle"
+from actorlab.components.inference.moments import COLUMNS
+from actorlab.components.video.ingest import StoreSettings, ingest
+from actorlab.components.video.media import Media
 
 
 def test_a_row_for_each_person_and_action(bundle, small_sample):
@@ -35,23 +34,86 @@ def test_a_row_for_each_person_and_action(bundle, small_sample):
     assert predictions.score.between(0, 1, inclusive="neither").all()
 
 
-def test_prediction_gives_the_scores_that_evaluation_does(bundle, small_sample, prepared):
-    people = true_people(prepared.dataset).query("video == 'test-00'")
-    predictions = actorlab.load(bundle).predict(small_sample / "videos/test-00.mkv", boxes=people)
-    assert predictions.score.tolist() == ActionModel.load(bundle).chances(people, prepared.entries).ravel().tolist()
+@pytest.fixture(scope="module")
+def long_video(tmp_path_factory):
+    """Stored, with people who come and go on keyframes that lie unevenly, and a long while with nobody."""
+    folder, rng = tmp_path_factory.mktemp("long"), random.Random(0)
+    ingest(Media(write_video(folder / "long.mp4", 250, rate=4, size=(64, 48))), folder / "entry", StoreSettings())
+    times = [round(0.35 * n + rng.uniform(0, 0.1), 3) for n in range(175)]
+    corners = [
+        (seconds, rng.uniform(0, 0.6), rng.uniform(0, 0.6)) for seconds in times for _ in range(rng.randrange(3))
+    ]
+    rows = [(seconds, x, y, x + 0.3, y + 0.4) for seconds, x, y in corners if not 20 < seconds < 36]
+    return folder / "entry", times, pd.DataFrame(rows, columns=["seconds", *BOX])
 
 
-def test_nobody_in_the_video(bundle, small_sample, prepared):
-    assert actorlab.load(bundle).predict(small_sample / "videos/test-00.mkv", boxes=prepared.dataset.boxes[:0]).empty
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ["action.scene=transformer", "action.actor=roi", "clip.test_flip=true"],
+        ["action.interaction={blocks: PMPM, reach: 2, width: 16}", "action.temporal=motion"],
+        ["action.bank={block: attention, seconds: 5, width: 16}", "clip.stride=3"],
+    ],
+)
+def test_streaming_gives_the_scores_of_the_whole_video_at_once(prepared, long_video, tmp_path, parts):
+    entry, times, people = long_video
+    model = save_random_action_model(prepared, tmp_path / "model", *parts)
+    whole = ActionModel.load(model).chances(people.assign(video="long", score=1.0), {"long": entry})
+    streamed = actorlab.load(model).predict(entry, boxes=people, keyframes=times)
+    assert whole.std(axis=0).min() > 1e-3
+    assert streamed.score.to_numpy() == pytest.approx(whole.ravel(), abs=1e-6)
 
 
-def test_names_stay_text_and_a_bad_file_costs_only_itself(command, bundle, small_sample, tmp_path):
-    good = shutil.copy(small_sample / "videos/test-00.mkv", tmp_path / "@hall, east.mkv")
-    (tmp_path / "bad.mp4").write_text("not a video")
-    result = command("predict", bundle, tmp_path / "bad.mp4", good, "--out", tmp_path / "out")
-    assert (result.code, "bad.mp4" in result.err) == (2, True)
-    written = pd.read_csv(tmp_path / "out/predictions.csv")
-    assert (len(written), set(written.video), written.action[0]) == (6 * 21, {"'@hall, east"}, "'=1+1")
+def test_from_the_store_it_gives_the_rescored_scores_of_evaluation(prepared, tmp_path):
+    Image.fromarray(np.array([[255, 0]], np.uint8)).save(tmp_path / "left.png")
+    rules = {
+        "places": [{"action": "jump", "mask": "left.png", "strength": 3}],
+        "company": [{"together": "keep company", "alone": "stand", "strength": 0.5}],
+    }
+    rescorer = Rescorer(RescoreSettings(**rules), list(CLASSES), tmp_path)
+    model, truth = save_random_action_model(prepared, tmp_path / "model"), prepared.dataset.of_videos(["test-00"])
+    make_bundle(model, None, tmp_path / "bundle", rescorer)
+    exam = Exam(truth, truth.classes, "ava", CLASSES, true_people(truth), prepared.entries)
+    chances = exam.chances(ActionModel.load(model))
+    predicted = actorlab.load(tmp_path / "bundle").predict(prepared.entries["test-00"], boxes=truth.boxes)
+    assert (
+        predicted.score.tolist()
+        == exam.answers(chances, rescorer)[0].actions.ravel().tolist()
+        != chances.ravel().tolist()
+    )
+
+
+def test_a_video_with_nobody_in_it(bundle, small_sample, tmp_path):
+    card = shutil.copytree(bundle, tmp_path / "strict") / "detector/ensemble.json"
+    card.write_text(json.dumps(json.loads(card.read_text()) | {"threshold": 0.9999}))
+    model, video = actorlab.load(tmp_path / "strict"), small_sample / "videos/test-00.mkv"
+    assert (list(model.predict(video)), len(model.predict(video)), len(model.segments(video))) == (COLUMNS, 0, 0)
+    assert [moment.seconds for moment in model.stream(video)] == [0, 1, 2, 3, 4, 5]
+
+
+def test_a_video_shorter_than_a_clip(bundle, tmp_path):
+    segments = actorlab.load(bundle).segments(write_video(tmp_path / "one.mp4", 1))
+    assert (len(segments), set(segments.start), set(segments.end)) == (3 * 2, {0}, {0.04})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"interval": 0}, "at least 0.01"),
+        ({"keyframes": [1, 60]}, "lasts 6 s, but has keyframes until 60 s"),
+        ({"keyframes": [np.nan]}, "a number of seconds"),
+        ({"boxes": pd.DataFrame({"seconds": [1]})}, "lack the columns"),
+    ],
+)
+def test_bad_arguments(bundle, small_sample, arguments, message):
+    with pytest.raises(actorlab.UserError, match=message):
+        actorlab.load(bundle).predict(small_sample / "videos/test-00.mkv", **arguments)
+
+
+def test_of_exclusive_actions_only_the_best_is_done(prepared, tmp_path):
+    model = actorlab.load(save_random_action_model(prepared, tmp_path / "model", "action.exclusive=[jump, stand]"))
+    scores = np.array([[0.9, 0.1, 0.6, 0.7, 0.6, 0, 0], [0, 0, 0.4, 0.3, 0, 0, 0]])
+    assert model.bundle.decide(scores).tolist() == [[True, False, False, True, True, False, False], [False] * 7]
 
 
 def test_a_folder_that_is_no_model(tmp_path):
@@ -59,7 +121,15 @@ def test_a_folder_that_is_no_model(tmp_path):
         actorlab.load(tmp_path)
 
 
-def test_tracks_follow_overlap_and_end_at_a_gap():
-    lefts = [(0, 0.0), (0, 0.5), (1, 0.52), (1, 0.05), (1, 0.85), (3, 0.05)]
-    people = pd.DataFrame([(t, x, 0, x + 0.1, 1) for t, x in lefts], columns=["seconds", "x1", "y1", "x2", "y2"])
-    assert link_tracks(people, np.arange(4)).tolist() == [0, 1, 1, 0, 2, 3]
+@pytest.mark.slow
+def test_a_folder_predicts_without_the_training_libraries(bundle, small_sample, tmp_path):
+    program = """
+import sys, actorlab
+from pathlib import Path
+from actorlab.flows.predict import predict
+assert len(actorlab.load(sys.argv[1]).predict(sys.argv[2]))
+predict(sys.argv[1], [Path(sys.argv[2])], Path(sys.argv[3]), render=True)
+print(sorted({"ray", "deepspeed", "dvc", "mlflow", "onnx", "torch"} & sys.modules.keys()))
+"""
+    command = [sys.executable, "-c", program, bundle, small_sample / "videos/test-00.mkv", tmp_path]
+    assert subprocess.check_output(command, text=True).endswith("['torch']\n")

@@ -5,11 +5,11 @@ import reference
 from hypothesis import given
 from hypothesis import strategies as st
 
-from actorlab.components.metrics.average_precision import envelope_ap, trapezoid_ap
+from actorlab.components.metrics.average_precision import average_precision, envelope, trapezoids
 from actorlab.components.metrics.crowds import crowd_scores
 from actorlab.components.metrics.matching import Boxes, iou
 from actorlab.components.metrics.ordering import best_first
-from actorlab.components.metrics.protocols import PROTOCOLS, score_frames
+from actorlab.components.metrics.protocols import PROTOCOLS, judge_frames
 from actorlab.components.metrics.video_map import video_map
 
 seeds = st.integers(0, 10**6)
@@ -24,8 +24,8 @@ def test_worked_examples():
     others = np.array([[1, 0, 3, 2], [2, 2, 3, 3], [0, 0, 2, 2], [1, 1, 1, 1]])
     assert iou(np.array([0, 0, 2, 2]), others).tolist() == [1 / 3, 0, 1, 0]
     right = np.array([True, False, False, True, True])
-    assert envelope_ap(right, 4) == pytest.approx((1 + 3 / 5 + 3 / 5) / 4)
-    assert trapezoid_ap(right, 4) == pytest.approx((1 + (1 / 3 + 2 / 4) / 2 + (2 / 4 + 3 / 5) / 2) / 4)
+    assert average_precision(envelope, right, 4) == pytest.approx((1 + 3 / 5 + 3 / 5) / 4)
+    assert average_precision(trapezoids, right, 4) == pytest.approx((1 + (1 / 3 + 2 / 4) / 2 + (2 / 4 + 3 / 5) / 2) / 4)
 
 
 @given(st.lists(st.sampled_from([0, -0.0, 0.25, 0.5, 0.5 + 1e-16, -3, -2, 1e-300])))
@@ -44,7 +44,9 @@ def test_frame_map(protocol, seed, truths, detected):
         list(zip(found.frames, found.classes, found.corners.tolist(), scores, strict=True)),
         protocol,
     )
-    assert score_frames(truth, found, scores, [0, 1, 2], PROTOCOLS[protocol]).per_class == pytest.approx(expected)
+    assert judge_frames(truth, found, scores, [0, 1, 2], PROTOCOLS[protocol]).scores().per_class == pytest.approx(
+        expected
+    )
 
 
 @given(seeds, st.integers(1, 5), st.integers(1, 10))

@@ -97,6 +97,14 @@ def test_an_interrupted_training_ends_with_the_same_weights(trained, tmp_path, s
     assert distance(resumed, trained(*overrides)[0]) == 0
 
 
+def test_pausing_changes_nothing(prepared, trained, tmp_path):
+    task, settings = action_task(prepared, *SHORT, MEMORY)
+    weights = [
+        load_file(train(task, settings, 0, tmp_path, Recorder(), until) / "model.safetensors") for until in (3, 3, 10)
+    ]
+    assert distance(*weights[:2]) == 0 == distance(weights[2], trained(*SHORT, MEMORY)[0]) < distance(*weights[1:])
+
+
 def test_the_best_weights_are_kept(prepared, tmp_path):
     task, settings = action_task(prepared, *SHORT, "train.validate_every=3", "train.checkpoint_every=2")
     scores = iter([0.2, 0.9, 0.5, 0.4])

@@ -1,6 +1,6 @@
 """Gathering each rule's evidence, fitting its strength, and carrying both with a model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ from actorlab.components.action.rescoring.rules import PlaceRule, RescoreSetting
 from actorlab.components.data.tables import BOX
 from actorlab.components.progress import progress_bar
 from actorlab.components.section import Section, fingerprint
-from actorlab.components.video.reader import open_stored
+from actorlab.components.video.reader import Video
 from actorlab.components.weights import content_hash, read_card
 
 RESCORING_CARD, SCENE_MODEL = "rescoring.json", "scene-model"
@@ -63,9 +63,11 @@ class Rescorer:
         card = RescoringCard(settings=self.settings.model_copy(update={"places": places, "scene_model": SCENE_MODEL}))
         (folder / RESCORING_CARD).write_text(card.model_dump_json(indent=2), encoding="utf-8")
 
-    def evidence(self, people: pd.DataFrame, entries: Mapping[str, Path]) -> list[np.ndarray]:
+    def evidence(
+        self, people: pd.DataFrame, open_video: Callable[[str], Video], quiet: bool = False
+    ) -> list[np.ndarray]:
         """For each rule, how far it applies to each person, from 0 to 1."""
-        footing = self._footing(people, entries) if self._grounds else None
+        footing = self._footing(people, open_video, quiet) if self._grounds else None
         places = [self._on_place(rule, people, footing) for rule in self.settings.places]
         return [*places, *(rule.loners(people).astype(float) for rule in self.settings.company)]
 
@@ -94,15 +96,13 @@ class Rescorer:
         folder = self._root / self.settings.scene_model
         return SceneParser(str(folder) if folder.is_dir() else self.settings.scene_model)
 
-    def _footing(self, people: pd.DataFrame, entries: Mapping[str, Path]) -> np.ndarray:
+    def _footing(self, people: pd.DataFrame, open_video: Callable[[str], Video], quiet: bool) -> np.ndarray:
         boxes = people[BOX].to_numpy(float)
         footing = under_feet(np.zeros((1, 1), int), boxes)
-        with progress_bar("Parsing scenes", len(people), "person") as bar:
+        with progress_bar("Parsing scenes", len(people), "person", quiet) as bar:
             for video, rows in people.groupby("video").indices.items():
                 moments = people.iloc[rows].groupby("seconds").indices
-                for here, picture in zip(
-                    moments.values(), open_stored(entries[video]).pictures(list(moments)), strict=True
-                ):
+                for here, picture in zip(moments.values(), open_video(video).pictures(list(moments)), strict=True):
                     footing[rows[here]] = under_feet(self._parser.parse(picture), boxes[rows[here]])
                     bar.update(len(here))
         return footing

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
 
@@ -21,10 +22,9 @@ log = logging.getLogger(__name__)
 
 
 def write(dataset: Dataset, out: Path, name: str, time_offset: float) -> None:
-    ids = _class_ids(dataset)
-    entries = (f"item {{\n  name: {json.dumps(name, ensure_ascii=False)}\n  id: {n}\n}}\n" for name, n in ids.items())
+    ids = class_ids(dataset.manifest.classes)
     if ids:
-        (out / "labels.pbtxt").write_text("".join(entries), encoding="utf-8")
+        write_label_map(out / "labels.pbtxt", ids)
 
     boxes = dataset.boxes
     positions, actions = flatten(boxes.actions)
@@ -35,8 +35,9 @@ def write(dataset: Dataset, out: Path, name: str, time_offset: float) -> None:
     nobody = dataset.keyframes[keyframe_numbers(boxes, dataset.keyframes) < 0]
     with (out / f"{name}.csv").open("w", encoding="utf-8", newline="") as file:
         for table in (rows[[*KEYFRAME, *BOX, "action", "track"]], nobody[KEYFRAME]):
-            videos = table.video.where(table.video.str.fullmatch(YOUTUBE_ID), as_text(table.video))
-            table = table.assign(video=videos, seconds=_spelled(table.seconds + time_offset))
+            times = table.seconds + time_offset
+            spelled = times.map({time: spelled_time(time) for time in times.unique()})
+            table = table.assign(video=video_names(table.video), seconds=spelled)
             table.to_csv(file, header=False, index=False, lineterminator="\n")
 
     unlabelled = boxes.actions.isna().sum() + (~dataset.labelled_matrix(boxes.video)).any(axis=1).sum()
@@ -44,16 +45,24 @@ def write(dataset: Dataset, out: Path, name: str, time_offset: float) -> None:
         log.warning("%s.csv cannot hold ignore regions, or say that an action was not labelled. Both are lost.", name)
 
 
-def _class_ids(dataset: Dataset) -> dict[str, int]:
+def class_ids(source: Mapping[str, int | None]) -> dict[str, int]:
     """The source's ids where it had them, moved up by one if they start at 0, which AVA's tools skip."""
-    source = dataset.manifest.classes
     shift = 0 in source.values()
     kept = {name: number + shift for name, number in source.items() if number is not None}
     free = (number for number in count(1) if number not in kept.values())
     return {name: kept.get(name) or next(free) for name in source}
 
 
-def _spelled(seconds: pd.Series) -> pd.Series:
+def write_label_map(path: Path, ids: Mapping[str, int]) -> None:
+    entries = (f"item {{\n  name: {json.dumps(name, ensure_ascii=False)}\n  id: {n}\n}}\n" for name, n in ids.items())
+    path.write_text("".join(entries), encoding="utf-8")
+
+
+def video_names(videos: pd.Series) -> pd.Series:
+    return videos.where(videos.str.fullmatch(YOUTUBE_ID), as_text(videos))
+
+
+def spelled_time(seconds: float) -> str:
     """Whole seconds as AVA writes them, since most tools read them as integers."""
-    names = {time: f"{int(time):04}" if time % 1 == 0 else repr(float(time)) for time in seconds.round(6).unique()}
-    return seconds.round(6).map(names)
+    seconds = round(float(seconds), 6)
+    return f"{int(seconds):04}" if seconds % 1 == 0 else repr(seconds)

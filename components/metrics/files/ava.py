@@ -13,7 +13,7 @@ from actorlab.components.data.reading.text_table import problems_at
 from actorlab.components.data.tables import BOX, KEYFRAME
 from actorlab.components.errors import Problem, UserError, refuse_if_any
 from actorlab.components.metrics.matching import Boxes
-from actorlab.components.metrics.protocols import PROTOCOLS, FrameProtocol, score_frames
+from actorlab.components.metrics.protocols import PROTOCOLS, FrameProtocol, judge_frames
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def score(
         raise UserError(f"{truth} has no box of a listed class on a keyframe that is scored.")
     _explain_unscored(detections, videos, rows.video.cat.categories)
     scores = rows.score.fillna(1.0).to_numpy()
-    return score_frames(true_boxes, detections, scores, classes, PROTOCOLS[protocol]).as_json()
+    return judge_frames(true_boxes, detections, scores, classes, PROTOCOLS[protocol]).scores().as_json()
 
 
 def _keys(rows: pd.DataFrame, videos: pd.Index) -> np.ndarray:

@@ -15,7 +15,7 @@ from actorlab.components.data.tables import BOX
 from actorlab.components.data.video_files import bare_name
 from actorlab.components.errors import UserError, refuse_if_any
 from actorlab.components.metrics.matching import Boxes
-from actorlab.components.metrics.protocols import PROTOCOLS, score_frames
+from actorlab.components.metrics.protocols import PROTOCOLS, judge_frames
 from actorlab.components.metrics.video_map import video_map
 
 NUMBERS = ["frame", "score", *BOX]
@@ -52,7 +52,11 @@ def score(protocol: str, truth: Path, pred: Path, split: int = 1) -> dict[str, o
         Boxes(numbers, table["class"].to_numpy(), table[BOX].to_numpy())
         for table, numbers in zip((true_rows, rows), np.split(frames, [len(true_rows)]), strict=True)
     )
-    return score_frames(true_boxes, detections, rows.score.to_numpy(), content.labels, PROTOCOLS["jhmdb"]).as_json()
+    return (
+        judge_frames(true_boxes, detections, rows.score.to_numpy(), content.labels, PROTOCOLS["jhmdb"])
+        .scores()
+        .as_json()
+    )
 
 
 def _read_predictions(path: Path, classes: list[str]) -> pd.DataFrame:

@@ -1,0 +1,56 @@
+"""When a video is looked at."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from itertools import count, islice
+from typing import NamedTuple
+
+import numpy as np
+
+from actorlab.components.detection.finder import PICTURES_PER_BATCH
+from actorlab.components.video.reels import Reel
+
+HELD_PIXELS = 150_000_000  # of the frames that one stretch reads: 225 MB
+MOST_KEYFRAMES = 32
+
+
+class Keyframe(NamedTuple):
+    """It speaks for the time from `start` to `end`."""
+
+    start: float
+    seconds: float
+    end: float
+
+
+def every(interval: float, start: float) -> Iterator[Keyframe]:
+    for number in count(math.ceil(round(start / interval, 6))):
+        yield Keyframe(*(round(max(start, (number + shift) * interval), 6) for shift in (-0.5, 0, 0.5)))
+
+
+def at(seconds: np.ndarray, interval: float, start: float) -> Iterator[Keyframe]:
+    """Each speaks for the time that is nearest to it, up to half an interval away."""
+    between = (seconds[1:] + seconds[:-1]) / 2
+    starts = np.maximum(seconds - interval / 2, np.append(start, between))
+    ends = np.minimum(seconds + interval / 2, np.append(between, math.inf))
+    return map(Keyframe, starts.round(6).tolist(), seconds.tolist(), ends.round(6).tolist())
+
+
+def wound_to(reel: Reel, keyframes: Iterator[Keyframe], offsets: np.ndarray) -> Iterator[list[Keyframe]]:
+    """A few keyframes at a time, until the video ends. A lot's frames at these offsets are readable until the next."""
+    fitting = HELD_PIXELS // (reel.width * reel.height * len(offsets))
+    size = min(MOST_KEYFRAMES, fitting // PICTURES_PER_BATCH * PICTURES_PER_BATCH or fitting or 1)
+
+    def times(some: list[Keyframe] | deque[Keyframe]) -> np.ndarray:
+        return np.ravel([[*(one.seconds + offsets), one.seconds, one.end] for one in some])
+
+    coming = deque(islice(keyframes, size))
+    while now := [coming.popleft() for _ in range(min(size, len(coming)))]:
+        passed = times(now).max() - min(0, offsets.min())  # the clip of a keyframe until then overlaps these
+        while (len(coming) < size or coming[-1].seconds <= passed) and (following := next(keyframes, None)):
+            coming.append(following)
+        reel.wind(times(now), times(coming))
+        if shown := [one._replace(end=min(one.end, reel.duration)) for one in now if one.seconds < reel.duration]:
+            yield shown
+        if len(shown) < len(now):
+            return

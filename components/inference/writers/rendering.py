@@ -1,0 +1,69 @@
+"""The video again, with its people and their actions drawn on it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from fractions import Fraction
+from itertools import chain, compress
+from pathlib import Path
+
+import av
+import numpy as np
+from PIL import Image
+
+from actorlab.components.inference.moments import Moment
+from actorlab.components.inference.writers.tables import Writer
+from actorlab.components.reports.drawing import COLOURS, draw_boxes
+from actorlab.components.video.crops import even
+from actorlab.components.video.media import Media
+from actorlab.components.video.pictures import Upright
+from actorlab.components.video.source import open_source, shown_frames
+
+SMALLEST, LARGEST = 480, 1080  # short sides: the labels must be legible, and drawing must keep up
+TICK = Fraction(1, 90_000)
+
+
+@contextmanager
+def rendering(path: Path, media: Media, classes: Sequence[str]) -> Iterator[Writer]:
+    """H.264 with no sound. It decodes the source for itself, as a model with context answers long after it looks."""
+    with open_source(media) as (source, first, rest), av.open(path, "w", "mp4", {"movflags": "faststart"}) as container:
+        upright = Upright(first, source.pixel_aspect, LARGEST)
+        sides = np.array([upright.width, upright.height])
+        stream = container.add_stream("libx264", options={"preset": "veryfast", "x264-params": "colormatrix=smpte170m"})
+        assert isinstance(stream, av.VideoStream)
+        stream.width, stream.height = even(sides * max(1, SMALLEST / sides.min()))
+        stream.codec_context.time_base = TICK
+        frames = shown_frames(media, source, chain([first], rest))
+        shown, before = next(frames, None), None
+
+        def write(after: Moment | None) -> None:
+            nonlocal shown, before
+            while shown and (seconds := source.starts[shown.number]) < (after.seconds if after else np.inf):
+                image = Image.fromarray(
+                    upright(shown.frame).to_ndarray(width=stream.width, height=stream.height, format="rgb24")
+                )
+                frame = av.VideoFrame.from_image(_drawn(image, seconds, before, after, classes))
+                frame.pts, frame.time_base = round(seconds / TICK), TICK
+                container.mux(stream.encode(frame))
+                shown = next(frames, None)
+            before = after
+
+        yield write
+        write(None)
+        container.mux(stream.encode())
+
+
+def _drawn(
+    image: Image.Image, seconds: float, before: Moment | None, after: Moment | None, classes: Sequence[str]
+) -> Image.Image:
+    """With the nearer keyframe's people and actions. Someone who is on both glides from one box to the other."""
+    nearer, other = (before, after) if before and (seconds < before.end or not after) else (after, before)
+    if nearer is None or (after and seconds < nearer.start):
+        return image
+    boxes = nearer.boxes.copy()
+    if other:
+        _, mine, theirs = np.intersect1d(nearer.tracks, other.tracks, return_indices=True)
+        boxes[mine] += (
+            (other.boxes[theirs] - boxes[mine]) * (seconds - nearer.seconds) / (other.seconds - nearer.seconds)
+        )
+    labels = [list(compress(classes, doing)) for doing in nearer.doing]
+    return draw_boxes(image, boxes, [COLOURS[track % len(COLOURS)] for track in nearer.tracks], labels)

@@ -1,0 +1,35 @@
+"""How far a score would move on other videos of the same kind."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy.special import stdtrit
+
+RESAMPLES = 1000
+INTERVAL_TAIL = 0.025  # on each side, for 95%
+
+
+@dataclass(frozen=True)
+class Bootstrap:
+    """Draws whole units, because a video's keyframes, and a group's videos, go right or wrong together."""
+
+    units: int
+    weights: np.ndarray  # (videos, resamples): how often each video is drawn
+
+    @classmethod
+    def of(cls, units: pd.Series) -> "Bootstrap":
+        """`units` names each video's. Two models that share a bootstrap are compared in pairs."""
+        unit_of, names = pd.factorize(units)
+        draws = np.random.default_rng(0).multinomial(len(names), np.full(len(names), 1 / len(names)), RESAMPLES)
+        return cls(len(names), draws.T[unit_of].astype(float))
+
+    def margin(self, resampled: pd.Series, tail: float = INTERVAL_TAIL) -> float | None:
+        """By luck alone, a figure is more than this above the truth with the chance `tail`. None for a single unit.
+
+        It is the resamples' deviation times Student's t. Their percentiles would be too narrow with few units.
+        """
+        if self.units < 2:
+            return None
+        return float(resampled.std() * math.sqrt(self.units / (self.units - 1)) * stdtrit(self.units - 1, 1 - tail))

@@ -1,0 +1,67 @@
+"""Whether a candidate may take the champion's place."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pydantic import Field
+
+from actorlab.components.metrics.answers import Answers
+from actorlab.components.metrics.bootstrap import Bootstrap
+from actorlab.components.metrics.comparison import Comparison
+from actorlab.components.section import Section
+
+
+class PromoteSettings(Section):
+    error_rate: float = Field(0.05, gt=0, le=0.5, description="How often a model that is no better may pass by luck")
+    max_class_drop: float = Field(0.1, ge=0, description="The most AP that any class may lose")
+    minimum: float = Field(0.1, ge=0, le=1, description="The mAP of a first model, and the AP of each new class")
+    max_latency_ms: float | None = Field(None, gt=0, description="For a keyframe, on the machine that promotes")
+
+
+class Check(NamedTuple):
+    name: str
+    passed: bool
+    found: float | None  # None if the validation videos cannot tell
+    limit: float
+    words: str
+
+
+def first_model_checks(candidate: Answers, settings: PromoteSettings) -> list[Check]:
+    found, least = candidate.scores.map, settings.minimum
+    return [Check("minimum", found >= least, found, least, f"Frame-mAP is {found:.4f}, and must be {least:g} or more.")]
+
+
+def successor_checks(
+    candidate: Answers, champion: Answers, new_classes: Sequence[str], bootstrap: Bootstrap, settings: PromoteSettings
+) -> list[Check]:
+    """`new_classes` are the scored classes that only the candidate knows."""
+    comparison = Comparison.of(champion, candidate, bootstrap)
+    shared = [_beats(comparison, settings), _keeps_every_class(comparison, settings)] if comparison else []
+    return shared + [_new_class(name, candidate.scores.per_class.get(name), settings.minimum) for name in new_classes]
+
+
+def latency_check(milliseconds: float, budget: float) -> Check:
+    words = f"A keyframe takes {milliseconds:.1f} ms, and may take {budget:g}."
+    return Check("latency", milliseconds <= budget, milliseconds, budget, words)
+
+
+def _beats(comparison: Comparison, settings: PromoteSettings) -> Check:
+    gain, margin, units = comparison.gain, comparison.margin(settings.error_rate), comparison.bootstrap.units
+    change = f"Frame-mAP goes from {comparison.first.scores.map:.4f} to {comparison.second.scores.map:.4f}"
+    if margin is None:
+        return Check("gain", False, None, 0, f"{change}, but one video or group cannot tell a gain from luck.")
+    words = f"{change}: {gain:+.4f}, where more than {margin:+.4f} is beyond luck on {units} videos or groups."
+    return Check("gain", gain > margin, gain, margin, words)
+
+
+def _keeps_every_class(comparison: Comparison, settings: PromoteSettings) -> Check:
+    drops, most = {name: -gain for name, gain in comparison.gains.items()}, settings.max_class_drop
+    worst = sorted(drops, key=lambda name: -drops[name])
+    named = ", ".join(f"{name} loses {drops[name]:.4f}" for name in worst if drops[name] > most)
+    words = f"No class may lose more than {most:g} AP, " + (f"but {named}." if named else "and none does.")
+    return Check("classes", not named, drops[worst[0]], most, words)
+
+
+def _new_class(name: str, ap: float | None, least: float) -> Check:
+    found = "has no validation label" if ap is None else f"has an AP of {ap:.4f}"
+    return Check("new class", (ap or 0) >= least, ap, least, f"The new class {name} {found}, and needs {least:g}.")

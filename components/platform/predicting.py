@@ -1,0 +1,56 @@
+"""Spreading a batch of videos over the cluster, with Ray Data."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+import ray.data
+import torch
+
+from actorlab.components.errors import UserError
+from actorlab.components.inference.batch import Batch
+from actorlab.components.platform.cluster import node_resources, ray_cluster
+from actorlab.components.platform.placement import model_places
+
+
+def predict_on_cluster(batch: Batch) -> Iterator[tuple[int, str | None]]:
+    """Each job's number and what `Batch.run` says of it, in any order."""
+    with ray_cluster(gpus=torch.cuda.is_available()):
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        context = ray.data.DataContext.get_current()
+        context.enable_progress_bars = context.print_on_execution_start = False
+        context.max_errored_blocks = -1  # a block is one video
+        places, count = model_places(node_resources()), len(batch.jobs)
+        results = ray.data.from_items(list(range(count)), override_num_blocks=count).map(
+            _Worker,
+            fn_constructor_args=(batch, min(cores for _, cores in places)),
+            # One video at a time, so that a worker that dies takes no other with it and none waits behind a long one.
+            compute=ray.data.ActorPoolStrategy(size=min(count, len(places)), max_tasks_in_flight_per_actor=1),
+            num_gpus=places[0][0],
+            num_cpus=min(cores for _, cores in places),
+            max_task_retries=1,  # by default, a file that crashes the decoder would be tried for ever
+        )
+        unanswered = set(range(count))
+        for row in results.iter_rows():
+            if row["mistake"]:
+                raise UserError(row["mistake"])
+            unanswered.remove(row["number"])
+            yield row["number"], row["fault"] or None
+        yield from ((number, "its worker died twice, perhaps for lack of memory") for number in unanswered)
+
+
+class _Worker:
+    def __init__(self, batch: Batch, cores: int) -> None:
+        torch.set_num_threads(max(1, cores))
+        self._batch = batch
+
+    def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Ray Data would drop an exception with its block, so each comes back as text."""
+        answer = {"number": int(row["item"]), "fault": "", "mistake": ""}
+        try:
+            return answer | {"fault": self._batch.run(int(row["item"])) or ""}
+        except UserError as error:
+            return answer | {"mistake": str(error)}
+        except Exception as error:
+            return answer | {"fault": f"it made the model fail ({error!r})"}

@@ -1,0 +1,50 @@
+"""A sweep in MLflow: one run, with a child for each trial. It is also told on the terminal."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+from actorlab.components.platform.tracking import MEMBER, TrackedRun
+from actorlab.components.sweeps.ledger import Ledger, Trial
+from actorlab.components.sweeps.settings import Point, spelled
+
+STATUSES = {"running": "RUNNING", "stopped": "FINISHED", "finished": "FINISHED", "failed": "FAILED"}
+
+log = logging.getLogger(__name__)
+
+
+class SweepRuns:
+    def __init__(self, parent: TrackedRun, metric: str, params: Callable[[Point], Mapping[str, object]]) -> None:
+        self._parent, self._metric, self._params = parent, metric, params
+        self._runs = {run.data.tags[MEMBER]: TrackedRun(parent.client, run.info.run_id) for run in parent.children()}
+
+    @contextmanager
+    def following(self, ledger: Ledger) -> Iterator["SweepRuns"]:
+        for trial in ledger.trials.values():
+            if trial.name not in self._runs:  # the sweep began under another run, or in another store
+                self.changed(trial)
+        try:
+            yield self
+        finally:
+            for trial in ledger.trials.values():
+                if trial.status == "running" and trial.name in self._runs:
+                    self._runs[trial.name].set_status("KILLED")
+
+    def changed(self, trial: Trial) -> None:
+        if trial.name not in self._runs:
+            self._runs[trial.name] = self._parent.start_child(trial.name, self._params(trial.point))
+        run = self._runs[trial.name]
+        if trial.readings:
+            run.report(trial.latest.step, self.metrics(trial))
+        run.tag("actorlab.trial", trial.status)
+        run.tag("mlflow.note.content", trial.error or spelled(trial.point))
+        run.set_status(STATUSES[trial.status])
+        if trial.status != "running":
+            outcome = trial.error or f"{trial.latest.score:.4f} after {trial.latest.step:,} steps"
+            log.info("%s (%s) %s: %s", trial.name, spelled(trial.point), trial.status, outcome)
+
+    def curve(self, trial: Trial, step: int, metrics: dict[str, float]) -> None:
+        self._runs[trial.name].report(step, metrics)
+
+    def metrics(self, trial: Trial) -> dict[str, float]:
+        return {self._metric: trial.latest.score, "cost/gflops": trial.latest.gflops, "steps": trial.latest.step}

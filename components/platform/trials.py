@@ -1,0 +1,86 @@
+"""One trial of a sweep, as Ray Tune runs it: each call trains on to the next look, and scores the weights there."""
+
+import gc
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import ray
+import torch
+from ray import tune
+from ray.util.queue import Queue
+
+from actorlab.components.platform.placement import Share
+from actorlab.components.platform.relay import QueueReporter
+from actorlab.components.platform.workers import Job, fit, fit_here
+from actorlab.components.sweeps.ledger import Reading, Trial
+from actorlab.components.sweeps.settings import WHOLE, Point
+from actorlab.components.training.settings import TrainSettings
+from actorlab.components.training.task import Task
+
+Result = TypeVar("Result")
+
+
+class Subject(Protocol):
+    """What a sweep trains. It is pickled to the trials."""
+
+    def task(self, point: Point) -> tuple[Task[Any], TrainSettings, int]:
+        """With how to train it, and its seed."""
+
+    def assess(self, point: Point, weights: Path, model: Path) -> tuple[float, float]:
+        """Make the folder `model` from what a training saved. Returns its score, and its cost in GFLOPs."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    subject: Subject
+    looks: list[int]
+    share: Share
+    private: bool
+    models: Path
+    checkpoints: Path
+    curves: Queue  # takes a trial's number, a step and its metrics
+
+
+class TrialRunner(tune.Trainable):
+    """It is reused from trial to trial, and with one worker it trains by itself, so a trial starts no process."""
+
+    def setup(self, config: dict[str, Any], plan: Plan) -> None:  # type: ignore[override]
+        self._plan = plan
+        self.reset_config(config)
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self._trial = Trial.model_validate_json(new_config["trial"])
+        self._looks = self._plan.looks[len(self._trial.readings) :]
+        self._task: tuple[Task[Any], TrainSettings, int] | None = None
+        return True
+
+    def step(self) -> dict[str, Any]:
+        plan, trial, progress = self._plan, self._trial, self._looks.pop(0)
+        self._task = task, settings, seed = self._task or self._run(plan.subject.task, trial.point)
+        until, curves = math.ceil(settings.steps * progress / WHOLE), QueueReporter(plan.curves, trial.number)
+        job = Job(ray.put(task), settings, seed, plan.checkpoints / trial.name, plan.share, plan.private, curves, until)
+        weights = fit_here(job) if plan.share.workers == 1 else fit(job)
+        gc.collect()  # DeepSpeed's engine is full of cycles, and holds the model's memory
+        score, gflops = self._run(plan.subject.assess, trial.point, weights, plan.models / trial.name)
+        return Reading(progress=progress, step=until, score=score, gflops=gflops).model_dump()
+
+    def _run(self, work: Callable[..., Result], *arguments: object) -> Result:
+        """A trial with several workers holds no device itself, and borrows one of theirs between their runs."""
+        share = self._plan.share
+        if share.workers == 1:
+            return _with_cores(share.cores, work, *arguments)
+        options = {"num_cpus": share.cores, "num_gpus": int(share.gpu), "scheduling_strategy": "DEFAULT"}
+        return ray.get(ray.remote(_with_cores).options(**options).remote(share.cores, work, *arguments))
+
+
+def resources(share: Share) -> dict[str, float]:
+    """What Tune reserves for a trial. It must be something, and Ray Train reserves several workers itself."""
+    return {"CPU": share.cores, "GPU": int(share.gpu)} if share.workers == 1 else {"memory": 1}
+
+
+def _with_cores(cores: int, work: Callable[..., Result], *arguments: object) -> Result:
+    torch.set_num_threads(max(1, cores))
+    return work(*arguments)

@@ -1,0 +1,99 @@
+"""A video that is gone through once from start to end, holding only the frames that are asked for."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Protocol
+
+import av
+import numpy as np
+from numpy.typing import ArrayLike
+
+from actorlab.components.video.media import Media
+from actorlab.components.video.pictures import Planes, Upright
+from actorlab.components.video.reader import StoredVideo, Video
+from actorlab.components.video.source import Shown, Source, open_source, shown_frames
+from actorlab.components.video.timeline import TOLERANCE
+
+
+class Reel(Video, Protocol):
+    start: float
+    duration: float  # infinite until the end has been reached
+
+    def wind(self, now: np.ndarray, later: np.ndarray) -> None:
+        """Make the frames at `now` readable. `later` has the times that will yet be asked for, and may be passed."""
+
+    def frame_numbers(self, seconds: ArrayLike) -> np.ndarray: ...
+
+
+class StoredReel(StoredVideo):
+    def __init__(self, entry: Path) -> None:
+        super().__init__(entry)
+        self.start, self.duration = float(self.timeline.starts[0]), self.timeline.duration
+
+    def wind(self, now: np.ndarray, later: np.ndarray) -> None:
+        """The store can be read anywhere."""
+
+    def frame_numbers(self, seconds: ArrayLike) -> np.ndarray:
+        return self.timeline.frame_at(seconds)
+
+
+@dataclass(frozen=True)
+class _Held:
+    shown: Shown
+    upright: Upright
+
+    @cached_property
+    def frame(self) -> av.VideoFrame:
+        return self.upright(self.shown.frame)
+
+
+class SourceReel:
+    """Decodes each frame once, and converts only those that are read."""
+
+    def __init__(self, media: Media, source: Source, frames: Iterator[av.VideoFrame], upright: Upright) -> None:
+        self.width, self.height, self.start, self.duration = upright.width, upright.height, media.start or 0, math.inf
+        self._source, self._frames, self._upright = source, shown_frames(media, source, frames), upright
+        self._held: list[_Held] = []
+        self._reached = -math.inf
+
+    def wind(self, now: np.ndarray, later: np.ndarray) -> None:
+        wanted = np.sort(np.append(now, later)) + TOLERANCE
+
+        def is_wanted(shown: Shown) -> bool:
+            return bool(np.diff(np.searchsorted(wanted, [shown.since, shown.until]))[0])
+
+        self._held = [held for held in self._held if is_wanted(held.shown) or held.shown.until == self._reached]
+        while self._reached <= now.max() + TOLERANCE:
+            shown = next(self._frames)
+            self._reached = shown.until
+            if is_wanted(shown):
+                self._held.append(_Held(shown, self._upright))
+            if shown.until == math.inf:
+                self.duration = self._source.timeline().between(shown.number, shown.number).duration
+
+    def frame_numbers(self, seconds: ArrayLike) -> np.ndarray:
+        return np.array([held.shown.number for held in self._at(seconds)])
+
+    def planes(self, seconds: ArrayLike) -> Iterator[tuple[int, Planes]]:
+        return enumerate(Planes.of(held.frame) for held in self._at(seconds))
+
+    def pictures(self, seconds: ArrayLike) -> Iterator[np.ndarray]:
+        for held in self._at(seconds):
+            yield np.ascontiguousarray(held.frame.to_ndarray(format="rgb24")[: self.height, : self.width])
+
+    def _at(self, seconds: ArrayLike) -> list[_Held]:
+        times = np.asarray(seconds) + TOLERANCE
+        found = [self._held[n] for n in np.searchsorted([held.shown.until for held in self._held], times, "right")]
+        assert all(held.shown.since <= time for held, time in zip(found, times, strict=True)), "wind comes first"
+        return found
+
+
+@contextmanager
+def open_reel(media: Media, max_short_side: int | None = None) -> Iterator[SourceReel]:
+    with open_source(media) as (source, first, rest):
+        yield SourceReel(media, source, chain([first], rest), Upright(first, source.pixel_aspect, max_short_side))

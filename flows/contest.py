@@ -1,0 +1,82 @@
+"""Scoring whole models, detectors and rules included, on this workspace's videos: for `compare` and `promote`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from actorlab.components.action.card import ModelCard
+from actorlab.components.action.rescoring.rescorer import Rescorer
+from actorlab.components.atomic import replacing
+from actorlab.components.detection.ensemble import ENSEMBLE_CARD, EnsembleCard
+from actorlab.components.detection.lineup import Lineup
+from actorlab.components.detection.proposals import Proposals, Proposer
+from actorlab.components.errors import UserError
+from actorlab.components.inference.bundle import DETECTOR, RESCORING
+from actorlab.components.metrics.answers import Answers
+from actorlab.components.metrics.comparison import Comparison
+from actorlab.components.platform.workspace import Workspace
+from actorlab.components.reports.comparison import Row, tables_of, write_comparison
+from actorlab.components.weights import read_card
+from actorlab.flows.evaluate import answers_to, exam_for
+from actorlab.flows.prepare import prepared_data
+from actorlab.flows.propose import proposals_for
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    folder: Path
+
+    @property
+    def card(self) -> ModelCard:
+        return ModelCard.load(self.folder)
+
+    @property
+    def has_detector(self) -> bool:
+        return (self.folder / DETECTOR / ENSEMBLE_CARD).exists()
+
+
+def score_all(workspace: Workspace, entrants: list[Entrant]) -> list[Answers]:
+    """Each on the classes that it knows. What is known of a model on these very videos is not computed again."""
+    own_boxes = all(entrant.has_detector for entrant in entrants)
+    return [_score(workspace, entrant, None if own_boxes else proposals_for(workspace)) for entrant in entrants]
+
+
+def report_on(
+    workspace: Workspace, entrants: list[Entrant], comparison: Comparison, folder: Path
+) -> dict[str, list[Row]]:
+    truth, tables = comparison.first.truth, tables_of(comparison)
+    facts = {
+        "A": entrants[0].name,
+        "B": entrants[1].name,
+        "Data": f"{len(truth.videos):,} {workspace.settings.split} videos, {len(truth.keyframes):,} keyframes",
+        "Boxes": "each model's own" if all(one.has_detector for one in entrants) else workspace.lineup.origin,
+        "Protocol": comparison.first.protocol,
+    }
+    first, second = (entrant.card.classes for entrant in entrants)
+    alone = {"A": [name for name in first if name not in second], "B": [name for name in second if name not in first]}
+    cautions = [f"Left out, as only {side} knows them: {', '.join(names)}." for side, names in alone.items() if names]
+    with replacing(folder) as draft:
+        write_comparison(draft, comparison, tables, facts, cautions)
+    return tables
+
+
+def _score(workspace: Workspace, entrant: Entrant, shared: Proposals | None) -> Answers:
+    card, rules = entrant.card, entrant.folder / RESCORING
+    if card.store not in (None, workspace.settings.store):  # it must see the pixels that it was trained on
+        assert card.store
+        workspace = workspace.changed(f"store={card.store.model_dump_json()}")
+    try:
+        card.require_fair_test(prepared_data(workspace), workspace.settings.store, workspace.settings.split)
+        exam = exam_for(workspace, card, shared or _own_proposals(workspace, entrant.folder / DETECTOR), strict=False)
+    except UserError as error:
+        raise UserError(f"Cannot score {entrant.name} on these videos. {error}") from error
+    rescorer = Rescorer.load(rules, list(card.classes)) if rules.exists() else None
+    return answers_to(workspace, exam, entrant.folder, rescorer)[0]
+
+
+def _own_proposals(workspace: Workspace, folder: Path) -> Proposals:
+    card, settings = read_card(EnsembleCard, folder / ENSEMBLE_CARD), workspace.settings
+    as_registered = card.model_dump(include={"threshold", "fusion_iou", "max_people"}) | {"boxes": "detector"}
+    lineup = Lineup.of_ensemble(card, folder, workspace.detections)
+    proposer = Proposer(prepared_data(workspace), lineup, settings.propose.model_copy(update=as_registered))
+    return proposer.proposals(settings.split, settings.store)

@@ -1,0 +1,62 @@
+#!/usr/bin/env python3
+"""A space of settings in; the best of them, and pictures of the rest, out."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from actorlab.components.atomic import replacing
+from actorlab.components.errors import UserError
+from actorlab.components.platform.params_file import write_params
+from actorlab.components.platform.sweep_runs import SweepRuns
+from actorlab.components.platform.tracking import tracked
+from actorlab.components.platform.tuning import run_sweep
+from actorlab.components.platform.versioning import code_version
+from actorlab.components.platform.workspace import Workspace
+from actorlab.components.reports.sweep import write_sweep_report
+from actorlab.components.section import fingerprint
+from actorlab.components.sweeps.ledger import Ledger
+from actorlab.components.sweeps.settings import spelled
+from actorlab.flows.launch import Overrides, launch
+from actorlab.flows.sweep_subjects import fingerprint_space, subject_of
+
+
+def sweep(
+    overrides: Overrides = None,
+    apply: Annotated[bool, typer.Option("--apply", help="Write the winner into params.yaml.")] = False,
+) -> Path:
+    """Try the settings in `sweep.space`, and stop the weak trials early. Run it again to go on after a break."""
+    workspace = Workspace([*(overrides or ()), "split=val"])
+    settings, subject = workspace.settings.sweep, subject_of(workspace)
+    # Without the number of trials, so that raising it adds to the same sweep.
+    key = fingerprint(fingerprint_space(subject), settings.model_dump(exclude={"trials"}), code_version())
+    folder = workspace.root / "runs" / f"sweep-{key[:10]}"
+    for point in subject.shared_points():
+        subject.prepare(point)
+
+    with workspace.checkpoints(key) as checkpoints, tracked(workspace, "sweep", resuming=key) as run:
+        ledger = Ledger(folder)
+        with SweepRuns(run, subject.metric, subject.params).following(ledger) as runs:
+            run_sweep(subject, settings, subject.training, workspace.settings.seed, ledger, checkpoints, runs)
+        if (winner := ledger.winner) is None:
+            errors = dict.fromkeys(trial.error for trial in ledger.trials.values() if trial.error)
+            raise UserError("\n".join(["No trial was trained to its end.", *errors]))
+        with replacing(folder / "report") as draft:
+            write_sweep_report(draft, settings, ledger, subject.score_name, subject.cost_unit)
+        run.attach(folder / "report", "report")
+        run.report(0, runs.metrics(winner))
+        run.tag("mlflow.note.content", f"The best is {winner.name}: {spelled(winner.point)}")
+
+    statuses = [trial.status for trial in ledger.trials.values()]
+    print(*(f"{statuses.count(status)} {status}" for status in ("finished", "stopped", "failed")), sep=", ", end=". ")
+    print(f"The best is {winner.name}, with {subject.score_name} {winner.latest.score:.4f}: {spelled(winner.point)}")
+    if apply:
+        write_params(workspace.root / "params.yaml", subject.changes(winner.point))
+        print("It is now in params.yaml. `dvc repro` trains it.")
+    print(f"Its model is in {folder / winner.name}. The report: {folder / 'report/index.html'}")
+    return folder
+
+
+if __name__ == "__main__":
+    launch(sweep)

@@ -1,0 +1,31 @@
+"""Made-up labels, and the answers of made-up models to them."""
+
+import numpy as np
+import pandas as pd
+
+from actorlab.components.data.dataset import Dataset, Manifest
+from actorlab.components.metrics.answers import Answers
+
+CLASSES = ["sit", "run", "wave"]
+
+
+def made_up_truth(rng, videos=20, seconds=12, classes=CLASSES):
+    """One person on each keyframe."""
+    names = [f"v{number:02}" for number in range(videos)]
+    table = pd.DataFrame({"video": names, "width": 100, "height": 100, "labelled": [classes] * videos})
+    keyframes = pd.DataFrame(
+        {"video": np.repeat(names, seconds), "seconds": np.tile(np.arange(seconds, dtype=float), videos)}
+    )
+    actions = [np.compress(row, classes).tolist() for row in rng.random((len(keyframes), len(classes))) < 0.35]
+    boxes = keyframes.assign(x1=0.1, y1=0.1, x2=0.3, y2=0.9, actions=actions)
+    return Dataset(
+        Manifest(sources=("test",), classes=dict.fromkeys(classes), multi_label=True), table, keyframes, boxes
+    )
+
+
+def answers_of(truth, rng, skill, protocol="ava-uncapped"):
+    """Like a real model, it is better at some videos than at others. `skill` may differ by class."""
+    form = rng.normal(0, 0.6, (len(truth.videos), 1))[pd.factorize(truth.boxes.video)[0]]
+    does = truth.action_matrix()
+    logits = (does - 0.5) * (np.array(skill) + form) + rng.normal(size=does.shape)
+    return Answers(truth, truth.boxes.assign(score=1.0), 1 / (1 + np.exp(-logits)), protocol)

@@ -1,0 +1,25 @@
+import shutil
+
+import pytest
+from tiny import save_random_action_model, save_random_detector
+
+from actorlab.components.data.sample import CLASSES
+from actorlab.components.detection.ensemble import Ensemble, EnsembleCard, open_finder
+from actorlab.components.inference.bundle import ClassesCard, make_bundle
+
+
+@pytest.fixture(scope="session")
+def bundle(prepared, tmp_path_factory):
+    """An untrained model with an untrained detector, whose own folder is then removed.
+
+    Everyone does its first two actions, and nobody the others.
+    """
+    folder, classes = tmp_path_factory.mktemp("model"), ("=1+1", "<b>sit</b>", *CLASSES[2:])
+    model = save_random_action_model(prepared, folder / "action", classes=classes)
+    finders = {"detr": open_finder(save_random_detector(folder / "detr"), None)}
+    card = ClassesCard(thresholds={name: float(n > 1) for n, name in enumerate(classes)}, ids={"jump": 40})
+    make_bundle(
+        model, Ensemble(EnsembleCard(members={"detr": {}}, threshold=0.5), finders), folder / "bundle", None, card
+    )
+    shutil.rmtree(folder / "detr")
+    return folder / "bundle"

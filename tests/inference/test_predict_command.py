@@ -1,0 +1,102 @@
+"""The files that `actorlab predict` writes."""
+
+import json
+import shutil
+
+import av
+import numpy as np
+import pandas as pd
+import pytest
+from painted import write_video
+from tiny import save_random_action_model
+
+import actorlab
+from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.sample import CLASSES
+from actorlab.components.data.tables import BOX
+from actorlab.components.inference.bundle import ClassesCard, make_bundle
+
+
+@pytest.fixture
+def video(small_sample):
+    return small_sample / "videos/test-00.mkv"
+
+
+def test_names_stay_text_and_a_bad_file_costs_only_itself(command, bundle, video, tmp_path):
+    good = shutil.copy(video, tmp_path / "@hall, east.mkv")
+    (tmp_path / "bad.mp4").write_text("not a video")
+    (tmp_path / "cut.mkv").write_bytes(video.read_bytes()[: video.stat().st_size // 2])
+    result = command("predict", bundle, tmp_path, tmp_path / "gone.mp4", "--out", tmp_path / "out", "--render")
+    assert (result.code, [name in result.err for name in ("bad.mp4", "cut.mkv", "gone.mp4")]) == (2, [True] * 3)
+    written, segments = (pd.read_csv(tmp_path / f"out/{name}.csv") for name in ("predictions", "segments"))
+    assert (len(written), set(written.video), written.action[0]) == (6 * 21, {"'@hall, east"}, "'=1+1")
+    assert written.score.tolist() == pytest.approx(actorlab.load(bundle).predict(good).score.tolist())
+    assert list(segments) == ["video", "track", "action", "start", "end", "score"]
+    assert (set(segments.video), set(segments.action)) == ({"'@hall, east"}, {"'=1+1", "<b>sit</b>"})
+    assert (segments.start.min(), segments.end.max()) == (0, 5.5)
+    files = {path.relative_to(tmp_path / "out").as_posix() for path in (tmp_path / "out").rglob("*")}
+    assert files == {"predictions.csv", "segments.csv", "rendered", "rendered/@hall, east.mp4"}
+
+
+def test_earlier_results_outlive_a_run_that_reads_nothing(command, bundle, tmp_path):
+    (tmp_path / "predictions.csv").write_text("earlier")
+    assert "nothing was written" in command("predict", bundle, tmp_path / "gone.mp4", "--out", tmp_path).err
+    assert (tmp_path / "predictions.csv").read_text() == "earlier"
+
+
+def test_a_video_is_never_rendered_over_itself(command, bundle, tmp_path):
+    video = write_video(tmp_path / "rendered/hall.mp4", 3)
+    assert "would be written over" in command("predict", bundle, video, "--out", tmp_path, "--render").err
+
+
+def test_ava_files_score_as_the_labels_own_ids_and_times(command, bundle, video, small_sample, tmp_path):
+    options = "--boxes", small_sample, "--ava", "--time-offset", 899.5
+    assert command("predict", bundle, video, "--out", tmp_path, *options).code == 0
+    rows = pd.read_csv(tmp_path / "ava.csv", header=None, dtype={1: str})
+    assert (rows[0][0], rows[1][0], rows[6][:4].tolist()) == ("test-00", "0900", [1, 2, 40, 3])
+    rows[rows[6] == 40].assign(**{"7": 0}).drop(columns=7).to_csv(tmp_path / "truth.csv", header=False, index=False)
+    files = "--truth", tmp_path / "truth.csv", "--pred", tmp_path / "ava.csv", "--labels", tmp_path / "labels.pbtxt"
+    assert json.loads(command("score", "--protocol", "ava", *files, "--json").out)["per_class"] == {"jump": 1}
+
+
+@pytest.mark.parametrize("multi_label", [True, False])
+def test_cvat_files_import_again(command, prepared, video, small_sample, tmp_path, multi_label):
+    classes = ("=1+1", '<b>"sit"</b>', *CLASSES[2:])
+    model = save_random_action_model(prepared, tmp_path / "model", classes=classes, multi_label=multi_label)
+    people = prepared.dataset.boxes.query("video == 'test-00'")
+    medians = actorlab.load(model).predict(video, boxes=people).groupby("action").score.median()
+    make_bundle(model, None, tmp_path / "bundle", None, ClassesCard(thresholds=medians.to_dict()))
+    assert (
+        command("predict", tmp_path / "bundle", video, "--out", tmp_path, "--boxes", small_sample, "--cvat").code == 0
+    )
+    options = "--videos", video.parent, "--out", tmp_path / "again", "--interval", 0
+    assert (result := command("import", "cvat", tmp_path / "cvat/test-00.xml", *options)).code == 0, result.err
+    again = Dataset.load(tmp_path / "again")
+    assert (again.classes, again.manifest.multi_label) == (list(classes), multi_label)
+    for moment in actorlab.load(tmp_path / "bundle").stream(video, boxes=people):
+        here = again.boxes[again.boxes.seconds == moment.seconds]
+        order = np.abs(moment.boxes[:, None] - here[BOX].to_numpy()).sum(axis=2).argmin(axis=1)
+        assert here[BOX].to_numpy()[order] == pytest.approx(moment.boxes, abs=1e-4)
+        assert (len(here), again.action_matrix()[here.index[order]].tolist()) == (len(order), moment.doing.tolist())
+
+
+def test_a_rendered_video_keeps_its_times_and_shows_the_boxes(command, bundle, video, small_sample, prepared, tmp_path):
+    assert command("predict", bundle, video, "--out", tmp_path, "--boxes", small_sample, "--render").code == 0
+    with av.open(tmp_path / "rendered/test-00.mp4") as container:
+        frames = {round(frame.time, 3): frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)}
+    assert (list(frames), frames[0].shape) == ([n / 10 for n in range(60)], (480, 640, 3))
+    for person in prepared.dataset.boxes.query("video == 'test-00' and seconds == 2.5").itertuples():
+        # No figure is drawn in the corner of its box, and the ground is dark.
+        x, y = round(person.x1 * 639), round(person.y2 * 479)
+        assert frames[2.5][y - 4 : y, x : x + 2].mean(axis=(0, 1)).max() > 150
+
+
+@pytest.mark.slow
+def test_ray_data_gives_the_same_files_and_names_the_bad_video(command, bundle, small_sample, tmp_path):
+    videos = shutil.copytree(small_sample / "videos", tmp_path / "videos")
+    (videos / "train-03.mkv").write_text("not a video")
+    for where in ("cluster", "no-cluster"):
+        result = command("predict", bundle, videos, "--out", tmp_path / where, f"--{where}")
+        assert (result.code, "train-03.mkv" in result.err, "7 of 8" in result.out) == (2, True, True)
+    here, there = (pd.read_csv(tmp_path / where / "predictions.csv") for where in ("no-cluster", "cluster"))
+    pd.testing.assert_frame_equal(here.drop(columns="track"), there.drop(columns="track"), atol=1e-5)
