@@ -3,6 +3,8 @@ VENV := .venv
 READY := $(VENV)/installed
 # Puts the environment's programs first, as activating it would.
 RUN := env PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
+# Two at a time, since most slow tests wait on a single core. Idle threads must then sleep, and not spin.
+PYTEST := $(RUN) OMP_WAIT_POLICY=PASSIVE pytest --numprocesses 2 --dist loadgroup
 
 .PHONY: install demo test test-quick lint bench lock
 
@@ -18,10 +20,10 @@ demo: $(READY)
 	$(RUN) actorlab demo .
 
 test: $(READY)
-	$(RUN) pytest
+	$(PYTEST)
 
 test-quick: $(READY)
-	$(RUN) pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: $(READY)
 	$(RUN) ruff check .

@@ -10,13 +10,13 @@ import numpy as np
 
 def videos(scratch: Path) -> dict[str, Path]:
     """A generated one always, and PETS 2009 where ACTORLAB_TEST_DATA holds it."""
-    found = {"generated": _generate(scratch / "generated.mp4")}
+    found = {"generated": generated(scratch / "generated.mp4")}
     if "ACTORLAB_TEST_DATA" in os.environ:
         found["pets2009"] = Path(os.environ["ACTORLAB_TEST_DATA"], "data/pets2009/S2L1.avi")
     return found
 
 
-def _generate(path: Path, width: int = 854, height: int = 480, frames: int = 300) -> Path:
+def generated(path: Path, width: int = 854, height: int = 480, frames: int = 300) -> Path:
     """A slow pan over texture at several scales, crossed by textured blocks."""
     rng = np.random.default_rng(0)
     canvas = np.full((height + frames, width + frames, 3), 128.0)

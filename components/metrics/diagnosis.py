@@ -9,10 +9,11 @@ import pandas as pd
 
 from actorlab.components.data.tables import BOX, KEYFRAME
 from actorlab.components.metrics.answers import Answers
-from actorlab.components.metrics.matching import Boxes, Pairs, best_overlap, inside, match
+from actorlab.components.metrics.matching import Boxes, Pairs, best_overlap, inside, iou, match
 from actorlab.components.metrics.ordering import best_first
+from actorlab.components.metrics.protocols import PROTOCOLS
 
-GOOD_BOX, POOR_BOX = 0.5, 0.1  # the least IoU of each
+OVERLAPS = (0.9, 0.75, 0.5, 0.1)  # the closest boxes choose their people first, so that none takes a neighbour
 
 
 class Mistakes(NamedTuple):
@@ -32,7 +33,9 @@ class Diagnosis:
         """What mending each kind of fault adds to the mAP, once those before it are mended. They sum to 1 - mAP."""
         answers, claims = self.answers, self._claims
         corners = answers.people[BOX].to_numpy(float, copy=True)
-        corners[claims >= 0] = answers.truth.boxes[BOX].to_numpy(float)[claims[claims >= 0]]
+        targets = answers.truth.boxes[BOX].to_numpy(float)[claims]
+        poor = (claims >= 0) & (iou(corners, targets) < max(PROTOCOLS[answers.protocol].thresholds))
+        corners[poor] = targets[poor]
         mended = replace(answers, people=answers.people.assign(**dict(zip(BOX, corners.T, strict=True))))
         steps = answers, mended, mended.part(slice(None), claims >= 0), mended.part(self._is_found, claims >= 0)
         # A class whose people were all missed has nothing left to get wrong.
@@ -67,11 +70,11 @@ class Diagnosis:
 
     @cached_property
     def _claims(self) -> np.ndarray:
-        """For each box, the true person that it is on, or -1. Good boxes choose first, and then poor ones."""
+        """For each box, the true person that it is on, or -1."""
         truth, people = self.answers.truth, self.answers.people
         true, found = (Boxes.on(truth.keyframes, table) for table in (truth.boxes, people))
         claims, order = np.full(len(found), -1), best_first(people.score.to_numpy(float))
-        for least in (GOOD_BOX, POOR_BOX):
+        for least in OVERLAPS:
             order, free = order[claims[order] < 0], np.setdiff1d(np.arange(len(true)), claims)
             chosen = match(Pairs.of(found, true[free], order), len(order), least, second_choice=True)
             claims[order[chosen >= 0]] = free[chosen[chosen >= 0]]

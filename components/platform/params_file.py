@@ -19,7 +19,8 @@ def write_params(path: Path, values: Mapping[str, Any]) -> None:
     yaml = YAML()
     yaml.preserve_quotes, yaml.width = True, 1_000_000
     yaml.indent(mapping=2, sequence=4, offset=2)
-    yaml.representer.add_representer(type(None), lambda to, _: to.represent_scalar("tag:yaml.org,2002:null", "null"))
+    null = "null" * (b": null" in path.read_bytes())  # ruamel forgets how each was spelled
+    yaml.representer.add_representer(type(None), lambda to, _: to.represent_scalar("tag:yaml.org,2002:null", null))
     tree = yaml.load(path) or CommentedMap()
     for key, value in values.items():
         section, last = section_of(tree, key)

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from actorlab.components.platform.tracking import MEMBER, TrackedRun
-from actorlab.components.sweeps.ledger import Ledger, Trial
+from actorlab.components.sweeps.ledger import Ledger, Reading, Trial
 from actorlab.components.sweeps.settings import Point, spelled
 
 STATUSES = {"running": "RUNNING", "stopped": "FINISHED", "finished": "FINISHED", "failed": "FAILED"}
+NOTE_LENGTH = 5000  # MLflow refuses a longer tag on some stores
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 class SweepRuns:
     def __init__(self, parent: TrackedRun, metric: str, params: Callable[[Point], Mapping[str, object]]) -> None:
         self._parent, self._metric, self._params = parent, metric, params
+        self._logged: dict[str, Reading] = {}
         self._runs = {run.data.tags[MEMBER]: TrackedRun(parent.client, run.info.run_id) for run in parent.children()}
 
     @contextmanager
@@ -34,10 +36,11 @@ class SweepRuns:
         if trial.name not in self._runs:
             self._runs[trial.name] = self._parent.start_child(trial.name, self._params(trial.point))
         run = self._runs[trial.name]
-        if trial.readings:
+        if trial.readings and self._logged.get(trial.name) != trial.latest:
+            self._logged[trial.name] = trial.latest
             run.report(trial.latest.step, self.metrics(trial))
         run.tag("actorlab.trial", trial.status)
-        run.tag("mlflow.note.content", trial.error or spelled(trial.point))
+        run.tag("mlflow.note.content", (trial.error or spelled(trial.point))[-NOTE_LENGTH:])
         run.set_status(STATUSES[trial.status])
         if trial.status != "running":
             outcome = trial.error or f"{trial.latest.score:.4f} after {trial.latest.step:,} steps"

@@ -12,6 +12,7 @@ import torch
 from ray import tune
 from ray.util.queue import Queue
 
+from actorlab.components.errors import UserError
 from actorlab.components.platform.placement import Share
 from actorlab.components.platform.relay import QueueReporter
 from actorlab.components.platform.workers import Job, fit, fit_here
@@ -21,6 +22,7 @@ from actorlab.components.training.settings import TrainSettings
 from actorlab.components.training.task import Task
 
 Result = TypeVar("Result")
+MISTAKE = "mistake"  # in the result of a trial that its settings made fail
 
 
 class Subject(Protocol):
@@ -58,6 +60,12 @@ class TrialRunner(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
+        try:
+            return self._advance().model_dump()
+        except UserError as error:  # raised, it would cost this process, and come back inside a traceback
+            return {MISTAKE: str(getattr(error, "cause", error)), "done": True}
+
+    def _advance(self) -> Reading:
         plan, trial, progress = self._plan, self._trial, self._looks.pop(0)
         self._task = task, settings, seed = self._task or self._run(plan.subject.task, trial.point)
         until, curves = math.ceil(settings.steps * progress / WHOLE), QueueReporter(plan.curves, trial.number)
@@ -65,7 +73,7 @@ class TrialRunner(tune.Trainable):
         weights = fit_here(job) if plan.share.workers == 1 else fit(job)
         gc.collect()  # DeepSpeed's engine is full of cycles, and holds the model's memory
         score, gflops = self._run(plan.subject.assess, trial.point, weights, plan.models / trial.name)
-        return Reading(progress=progress, step=until, score=score, gflops=gflops).model_dump()
+        return Reading(progress=progress, step=until, score=score, gflops=gflops)
 
     def _run(self, work: Callable[..., Result], *arguments: object) -> Result:
         """A trial with several workers holds no device itself, and borrows one of theirs between their runs."""

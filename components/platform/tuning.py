@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,21 +17,21 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 from ray.util.queue import Queue
 
-from actorlab.components.errors import UserError
 from actorlab.components.platform.cluster import node_resources, ray_cluster
 from actorlab.components.platform.placement import share_out
-from actorlab.components.platform.trials import Plan, Subject, TrialRunner, resources
+from actorlab.components.platform.trials import MISTAKE, Plan, Subject, TrialRunner, resources
 from actorlab.components.sweeps.ledger import Ledger, Reading, Trial
 from actorlab.components.sweeps.search import next_point
 from actorlab.components.sweeps.settings import WHOLE, SweepSettings
 from actorlab.components.training.settings import TrainSettings
 
-# Tune's handler of Ctrl-C would let the sweep end as if it were complete. What it logs and prints, we do.
 TUNE_OPTIONS = {
-    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # it would let an interrupted sweep end as if it were complete
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a failed trial has no score
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-    "RAY_AIR_NEW_OUTPUT": "0",
+    "RAY_AIR_NEW_OUTPUT": "0",  # which prints whatever `verbose` says
 }
+CURVE_SECONDS = 2  # between looks at the trials' curves
 
 log = logging.getLogger(__name__)
 
@@ -107,35 +108,43 @@ class _Clerk(tune.Callback):
 
     def __init__(self, ledger: Ledger, plan: Plan, watcher: Watcher) -> None:
         self._ledger, self._plan, self._watcher = ledger, plan, watcher
+        self._looked = time.monotonic()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tune.Callback, ()  # Tune pickles its callbacks, for a resumption that we never ask of it
 
     def note(self, trial: Trial, **changes: object) -> None:
-        self.on_step_end()
+        self._pass_on_curves()
         self._watcher.changed(self._ledger.record(trial, **changes))
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        for number, step, metrics in self._plan.curves.get_nowait_batch(self._plan.curves.size()):
-            self._watcher.curve(self._ledger.trials[number], step, metrics)
+        if time.monotonic() > self._looked + CURVE_SECONDS:
+            self._pass_on_curves()
 
     def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **_: Any) -> None:
-        ours, reading = self._ours(trial), Reading(**{name: result[name] for name in Reading.model_fields})
-        self.note(
-            ours, readings=(*ours.readings, reading), status="finished" if reading.progress == WHOLE else "running"
-        )
+        ours = self._ours(trial)
+        if MISTAKE in result:
+            self.note(ours, status="failed", error=result[MISTAKE])
+        else:
+            reading = Reading(**{name: result[name] for name in Reading.model_fields})
+            self.note(
+                ours, readings=(*ours.readings, reading), status="finished" if reading.progress == WHOLE else "running"
+            )
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        if (ours := self._ours(trial)).status != "finished":
+        if (ours := self._ours(trial)).status == "running":
             self.note(ours, status="stopped")
             shutil.rmtree(self._plan.models / ours.name)
-        shutil.rmtree(self._plan.checkpoints / ours.name)
+        if ours.status != "failed":
+            shutil.rmtree(self._plan.checkpoints / ours.name)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        error = trial.get_error()
-        while isinstance(error, UserError) and hasattr(error, "cause"):  # Ray wraps it at every hop
-            error = error.cause
-        self.note(self._ours(trial), status="failed", error=str(error))
+        self.note(self._ours(trial), status="failed", error=Path(trial.error_file).read_text().strip())
+
+    def _pass_on_curves(self) -> None:
+        self._looked, curves = time.monotonic(), self._plan.curves
+        for number, step, metrics in curves.get_nowait_batch(curves.size()):
+            self._watcher.curve(self._ledger.trials[number], step, metrics)
 
     def _ours(self, trial: Any) -> Trial:
         return self._ledger.trials[trial.config["number"]]

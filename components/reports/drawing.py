@@ -3,7 +3,7 @@
 import base64
 import io
 from collections.abc import Iterable
-from itertools import cycle, repeat
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -11,45 +11,60 @@ import pandas as pd
 from PIL import Image, ImageDraw, ImageFont
 
 from actorlab.components.data.tables import BOX, KEYFRAME
+from actorlab.components.metrics.matching import intersection
+from actorlab.components.video.crops import WHOLE
 from actorlab.components.video.reader import open_stored
 
-COLOURS = ("yellow", "cyan", "magenta", "lime", "orange", "white")
+COLOURS = ("yellow", "cyan", "violet", "lime", "orange", "white")
+SURROUNDINGS = 2.5  # a close-up is this many times the size of its box
 
 
-def draw_people(picture: np.ndarray, people: pd.DataFrame, named: bool = True) -> Image.Image:
-    """Each row's box, in its `colour` if it has one. If `named`, its `actions` go above it, or else inside."""
-    names = people.actions if named else repeat(None)
-    return draw_boxes(
-        Image.fromarray(picture), people[BOX].to_numpy(float), people.get("colour", cycle(COLOURS)), names
-    )
+def draw_people(picture: np.ndarray, people: pd.DataFrame) -> Image.Image:
+    """Each row's box, with its `actions`."""
+    labels = [list(actions) if pd.api.types.is_list_like(actions) else [] for actions in people.actions]
+    return draw_boxes(Image.fromarray(picture), people[BOX].to_numpy(float), cycle(COLOURS), labels)
 
 
 def draw_boxes(
-    image: Image.Image, boxes: np.ndarray, colours: Iterable[str], labels: Iterable[Iterable[str] | None]
+    image: Image.Image, boxes: np.ndarray, colours: Iterable[str], labels: Iterable[list[str]] = ()
 ) -> Image.Image:
-    """Each of a box's labels is a line of text."""
-    pen, font = ImageDraw.Draw(image), ImageFont.load_default(max(9, image.height // 40))
-    boxes = boxes.clip(0, 1) * np.tile([image.width - 1, image.height - 1], 2)
-    for box, colour, actions in zip(boxes.round(), colours, labels, strict=False):
-        left, top, right, bottom = np.sort(box.reshape(2, 2), axis=0).ravel().tolist()
-        pen.rectangle(
-            (left, top, right, bottom), outline=colour, width=max(1 if actions is not None else 2, image.height // 240)
-        )
-        if isinstance(actions, Iterable):
-            text = "\n".join(actions)
-            *_, width, height = pen.textbbox((0, 0), text, font, spacing=0, stroke_width=1)
-            corner = max(0, min(left, image.width - width)), top - height if top >= height else top + 2
-            pen.text(corner, text, colour, font, spacing=0, stroke_width=1, stroke_fill="black")
+    """Each of a box's labels is a line of text. They go where they hide the least of those drawn before."""
+    pen, font = ImageDraw.Draw(image), ImageFont.load_default(max(9, image.height // 36))
+    corners = np.sort(boxes.clip(0, 1).reshape(-1, 2, 2) * [image.width - 1, image.height - 1], axis=1).round()
+    outlined = list(zip(corners.reshape(-1, 4).tolist(), colours, strict=False))
+    for box, colour in outlined:
+        pen.rectangle(box, outline=colour, width=max(1, image.height // 150))
+    plates = np.empty((0, 4))
+    for ((left, top, _, bottom), colour), lines in zip(outlined, labels, strict=False):
+        if not lines:
+            continue
+        *_, width, height = np.add(pen.textbbox((0, 0), text := "\n".join(lines), font, spacing=0), (0, 0, 3, 1))
+        x = max(0, min(left, image.width - width))
+        tops = np.clip([top - height, bottom, top - 2 * height, bottom + height], 0, max(0, image.height - height))
+        places = np.array([[x, y, x + width, y + height] for y in tops])
+        plates = np.vstack([plates, places[intersection(places[:, None], plates).sum(axis=1).argmin()]])
+        pen.rectangle(plates[-1].tolist(), colour)
+        pen.text((x + 2, plates[-1, 1] - 1), text, "black", font, spacing=0)
     return image
 
 
-def thumbnail(entry: Path, seconds: float, people: pd.DataFrame, longest_side: int) -> str:
-    """A stored frame with these boxes on it, as a JPEG in base64."""
+def thumbnail(entry: Path, seconds: float, people: pd.DataFrame, longest_side: int, focus: np.ndarray = WHOLE) -> str:
+    """A stored frame with these boxes on it, each in its `colour` if it has one, as a JPEG in base64.
+
+    It closes in on the box `focus`, if that is small.
+    """
     image = Image.fromarray(next(open_stored(entry).pictures([seconds])))
-    scale = longest_side / max(image.size)
-    resized = np.asarray(image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale)))))
+    extent = float(np.clip(SURROUNDINGS * (focus[2:] - focus[:2]).max(), 0.1, 1))
+    corner = ((focus[:2] + focus[2:] - extent) / 2).clip(0, 1 - extent)
+    width, height = (max(1, round(side * longest_side / max(image.size))) for side in image.size)
+    window = np.concatenate([corner, (corner + extent).clip(0, 1)]) * np.tile(image.size, 2)
+    boxes = (people[BOX].to_numpy(float) - np.tile(corner, 2)) / extent
+    colours = np.array(people.get("colour", list(islice(cycle(COLOURS), len(people)))))
+    shown = intersection(boxes, WHOLE) > 0
     jpeg = io.BytesIO()
-    draw_people(resized, people, named=False).save(jpeg, "JPEG", subsampling=0)
+    draw_boxes(image.resize((width, height), box=tuple(window)), boxes[shown], colours[shown]).save(
+        jpeg, "JPEG", subsampling=0
+    )
     return base64.b64encode(jpeg.getvalue()).decode()
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from actorlab.components.data.profile import left_out_notes
-from actorlab.components.data.tables import KEYFRAME
+from actorlab.components.data.tables import BOX, KEYFRAME
 from actorlab.components.metrics.answers import Answers
 from actorlab.components.metrics.bootstrap import Bootstrap
 from actorlab.components.metrics.diagnosis import Diagnosis
@@ -83,5 +83,5 @@ def _pictures(
         true, wrong = (rows[(rows.video == video) & (rows.seconds == seconds)] for rows in (truth, worst))
         boxes = pd.concat([true.assign(colour="white"), wrong.assign(colour="red")])
         words = f"{video}, {seconds:g} s: {caption.format(**wrong.iloc[0])}"
-        pictures.append((words, thumbnail(entries[video], seconds, boxes, PICTURE_SIDE)))
+        pictures.append((words, thumbnail(entries[video], seconds, boxes, PICTURE_SIDE, wrong[BOX].to_numpy(float)[0])))
     return pictures

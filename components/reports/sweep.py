@@ -30,7 +30,7 @@ def write_sweep_report(folder: Path, settings: SweepSettings, ledger: Ledger, sc
     scored = [trial for trial in ranked if trial.is_settled]
     folder.mkdir()
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        figures = {name: Figure((6.4, 4.4), 140, layout="constrained") for name in ("heat-map", "cost")}
+        figures = {name: Figure((5.6, 4), 160, layout="constrained") for name in ("heat-map", "cost")}
         _heat_map(figures["heat-map"].subplots(), settings, scored, score_name)
         _cost(figures["cost"].subplots(), scored, score_name, cost_unit)
         for name, figure in figures.items():

@@ -1,0 +1,56 @@
+"""The default sweep, which stops weak trials, beside the same grid trained to the end, on the generated sample.
+
+`ratio` is the full grid's steps over ours. The sample's people are 24 pixels high, so its sizes are an eighth of the
+default ones. The full grid's winner is trained again with other seeds, which shows how large noise is.
+"""
+
+import json
+import statistics
+import tempfile
+from contextlib import chdir
+from pathlib import Path
+
+from actorlab.components.data.sample import generate_sample
+from actorlab.components.sweeps.ledger import Ledger
+from actorlab.components.sweeps.settings import as_arguments
+from benchmarks.harness import cost_of, processor
+
+TRUE_BOXES = "detector.members={}", "propose.boxes=truth"
+GRID = "sweep.space={clip.expand: [1.0, 1.5, 2.0, 2.5], clip.size: [14, 20, 24, 28]}"
+SEEDS = "sweep={space: {seed: [1, 2, 3, 4]}, first_look: 1}"
+
+
+def swept(*overrides: str) -> tuple[Ledger, float]:
+    cost = cost_of("actorlab", "sweep", *TRUE_BOXES, *overrides)
+    return Ledger(Path(cost.output.rpartition(": ")[2]).parents[1]), cost.wall_seconds
+
+
+def steps(ledger: Ledger) -> int:
+    return sum(trial.latest.step for trial in ledger.trials.values())
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        cost_of("actorlab", "init", ".", "--recipe", "sample")
+        generate_sample(Path("data"))
+        cost_of("actorlab", "prepare")
+        (ours, our_seconds), (full, full_seconds) = swept(GRID), swept(GRID, "sweep.first_look=1")
+        assert ours.winner and full.winner
+        again, _ = swept(SEEDS, *as_arguments(full.winner.point))
+        # With next to no training, all of a sweep's time is overhead: its start, the looks, MLflow and the report.
+        idle, idle_seconds = swept(GRID, "train.steps=10")
+    noise = statistics.stdev([full.winner.latest.score, *(trial.latest.score for trial in again.trials.values())])
+    figures = {
+        "ratio": round(steps(full) / steps(ours), 2),
+        "time_ratio": round(full_seconds / our_seconds, 2),
+        "ours": {"best": ours.winner.point, "map": round(ours.winner.latest.score, 4), "seconds": our_seconds},
+        "full": {"best": full.winner.point, "map": round(full.winner.latest.score, 4), "seconds": full_seconds},
+        "seed_deviation": round(noise, 4),
+        "within_noise": full.winner.latest.score - ours.winner.latest.score <= 2 * noise,
+        "overhead_seconds_per_trial": round(idle_seconds / len(idle.trials), 1),
+    }
+    print(json.dumps({"name": "sweep", **figures, "cpu": processor()}))
+
+
+if __name__ == "__main__":
+    main()
