@@ -36,8 +36,10 @@ class Encoder(nn.Module):
     def forward(self, inputs: Crops | Frames, people: int) -> Features:
         actors, scenes = [], []
         if isinstance(inputs, Crops):
-            for first in range(0, len(inputs.clips), CROPS_AT_ONCE):
-                maps, among = self._maps(inputs.clips[first : first + CROPS_AT_ONCE]), max(0, people - first)
+            # An exported graph cannot loop over a number of parts that depends on its input.
+            parts = [inputs.clips] if torch.compiler.is_exporting() else inputs.clips.split(CROPS_AT_ONCE)
+            for number, clips in enumerate(parts):
+                maps, among = self._maps(clips), max(0, people - number * CROPS_AT_ONCE)
                 actors.append(self._with_centre(maps[:among].mean((2, 3)), maps[:among]))
                 scenes.append(self._scene_of(maps[among:]))
         else:
@@ -51,8 +53,8 @@ class Encoder(nn.Module):
         # Frozen features are stored in half precision, and must be the same when they are not.
         return Features(
             *(
-                torch.cat(parts).to(torch.float16 if self._settings.frozen else torch.float32)
-                for parts in (actors, scenes)
+                torch.cat(kind).to(torch.float16 if self._settings.frozen else torch.float32)
+                for kind in (actors, scenes)
             )
         )
 

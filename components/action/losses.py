@@ -32,10 +32,14 @@ class Objective:
 
     def probabilities(self, logits: Tensor, labelled: Tensor) -> Tensor:
         """0 where a class is not labelled. In single precision, confident scores would round to 1 and tie."""
-        logits, columns = logits.double().masked_fill(~labelled, UNLIKELY), list(self.exclusive)
+        return self.activate(logits.double().masked_fill(~labelled, UNLIKELY)) * labelled
+
+    def activate(self, logits: Tensor) -> Tensor:
+        """The probability of every output, in the precision of the logits."""
         chances = logits.sigmoid()
-        chances[:, columns] = logits[:, columns].softmax(1)
-        return chances * labelled
+        if columns := list(self.exclusive):
+            chances[:, columns] = logits[:, columns].softmax(1)
+        return chances
 
     def _focused(self, losses: Tensor) -> Tensor:
         return losses * (-losses).expm1() ** FOCUS if self.focal else losses

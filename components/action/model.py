@@ -86,7 +86,7 @@ class ActionNetwork(nn.Module):
 
     def encode(self, batch: Batch) -> Features:
         inputs = batch.inputs
-        return inputs if isinstance(inputs, Features) else self.encoder(inputs, len(batch.seating.clips))
+        return inputs if isinstance(inputs, Features) else self.encoder(inputs, batch.seating.clips.shape[0])
 
     def over_time(self, features: Tensor) -> Tensor:
         return self.standardiser(self.motion(features.float()) if self.motion else features[:, 0].float())

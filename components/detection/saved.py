@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from actorlab.components.detection.finder import PICTURES_PER_BATCH, SCORE_FLOOR
 from actorlab.components.detection.pictures import PictureSettings
@@ -41,6 +42,13 @@ def read_detector(path: Path) -> tuple[Tensors, DetectorCard]:
     return tensors, DetectorCard(network=network)
 
 
+def in_picture(pixels: Tensor, height: int, width: int) -> Tensor:
+    """Rows of a box in pixels and a score, as fractions. A box is clipped to the picture, or dropped if outside it."""
+    x1, y1, x2, y2, scores = pixels.unbind(1)
+    rows = torch.stack([x1 / width, y1 / height, x2 / width, y2 / height, scores], dim=1).clamp(0, 1)
+    return rows[(rows[:, 0] < rows[:, 2]) & (rows[:, 1] < rows[:, 3])]
+
+
 @dataclass(frozen=True)
 class CrowdDetector:
     card: DetectorCard
@@ -65,10 +73,7 @@ class CrowdDetector:
             pictures = self.card.pictures.read(video, seconds[first : first + PICTURES_PER_BATCH])
             with self.hardware.autocast():
                 batch = self.network.detect(torch.from_numpy(pictures).to(self.hardware.device), SCORE_FLOOR)
-            height, width = pictures.shape[1:3]
-            for pixels in batch:
-                rows = (pixels.cpu().double().numpy() / (width, height, width, height, 1)).clip(0, 1)
-                found.append(rows[(rows[:, :2] < rows[:, 2:4]).all(axis=1)])
+            found += [in_picture(pixels.cpu().double(), *pictures.shape[1:3]).numpy() for pixels in batch]
         return found
 
     def save(self, folder: Path) -> None:

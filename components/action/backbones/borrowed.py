@@ -40,7 +40,7 @@ class TimmFrames(Backbone):
     def forward(self, clips: Tensor) -> Tensor:
         (images,) = self.model(self.normalise(clips))
         channels_last = getattr(self.model, "output_fmt", None) == "NHWC"
-        return as_maps(images.permute(0, 3, 1, 2) if channels_last else images, len(clips))
+        return as_maps(images.permute(0, 3, 1, 2) if channels_last else images, clips.shape[0])
 
 
 class HubBackbone(Backbone):
@@ -72,16 +72,17 @@ class HubFrames(HubBackbone):
         self.train()
 
     def forward(self, clips: Tensor) -> Tensor:
-        if clips.shape[2] % self.stride or clips.shape[3] % self.stride:  # some families drop the rest, and some pad
+        # Some families drop the rest, and some pad. An exported graph cannot choose by the size, so it always pads.
+        if torch.compiler.is_exporting() or clips.shape[2] % self.stride or clips.shape[3] % self.stride:
             clips = functional.pad(clips, (0, 0, 0, -clips.shape[3] % self.stride, 0, -clips.shape[2] % self.stride))
         found = self.model(pixel_values=self.normalise(clips), **self._options).last_hidden_state
         if found.ndim == 4:
-            return as_maps(found, len(clips))
+            return as_maps(found, clips.shape[0])
         rows, columns = (side // self.stride for side in clips.shape[2:4])
         places = found[:, -rows * columns :]
         if found.shape[1] > rows * columns:
             places = torch.cat([places, found[:, :1].expand_as(places)], dim=2)
-        return places.reshape(len(clips), -1, rows, columns, places.shape[2])
+        return places.reshape(clips.shape[0], -1, rows, columns, places.shape[2])
 
 
 class VideoMAE(HubBackbone):
@@ -101,7 +102,7 @@ class VideoMAE(HubBackbone):
         self.register_buffer("positions", table, persistent=False)
 
     def forward(self, clips: Tensor) -> Tensor:
-        tubes = self.normalise(clips).unflatten(0, (len(clips), -1)).transpose(1, 2)
+        tubes = self.normalise(clips).unflatten(0, (clips.shape[0], -1)).transpose(1, 2)
         tubes = self.model.embeddings.patch_embeddings.projection(tubes)
         tubes = tubes + functional.interpolate(self.positions, tubes.shape[2:], mode="trilinear")
         tokens = self.model.encoder(tubes.flatten(2).mT).last_hidden_state

@@ -38,7 +38,7 @@ class InflatedResNet(Backbone):
         self.stages = [self.resnet.get_submodule(name) for name in STAGES]
 
     def forward(self, clips: torch.Tensor) -> torch.Tensor:
-        return as_maps(self.resnet.forward_features(self.normalise(clips)), len(clips))
+        return as_maps(self.resnet.forward_features(self.normalise(clips)), clips.shape[0])
 
 
 def _check(settings: BackboneSettings, frames: int) -> None:

@@ -38,7 +38,7 @@ class NonLocal(nn.Module):
         if self._dot_product and self._frames > 1:
             pairs = pooled.unflatten(0, (-1, self._frames))[:, : self._frames // 2 * 2]
             pooled = torch.maximum(pairs[:, 0::2], pairs[:, 1::2]).flatten(0, 1)
-        groups = len(images) // self._frames
+        groups = images.shape[0] // self._frames
         queries, keys, values = (
             as_maps(maps, groups).flatten(1, 3)[:, None]
             for maps in (self.theta(images), self.phi(pooled), self.g(pooled))
@@ -47,7 +47,7 @@ class NonLocal(nn.Module):
             mixed = queries @ (keys.mT @ values / keys.shape[2])
         else:
             mixed = functional.scaled_dot_product_attention(queries, keys, values)
-        return images + self.out(mixed.reshape(len(images), *images.shape[2:], -1).permute(0, 3, 1, 2))
+        return images + self.out(mixed.reshape(images.shape[0], *images.shape[2:], -1).permute(0, 3, 1, 2))
 
 
 class Bottleneck(nn.Module):
@@ -109,7 +109,7 @@ class I3D(ResNet3D):
         self.finish(settings, blueprint, list(stages))
 
     def forward(self, clips: Tensor) -> Tensor:
-        return as_maps(self.body(self.normalise(clips)), len(clips))
+        return as_maps(self.body(self.normalise(clips)), clips.shape[0])
 
 
 class TwoPaths(nn.Module):
@@ -159,5 +159,5 @@ class SlowFast(ResNet3D):
 
     def forward(self, clips: Tensor) -> Tensor:
         paths = self.normalise(clips[:, self._slow_frames]), self.normalise(clips[:, : self._frames])
-        slow, fast = (as_maps(path, len(clips)) for path in self.body(paths))
+        slow, fast = (as_maps(path, clips.shape[0]) for path in self.body(paths))
         return torch.cat([slow, fast.unflatten(1, (-1, SLOWNESS)).mean(2)], dim=4)

@@ -58,10 +58,10 @@ class CascadeRCNN(nn.Module):
         return loss
 
     @torch.no_grad()
-    def detect(self, pictures: Tensor, floor: float) -> list[Tensor]:
+    def detect(self, pictures: Tensor, floor: float | Tensor) -> list[Tensor]:
         """For each picture, rows of x1, y1, x2, y2 in pixels and a score above `floor`, best first."""
         levels, proposals, _ = self._look(pictures)
-        counts, stage_scores = [len(boxes) for boxes in proposals], []
+        counts, stage_scores = [boxes.shape[0] for boxes in proposals], []
         for head, coder in zip(self.heads, self._coders, strict=True):
             boxes, scores = _ranked(head(pool(levels, proposals, self.settings))[-1], coder, torch.cat(proposals))
             proposals = list(boxes[:, 0].split(counts))
@@ -88,11 +88,11 @@ class CascadeRCNN(nn.Module):
     def _targets(self, proposals: Tensor, truth: Truth, stage: Stage) -> SetTargets:
         return set_targets(proposals, truth, self.settings.instances, stage.iou)
 
-    def _suppress(self, sets: Tensor, floor: float) -> Tensor:
+    def _suppress(self, sets: Tensor, floor: float | Tensor) -> Tensor:
         """`sets` is (proposals, instances, 5)."""
         proposal, instance = (sets[..., 4] > floor).nonzero().unbind(1)
         rows = sets[proposal, instance]
-        set_of = proposal if self.settings.set_nms else torch.arange(len(rows), device=rows.device)
+        set_of = proposal if self.settings.set_nms else torch.arange(rows.shape[0], device=rows.device)
         return rows[set_nms(rows[:, :4], rows[:, 4], set_of, self.settings.nms_iou)]
 
 
@@ -100,7 +100,7 @@ class CascadeRCNN(nn.Module):
 def _ranked(sets: Sets, coder: Coder, regions: Tensor) -> tuple[Tensor, Tensor]:
     """Each set's boxes and scores, most confident first."""
     scores, order = sets.scores.sort(dim=1, descending=True, stable=True)
-    boxes = coder.decode(sets.deltas, regions).take_along_dim(order[..., None], dim=1)
+    boxes = coder.decode(sets.deltas, regions).gather(1, order[..., None].expand(-1, -1, 4))
     # A diverged network must still reach its loss, where the loop reports it, without RoIAlign taking for ever.
     corners = boxes.nan_to_num().clamp(-10_000, 10_000)
     return torch.cat([corners[..., :2], corners[..., 2:].maximum(corners[..., :2] + SMALLEST_SIDE)], dim=2), scores

@@ -44,7 +44,7 @@ class ProposalNetwork(nn.Module):
     def _propose(self, logits: Tensor, deltas: Tensor, anchors: Tensor) -> Tensor:
         """Not clipped, because a full-body box may reach past the picture."""
         wanted = self._settings.proposals * (2 if self.training else 1)
-        scores, best = logits.topk(min(len(logits), CANDIDATES_PER_PROPOSAL * wanted))
+        scores, best = logits.topk(min(logits.shape[0], CANDIDATES_PER_PROPOSAL * wanted))
         boxes = self._coder.decode(deltas[best, None], anchors[best])[:, 0]
         sound = remove_small_boxes(boxes, SMALLEST_SIDE)
         return boxes[sound[nms(boxes[sound], scores[sound], NMS_IOU)[:wanted]]]
