@@ -28,6 +28,7 @@ FLOWS = {
     "compare": ("compare", "Show two models side by side."),
     "promote": ("promote", "Make the candidate the champion, if it is better."),
     "predict": ("predict", "Find people and their actions in videos."),
+    "export": ("export", "Write a model as ONNX."),
     "score": ("score", "Score any tool's predictions by a benchmark's rules."),
     "ui": ("ui", "Open this workspace's runs and models in MLflow."),
 }
