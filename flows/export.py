@@ -9,17 +9,17 @@ import typer
 import actorlab
 from actorlab.components.inference.export.card import EXPORT_CARD
 from actorlab.components.inference.export.folder import export_bundle
-from actorlab.flows.launch import launch
+from actorlab.flows.launch import MODEL_HELP, TrustCode, launch
 
 
 def export(
-    model: Annotated[str, typer.Argument(help="A folder, or a URI such as models:/action@candidate.")],
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     out: Annotated[Path, typer.Option(file_okay=False, help="A new or empty folder, or an earlier export.")],
     video_size: Annotated[
         tuple[int, int] | None,
         typer.Option(metavar="WIDTH HEIGHT", help="Fix the detectors to videos of this shape, as a Swin needs."),
     ] = None,
-    trust_code: Annotated[bool, typer.Option(help="Run the custom backbone in a model's folder.")] = False,
+    trust_code: TrustCode = False,
 ) -> Path:
     """Write the detector and the action model as ONNX, check them against PyTorch, and describe them in export.json."""
     card = export_bundle(actorlab.load(model, trust_code).bundle, out, video_size)

@@ -24,8 +24,6 @@ class Encoder(nn.Module):
         super().__init__()
         self.backbone, self._settings = backbone, settings
         self.width = backbone.width * (1 + settings.centre)
-        # Frozen features are stored in half precision, and must be the same when they are not.
-        self.precision = torch.float16 if settings.frozen else torch.float32
         self.train()
 
     def train(self, mode: bool = True) -> Self:
@@ -52,7 +50,7 @@ class Encoder(nn.Module):
                     raise UserError(f"The backbone says that its stride is {self.backbone.stride}, but {found}.")
                 actors.append(self._pooled(maps, rois))
                 scenes.append(self._scene_of(maps))
-        return Features(torch.cat(actors).to(self.precision), torch.cat(scenes).to(self.precision))
+        return Features(torch.cat(actors), torch.cat(scenes))
 
     def _maps(self, clips: Tensor) -> Tensor:
         maps = self.backbone(clips)

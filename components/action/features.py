@@ -100,13 +100,14 @@ class _Encoding:
     def __call__(self, job: tuple[int, Path]) -> int:
         (video, path), keyframes, hardware = job, self.pixels.keyframes, self.card.hardware(self.loaders)
         numbers, parts = keyframes.of_video(video), defaultdict(list)
-        looks = range(len(self.looks(self.pixels.entries[video].name, 0)))
-        keys = list(product(looks, keyframes.in_batches(numbers)))
+        looks = self.looks(self.pixels.entries[video].name, 0)
+        keys = list(product(range(len(looks)), keyframes.in_batches(numbers)))
         for (look, _), batch in zip(keys, hardware.prefetch(self._read, keys), strict=True):
             with hardware.autocast():
                 features = self.network.encode(batch.to(hardware.device))
             for name, tensor in features._asdict().items():
-                parts[f"{name}{look}"].append(tensor.cpu())
+                # Augmented looks take most of the disk, and no score depends on their last digits.
+                parts[f"{name}{look}"].append((tensor if looks[look].seed is None else tensor.half()).cpu())
         with replacing(path) as draft:
             save_file({name: torch.cat(tensors) for name, tensors in parts.items()}, draft)
         return int(keyframes.counts[numbers].sum())

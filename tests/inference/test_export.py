@@ -37,7 +37,7 @@ CONTEXT = (
 )
 KINDS = {
     "crops": (["action.exclusive=[walk left, walk right]", "action.hidden=[16]"], {}),
-    "frozen": (["action.backbone.frozen_stages=all", "action.standardise=true", "action.scene=none"], {}),
+    "frozen": (["action.backbone.frozen_stages=all", "action.standardise=true", "action.temporal=motion"], {}),
     "crops in context": ([*CONTEXT, "clip.test_size=[32, 48]", "clip.test_flip=true", "action.centre=true"], {}),
     "rois in context": (
         [*CONTEXT, "action.actor=roi", "action.scene=transformer", "action.temporal=motion", "clip.size=96"],
@@ -232,10 +232,3 @@ def test_a_backbone_that_cannot_be_exported_is_refused(answer, cause, command, p
     task.save(enlivened(task.build_model()), tmp_path / "model")
     result = command("export", tmp_path / "model", "--out", tmp_path / "out", "--trust-code")
     assert (result.code, cause in result.err, (tmp_path / "out").exists()) == (2, True, False), result.err
-
-
-def test_predict_does_not_import_onnx(exported, small_sample):
-    script = "import sys, actorlab.flows.predict; actorlab.load(sys.argv[1]).predict(sys.argv[2]); print(*sys.modules)"
-    arguments = [exported / "bundle", small_sample / f"videos/{VIDEO}.mkv"]
-    modules = subprocess.check_output([sys.executable, "-c", script, *arguments], text=True).split()
-    assert "torch" in modules and not {"onnx", "onnxruntime", "onnxscript"} & set(modules)

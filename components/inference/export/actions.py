@@ -142,9 +142,7 @@ def _check(graph: FeatureGraph, session: Session, sizes: list[tuple[int, int]]) 
             continue
         wanted = graph(inputs)
         differences = _differences([torch.from_numpy(output) for output in outputs], wanted)
-        # A difference in fp32's last bit can tip a rounding to fp16 by a whole step: twice the rounding's own error.
-        slack = 2 * _differences(_unrounded(graph, inputs), wanted) if card.action.frozen else 0
-        if not (differences <= TOLERANCE + slack).all():
+        if not (differences <= TOLERANCE).all():
             raise session.mismatch(inputs, f"ONNX Runtime differs from PyTorch by {differences.max():.1e}")
         largest = max(largest, float(differences[0]))
     return largest
@@ -154,15 +152,6 @@ def _differences(found: Sequence[Tensor], wanted: Sequence[Tensor]) -> Tensor:
     """Of each output; as a share of its largest value, if that is above 1."""
     pairs = zip(found, wanted, strict=True)
     return torch.stack([(one - other).abs().max() / other.abs().max().clamp(min=1) for one, other in pairs])
-
-
-def _unrounded(graph: FeatureGraph, inputs: Inputs) -> tuple[Tensor, ...]:
-    encoder = graph.network.encoder
-    precision, encoder.precision = encoder.precision, torch.float32
-    try:
-        return graph(inputs)
-    finally:
-        encoder.precision = precision
 
 
 def _window(seconds: int, people: int, width: int) -> Window:
