@@ -10,7 +10,7 @@ from actorlab.components.detection.ensemble import ENSEMBLE_CARD, EnsembleCard
 from actorlab.components.detection.lineup import Lineup
 from actorlab.components.detection.proposals import Proposals, Proposer
 from actorlab.components.errors import UserError
-from actorlab.components.inference.bundle import DETECTOR, RESCORING
+from actorlab.components.inference.bundle import DETECTOR, RESCORING, carries_detector
 from actorlab.components.metrics.answers import Answers
 from actorlab.components.metrics.comparison import Comparison
 from actorlab.components.platform.workspace import Workspace
@@ -32,13 +32,13 @@ class Entrant:
 
     @property
     def has_detector(self) -> bool:
-        return (self.folder / DETECTOR / ENSEMBLE_CARD).exists()
+        return carries_detector(self.folder)
 
 
 def score_all(workspace: Workspace, entrants: list[Entrant]) -> list[Answers]:
     """Each on the classes that it knows. What is known of a model on these very videos is not computed again."""
-    own_boxes = all(entrant.has_detector for entrant in entrants)
-    return [_score(workspace, entrant, None if own_boxes else proposals_for(workspace)) for entrant in entrants]
+    shared = None if _find_their_own(entrants) else proposals_for(workspace)
+    return [_score(workspace, entrant, shared) for entrant in entrants]
 
 
 def report_on(
@@ -49,7 +49,7 @@ def report_on(
         "A": entrants[0].name,
         "B": entrants[1].name,
         "Data": f"{len(truth.videos):,} {workspace.settings.split} videos, {len(truth.keyframes):,} keyframes",
-        "Boxes": "each model's own" if all(one.has_detector for one in entrants) else workspace.lineup.origin,
+        "Boxes": "each model's own" if _find_their_own(entrants) else workspace.lineup.origin,
         "Protocol": comparison.first.protocol,
     }
     first, second = (entrant.card.classes for entrant in entrants)
@@ -58,6 +58,11 @@ def report_on(
     with replacing(folder) as draft:
         write_comparison(draft, comparison, tables, facts, cautions)
     return tables
+
+
+def _find_their_own(entrants: list[Entrant]) -> bool:
+    """Otherwise one might be given the true boxes, while the other has to look for them."""
+    return all(entrant.has_detector for entrant in entrants)
 
 
 def _score(workspace: Workspace, entrant: Entrant, shared: Proposals | None) -> Answers:

@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """A model and proposed boxes in, frame-mAP and a report out."""
 
+import logging
 from pathlib import Path
 
 from actorlab.components.action.card import ModelCard
@@ -15,6 +16,7 @@ from actorlab.components.detection.proposals import Proposals
 from actorlab.components.errors import UserError
 from actorlab.components.metrics.answers import Answers
 from actorlab.components.metrics.bootstrap import Bootstrap
+from actorlab.components.metrics.outcomes import UNFITTED_THRESHOLD
 from actorlab.components.platform.spreading import spread_on_cluster
 from actorlab.components.platform.stages import EVALUATE
 from actorlab.components.platform.tracking import MODEL_HASH, TrackedRun, metric_name, tracked, training_run
@@ -23,6 +25,8 @@ from actorlab.components.reports.evaluation import write_report, write_unscored_
 from actorlab.flows.launch import Overrides, launch
 from actorlab.flows.prepare import prepared_data
 from actorlab.flows.propose import proposals_for
+
+log = logging.getLogger("actorlab")
 
 
 def evaluate(overrides: Overrides = None) -> Path:
@@ -101,13 +105,19 @@ def fitted_rescorer(workspace: Workspace, folder: Path) -> Rescorer:
 
 
 def validated(workspace: Workspace, folder: Path, rescorer: Rescorer) -> Answers | None:
-    """The model's answers on the validation videos, to which the rescorer is fitted. None if it was trained on them."""
+    """The model's answers on the validation videos, to which the rescorer is fitted. None if they cannot test it."""
     card, validation = ModelCard.load(folder), workspace.changed("split=val")
-    if not card.final:
-        return answers_to(validation, exam_for(validation, card, strict=False), folder, rescorer)[0]
-    if any(rule.strength is None for rule in rescorer.settings.rules):
-        raise UserError("This model was trained on the validation videos, so each rescoring rule needs its `strength`.")
-    return None
+    proposals = None if card.final else proposals_for(validation)
+    try:
+        if card.final:
+            raise UserError("This model was trained on the validation videos.")
+        exam = exam_for(validation, card, proposals, strict=False)
+    except UserError as error:
+        if any(rule.strength is None for rule in rescorer.settings.rules):
+            raise UserError(f"{error} So each rescoring rule needs its `strength`.") from error
+        log.warning("%s So no threshold is fitted, and each is %g.", error, UNFITTED_THRESHOLD)
+        return None
+    return answers_to(validation, exam, folder, rescorer)[0]
 
 
 if __name__ == "__main__":

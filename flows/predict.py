@@ -12,15 +12,16 @@ import typer
 
 from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.video_files import bare_name
-from actorlab.components.errors import UserError, refuse_if_any
+from actorlab.components.errors import Problem, UserError, refuse_if_any
 from actorlab.components.inference.batch import PREDICTIONS, SEGMENTS, Batch, Job
 from actorlab.components.platform.locating import located
 from actorlab.components.platform.versioning import store_for
 from actorlab.components.progress import progress_bar
-from actorlab.components.video.media import VIDEO_EXTENSIONS, Media, UnreadableVideo
+from actorlab.components.video.media import VIDEO_EXTENSIONS, Media, printable
 from actorlab.flows.launch import MODEL_HELP, TrustCode, launch
 
 MANY_VIDEOS = 16  # with fewer, starting a private cluster tends to cost more than it saves
+LEFT_OUT = "Not predicted", "if the file is damaged, replace it with a whole copy."
 
 
 def predict(
@@ -50,6 +51,8 @@ def predict(
     jobs = [Job(name, Media(path)) for name, path in _named(videos, out).items()]
     if dataset := boxes or keyframes:
         jobs = _from_dataset(jobs, dataset, with_people=bool(boxes))
+    elif empty := [job.media.path for job in jobs if job.media.path.is_dir()]:
+        raise UserError(f"There is no video file in {empty[0]}. Pictures must be named one by one.")
     out.mkdir(parents=True, exist_ok=True)
     with (
         located(model, trust_code) as folder,
@@ -63,7 +66,9 @@ def predict(
         if cluster is None:
             cluster = len(jobs) >= (2 if "RAY_ADDRESS" in os.environ else MANY_VIDEOS)
         faults = dict(sorted(_run(batch, cluster)))
-        problems = [UnreadableVideo(jobs[n].media.path, fault).as_problem() for n, fault in faults.items() if fault]
+        problems = [
+            Problem(printable(str(jobs[n].media.path)), None, fault, *LEFT_OUT) for n, fault in faults.items() if fault
+        ]
         if len(problems) == len(jobs):
             refuse_if_any(problems, "No video could be read, and nothing was written.")
         batch.join([number for number, fault in faults.items() if not fault], out)
@@ -96,7 +101,7 @@ def _named(videos: list[Path], out: Path) -> dict[str, Path]:
     """By their paths from the folder that they share, without extensions unless two would then be alike."""
     paths = [Path(os.path.abspath(file)) for video in videos for file in _files_in(video, out) or [video]]  # noqa: PTH100
     shared = os.path.commonpath([path.parent for path in paths])
-    full = {path.relative_to(shared).as_posix(): path for path in paths}
+    full = {printable(path.relative_to(shared).as_posix()): path for path in paths}
     bare = {bare_name(name): path for name, path in full.items()}
     return bare if len(bare) == len(full) else full
 

@@ -58,7 +58,7 @@ def promote(
 
 def _roll_back(succession: Succession) -> Outcome:
     was, now = succession.roll_back()
-    print(f"Rolled back version {was}.")
+    print(f"Rolled back version {was}." if was else "The champion had been deleted.")
     return {"decision": "rolled back", "version": was, "champion": now}
 
 
@@ -67,6 +67,8 @@ def _decide(workspace: Workspace, succession: Succession, version: str, force: b
     if version == holder:
         print(f"Version {version} is the champion already.")
         return {"decision": "unchanged", "version": version, "champion": holder}
+    if holder is None and not force:
+        succession.require_no_heir()
     with tracked(workspace, "promote") as run, ExitStack() as downloads:
         names = [f"models:/{succession.name}/{one}" for one in (holder, version) if one and not force]
         checks = _checks(workspace, [Entrant(name, downloads.enter_context(located(name))) for name in names], run)
@@ -97,14 +99,14 @@ def _checks(workspace: Workspace, entrants: list[Entrant], run: TrackedRun) -> l
     if len(entrants) == 1:
         checks = first_model_checks(answers[0], settings)
     else:
-        champion, bootstrap = entrants[0], bootstrap_for(workspace, answers[0].truth)
-        new = [name for name in answers[1].truth.classes if name not in champion.card.classes]
-        checks = successor_checks(answers[1], answers[0], new, bootstrap, settings)
+        champion, (before, after) = entrants[0], answers
+        comparison = Comparison.of(before, after, bootstrap_for(workspace, before.truth))
+        checks = successor_checks(after, before, comparison, settings)
         if champion.has_detector and not candidate.has_detector:
             checks.append(
                 Check("detector", False, None, 1, "The champion carries a detector, and this version has none.")
             )
-        if comparison := Comparison.of(answers[0], answers[1], bootstrap):
+        if comparison:
             with tempfile.TemporaryDirectory() as scratch:
                 report_on(workspace, entrants, comparison, Path(scratch, "report"))
                 run.attach(Path(scratch, "report"), "report")

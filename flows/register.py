@@ -8,6 +8,7 @@ from actorlab.components.action.saved import model_hash
 from actorlab.components.detection.ensemble import Ensemble
 from actorlab.components.inference.bundle import ClassesCard, make_bundle
 from actorlab.components.platform.registry import ALIAS, register_once
+from actorlab.components.platform.stages import PROPOSE
 from actorlab.components.platform.tracking import MODEL_HASH
 from actorlab.components.platform.workspace import Workspace
 from actorlab.components.section import fingerprint
@@ -39,7 +40,8 @@ def register(overrides: Overrides = None) -> str:
         MODEL_HASH: model_hash(folder),
         "actorlab.detector": detector,
         "actorlab.rescoring": identity_of(rescorer.settings, workspace.root),
-        "actorlab.classes": fingerprint(classes),
+        # By what they were fitted on, as their last digits differ from one machine to another.
+        "actorlab.thresholds": fingerprint(workspace.key(PROPOSE), workspace.settings.evaluate),
     }
     version = register_once(workspace, name, identity, bundle)
     print(f"Version {version} of {name}, from {folder}, is models:/{name}@{ALIAS}.")

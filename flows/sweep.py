@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """A space of settings in; the best of them, and pictures of the rest, out."""
 
+import shutil
 from pathlib import Path
 from typing import Annotated
 
@@ -19,7 +20,7 @@ from actorlab.components.section import fingerprint
 from actorlab.components.sweeps.ledger import Ledger
 from actorlab.components.sweeps.settings import spelled
 from actorlab.flows.launch import Overrides, launch
-from actorlab.flows.sweep_subjects import fingerprint_space, subject_of
+from actorlab.flows.sweep_subjects import Swept, fingerprint_space, subject_of
 
 
 def sweep(
@@ -37,6 +38,9 @@ def sweep(
 
     with workspace.checkpoints(key) as checkpoints, tracked(workspace, "sweep", resuming=key) as run:
         ledger = Ledger(folder)
+        if not ledger.trials:  # its folder may have been deleted, to start afresh
+            for stale in checkpoints.glob("trial-*"):
+                shutil.rmtree(stale)
         with SweepRuns(run, subject.metric, subject.params).following(ledger) as runs:
             run_sweep(subject, settings, subject.training, workspace.settings.seed, ledger, checkpoints, runs)
         if (winner := ledger.winner) is None:
@@ -52,7 +56,7 @@ def sweep(
     print(*(f"{statuses.count(status)} {status}" for status in ("finished", "stopped", "failed")), sep=", ", end=". ")
     print(f"The best is {winner.name}, with {subject.score_name} {winner.latest.score:.4f}: {spelled(winner.point)}")
     if apply:
-        write_params(workspace.root / "params.yaml", subject.changes(winner.point))
+        write_params(workspace.root / "params.yaml", Swept(Workspace()).changes(winner.point))
         print("It is now in params.yaml. `dvc repro` trains it.")
     print(f"Its model is in {folder / winner.name}. The report: {folder / 'report/index.html'}")
     return folder

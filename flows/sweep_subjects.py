@@ -82,7 +82,9 @@ class SweptAction(Swept):
 
     def prepare(self, point: Point) -> None:
         trial = self.at(point)
-        prepared_data(trial), proposals_for(trial), train_action.training_proposals(trial), self._bank(point)
+        for make in (prepared_data, proposals_for, train_action.training_proposals):
+            make(trial)
+        self._bank(point)
         for name in trial.settings.train.extra_data:
             extra_data(trial, name)
 
@@ -157,6 +159,14 @@ def subject_of(workspace: Workspace) -> SweptAction | SweptDetector:
                 f"sweep.member must be one of detector.members, which has {list(settings.detector.members)}."
             )
         subject = SweptDetector(workspace, member)
+    elif sweep.member:
+        raise UserError("sweep.member names a detector, but the space has no setting under `detector`.")
+    elif (
+        any(within(key, ["store"]) for key in sweep.space)
+        and settings.propose.boxes == "detector"
+        and settings.detector.members
+    ):
+        raise UserError("Each value of a store setting would need detectors of its own. Add propose.boxes=truth.")
     elif settings.train.final:
         raise UserError("A sweep scores its trials on the validation videos, so train.final must be false.")
     return subject

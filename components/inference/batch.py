@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,8 +12,9 @@ import pandas as pd
 
 from actorlab.components.atomic import replacing
 from actorlab.components.data.exporters.ava import class_ids, write_label_map
+from actorlab.components.errors import UserError
 from actorlab.components.inference.moments import COLUMNS
-from actorlab.components.inference.predictor import Predictor
+from actorlab.components.inference.predictor import Predictor, name_for_rules
 from actorlab.components.inference.segments import SEGMENT_COLUMNS
 from actorlab.components.inference.writers import tables
 from actorlab.components.inference.writers.cvat import cvat
@@ -31,6 +32,11 @@ class Job:
     media: Media
     keyframes: np.ndarray | None = None
     boxes: pd.DataFrame | None = None
+
+    @property
+    def name_for_rules(self) -> str:
+        """Only a dataset's name for it does not depend on which other videos were given."""
+        return name_for_rules(self.media.path) if self.keyframes is None else self.name
 
 
 @dataclass(frozen=True)
@@ -55,16 +61,24 @@ class Batch:
         """Write one job's part. Returns what is wrong with its video, if anything is."""
         job, predictor = self.jobs[number], self.predictor
         try:
-            video = stored_entry(job.media, self.store, predictor.bundle.store) if self.store else job.media
+            video = job.media
+            if self.store:
+                video = replace(
+                    video, path=stored_entry(video, self.store, predictor.bundle.store), start=video.start or 0
+                )
             with replacing(self.parts / str(number)) as folder, ExitStack() as files:
                 folder.mkdir()
                 writers = self._writers(job, folder, files)
-                for moment in predictor.stream(video, self.interval, job.boxes, job.keyframes, job.name):
+                for moment in predictor.stream(video, self.interval, job.boxes, job.keyframes, job.name_for_rules):
                     for write in writers:
                         write(moment)
                     on_progress(moment.seconds)
         except UnreadableVideo as error:
             return error.reason
+        except (UserError, OSError):  # of the options, the model or the disk, which the other videos would meet too
+            raise
+        except Exception as error:
+            return f"it made prediction fail with {error!r}"
         return None
 
     def join(self, numbers: Sequence[int], out: Path) -> None:

@@ -12,13 +12,13 @@ from actorlab.components.action.saved import ActionModel, copy_model
 from actorlab.components.detection.ensemble import ENSEMBLE_CARD, Ensemble, EnsembleCard, Seat
 from actorlab.components.detection.hub import HubDetector
 from actorlab.components.detection.saved import DETECTOR_CARD
+from actorlab.components.metrics.outcomes import UNFITTED_THRESHOLD
 from actorlab.components.section import Section
 from actorlab.components.video.ingest import StoreSettings
 from actorlab.components.weights import read_card
 
 DETECTOR, RESCORING, CLASSES_CARD = "detector", "rescoring", "classes.json"
 STOCK_DETECTOR, STOCK_THRESHOLD = "facebook/detr-resnet-50", 0.8
-UNFITTED_THRESHOLD = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class Bundle:
     def load(cls, folder: Path) -> "Bundle":
         """`folder` is a bundle, or a trained action model or detector. It may then go away."""
         ensemble = None
-        if (folder / DETECTOR / ENSEMBLE_CARD).exists():
+        if carries_detector(folder):
             ensemble = Ensemble.load(folder / DETECTOR)
         elif (folder / DETECTOR_CARD).exists():
             ensemble = Ensemble.of_one(folder)
@@ -93,6 +93,10 @@ class Bundle:
         trained = self.model or self.ensemble
         assert trained
         return trained.card.store or StoreSettings()
+
+
+def carries_detector(folder: Path) -> bool:
+    return (folder / DETECTOR / ENSEMBLE_CARD).exists()
 
 
 def stock_ensemble() -> Ensemble:

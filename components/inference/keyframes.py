@@ -29,15 +29,18 @@ def every(interval: float, start: float) -> Iterator[Keyframe]:
 
 
 def at(seconds: np.ndarray, interval: float, start: float) -> Iterator[Keyframe]:
-    """Each speaks for the time that is nearest to it, up to half an interval away."""
-    between = (seconds[1:] + seconds[:-1]) / 2
-    starts = np.maximum(seconds - interval / 2, np.append(start, between))
-    ends = np.minimum(seconds + interval / 2, np.append(between, math.inf))
+    """Neighbours share the time between them. Beside a longer gap, a keyframe reaches half an interval."""
+    between = np.where(np.diff(seconds) <= 1.5 * interval, (seconds[1:] + seconds[:-1]) / 2, np.nan)
+    starts, ends = np.append(np.nan, between), np.append(between, np.nan)
+    starts = np.where(np.isnan(starts), seconds - interval / 2, starts).clip(start)
+    ends = np.where(np.isnan(ends), seconds + interval / 2, ends)
     return map(Keyframe, starts.round(6).tolist(), seconds.tolist(), ends.round(6).tolist())
 
 
-def wound_to(reel: Reel, keyframes: Iterator[Keyframe], offsets: np.ndarray) -> Iterator[list[Keyframe]]:
-    """A few keyframes at a time, until the video ends. A lot's frames at these offsets are readable until the next."""
+def wound_to(
+    reel: Reel, keyframes: Iterator[Keyframe], offsets: np.ndarray, slack: float = 0
+) -> Iterator[list[Keyframe]]:
+    """A few keyframes at a time, until `slack` after the video's end. A lot's frames at `offsets` are then readable."""
     fitting = HELD_PIXELS // (reel.width * reel.height * len(offsets))
     size = min(MOST_KEYFRAMES, fitting // PICTURES_PER_BATCH * PICTURES_PER_BATCH or fitting or 1)
 
@@ -50,7 +53,9 @@ def wound_to(reel: Reel, keyframes: Iterator[Keyframe], offsets: np.ndarray) -> 
         while (len(coming) < size or coming[-1].seconds <= passed) and (following := next(keyframes, None)):
             coming.append(following)
         reel.wind(times(now), times(coming))
-        if shown := [one._replace(end=min(one.end, reel.duration)) for one in now if one.seconds < reel.duration]:
+        if shown := [
+            one._replace(end=min(one.end, reel.duration)) for one in now if one.seconds < reel.duration + slack
+        ]:
             yield shown
         if len(shown) < len(now):
             return

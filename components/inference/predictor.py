@@ -1,5 +1,6 @@
 """A model that takes a video."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -21,8 +22,9 @@ from actorlab.components.inference.moments import Moment, as_table
 from actorlab.components.inference.segments import SEGMENT_COLUMNS, segments_of
 from actorlab.components.inference.tracks import Tracker
 from actorlab.components.video.ingest import is_stored
-from actorlab.components.video.media import Media
+from actorlab.components.video.media import Media, UnreadableVideo, printable
 from actorlab.components.video.reels import Reel, StoredReel, open_reel
+from actorlab.components.video.timeline import TOLERANCE
 
 
 @dataclass(frozen=True)
@@ -55,11 +57,11 @@ class Predictor:
         keyframes: ArrayLike | None = None,
     ) -> pd.DataFrame:
         """A row for each person and action. The arguments are those of `stream`."""
-        return as_table(Path(video).stem, self.stream(video, interval, boxes, keyframes), self.classes)
+        return as_table(printable(Path(video).stem), self.stream(video, interval, boxes, keyframes), self.classes)
 
     def segments(self, video: str | Path, interval: float = 1.0) -> pd.DataFrame:
         """Who did what, from when to when."""
-        return self.as_segments(Path(video).stem, self.stream(video, interval))
+        return self.as_segments(printable(Path(video).stem), self.stream(video, interval))
 
     def as_segments(self, name: str, moments: Iterable[Moment]) -> pd.DataFrame:
         rows = [(name, *segment) for segment in segments_of(moments, self.classes)]
@@ -76,7 +78,7 @@ class Predictor:
         """Each keyframe in turn, in constant memory: one every `interval` seconds, or those at the times `keyframes`.
 
         `video` is a source file, or an entry of the clip store. `boxes`, with the columns seconds, x1, y1, x2 and y2,
-        takes the place of the detector. Rescoring rules know the video by `name`, which is its file's by default.
+        takes the place of the detector. Rescoring rules know the video by `name`, which is its path by default.
         """
         media, model = video if isinstance(video, Media) else Media(Path(video)), self.bundle.model
         if not 0.01 <= interval < np.inf:
@@ -86,13 +88,15 @@ class Predictor:
             model.card.require_context(interval > 1, "the interval must be at most 1 second")
         is_entry = media.path.suffix in ("", ".mp4") and is_stored(media.path)
         with (
-            nullcontext(StoredReel(media.path))
+            nullcontext(StoredReel(media.path, media.start))
             if is_entry
             else open_reel(media, self.bundle.store.max_short_side) as reel
         ):
             planned = timing.every(interval, reel.start) if times is None else timing.at(times, interval, reel.start)
-            lots = timing.wound_to(reel, planned, clip_times(model) if model else np.zeros(1))
-            stretches = (self._look_at(reel, lot, name or media.path.stem, boxes) for lot in lots)
+            lots = timing.wound_to(
+                reel, planned, clip_times(model) if model else np.zeros(1), 0 if times is None else TOLERANCE
+            )
+            stretches = (self._look_at(reel, lot, name or name_for_rules(media.path), boxes) for lot in lots)
             tracker = Tracker(reel.width / reel.height)
             if model:
                 scored = streamed_chances(model, reel, stretches)
@@ -100,8 +104,10 @@ class Predictor:
                 scored = ((one, np.ones((len(one.people), 1))) for one in stretches)
             for stretch, chances in scored:
                 yield from self._moments(stretch, chances, tracker)
-            if times is not None and (times > reel.duration).any():
-                raise UserError(f"{media.path} lasts {reel.duration:g} s, but has keyframes until {times[-1]:g} s.")
+            if times is not None and (times >= reel.duration + TOLERANCE).any():
+                raise UnreadableVideo(
+                    media.path, f"it lasts {reel.duration:g} s, but has keyframes until {times[-1]:g} s"
+                )
 
     @cached_property
     def _ensemble(self) -> Ensemble:
@@ -127,6 +133,10 @@ class Predictor:
             here = times == seconds
             tracks = tracker.link(seconds, boxes[here])
             yield Moment(seconds, start, end, tuple(frames), boxes[here], tracks, scores[here], doing[here])
+
+
+def name_for_rules(path: Path) -> str:
+    return printable(os.path.abspath(path.with_suffix("")))  # noqa: PTH100  # a link keeps its own name
 
 
 def _given_times(boxes: pd.DataFrame | None, keyframes: ArrayLike | None) -> np.ndarray | None:

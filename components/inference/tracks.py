@@ -16,10 +16,6 @@ class Tracker:
         """`aspect` is the picture's width over its height."""
         self._scale, self._tracks, self._count = np.array([aspect, 1]), np.empty(0, TRACK), 0
 
-    @property
-    def alive(self) -> set[int]:
-        return set(self._tracks["number"].tolist())
-
     def link(self, seconds: float, boxes: np.ndarray) -> np.ndarray:
         """A track number for each box of the next keyframe."""
         now, before = np.zeros(len(boxes), TRACK), self._tracks
@@ -29,7 +25,7 @@ class Tracker:
         expected = before["centre"] + before["velocity"] * elapsed
         distances = np.linalg.norm(expected[:, None] - now["centre"], axis=2) / before["size"][:, None]
         costs = distances + 2 * np.abs(np.log(now["size"] / before["size"][:, None]))
-        # Someone who was seen last has the first claim; squares would rather not swap two people than spare one a step.
+        # Whoever was seen most lately has the stronger claim.
         fits = (costs < JITTER + PACE * np.minimum(elapsed, PATIENCE)) / (1 + elapsed) / (1 + costs)
         old, new = linear_sum_assignment(fits, maximize=True)
         old, new = old[fits[old, new] > 0], new[fits[old, new] > 0]

@@ -38,7 +38,7 @@ class Comparison:
         return self.bootstrap.margin(self._resampled.mean(axis=1), tail)
 
     def margins(self) -> dict[str, float | None]:
-        return {name: self.bootstrap.margin(self._resampled[name]) for name in self._resampled}
+        return self.bootstrap.margins(self._resampled, self.first.outcomes.truths)
 
     @cached_property
     def _resampled(self) -> pd.DataFrame:

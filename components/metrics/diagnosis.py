@@ -11,6 +11,7 @@ from actorlab.components.data.tables import BOX, KEYFRAME
 from actorlab.components.metrics.answers import Answers
 from actorlab.components.metrics.matching import Boxes, Pairs, best_overlap, inside, iou, match
 from actorlab.components.metrics.ordering import best_first
+from actorlab.components.metrics.outcomes import UNFITTED_THRESHOLD
 from actorlab.components.metrics.protocols import PROTOCOLS
 
 OVERLAPS = (0.9, 0.75, 0.5, 0.1)  # the closest boxes choose their people first, so that none takes a neighbour
@@ -50,7 +51,7 @@ class Diagnosis:
         """`thresholds` has the score above which each class is said to be done."""
         truth, people, claims = self.answers.truth, self.answers.people, self._claims
         scores, does, placed = self.answers.actions, truth.action_matrix(), claims >= 0
-        excess = scores - [thresholds.get(name, 0.5) for name in truth.classes]
+        excess = scores - [thresholds.get(name, UNFITTED_THRESHOLD) for name in truth.classes]
         known = truth.labelled_matrix(people.video) & (placed & truth.boxes.actions.notna().to_numpy()[claims])[:, None]
         found, ignored = (Boxes.on(truth.keyframes, table) for table in (people, truth.ignored))
         nobody = ~placed & (best_overlap(found, ignored, inside) <= 0.5)

@@ -1,12 +1,10 @@
 """Whether a candidate may take the champion's place."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from pydantic import Field
 
 from actorlab.components.metrics.answers import Answers
-from actorlab.components.metrics.bootstrap import Bootstrap
 from actorlab.components.metrics.comparison import Comparison
 from actorlab.components.section import Section
 
@@ -32,12 +30,15 @@ def first_model_checks(candidate: Answers, settings: PromoteSettings) -> list[Ch
 
 
 def successor_checks(
-    candidate: Answers, champion: Answers, new_classes: Sequence[str], bootstrap: Bootstrap, settings: PromoteSettings
+    candidate: Answers, champion: Answers, comparison: Comparison | None, settings: PromoteSettings
 ) -> list[Check]:
-    """`new_classes` are the scored classes that only the candidate knows."""
-    comparison = Comparison.of(champion, candidate, bootstrap)
-    shared = [_beats(comparison, settings), _keeps_every_class(comparison, settings)] if comparison else []
-    return shared + [_new_class(name, candidate.scores.per_class.get(name), settings.minimum) for name in new_classes]
+    """Each has answered for the dataset's classes that it knows, and `comparison` is on those that both do."""
+    checks = [_beats(comparison, settings), _keeps_every_class(comparison, settings)] if comparison else []
+    if lost := [name for name in champion.scores.per_class if name not in candidate.truth.classes]:
+        words = f"It does not know {', '.join(lost)}, which the champion does and the validation videos still have."
+        checks.append(Check("lost classes", False, len(lost), 0, words))
+    new = [name for name in candidate.truth.classes if name not in champion.truth.classes]
+    return checks + [_new_class(name, candidate.scores.per_class.get(name), settings.minimum) for name in new]
 
 
 def latency_check(milliseconds: float, budget: float) -> Check:
@@ -47,7 +48,8 @@ def latency_check(milliseconds: float, budget: float) -> Check:
 
 def _beats(comparison: Comparison, settings: PromoteSettings) -> Check:
     gain, margin, units = comparison.gain, comparison.margin(settings.error_rate), comparison.bootstrap.units
-    change = f"Frame-mAP goes from {comparison.first.scores.map:.4f} to {comparison.second.scores.map:.4f}"
+    before, after = comparison.first.scores.map, comparison.second.scores.map
+    change = f"On {len(comparison.gains)} shared classes, frame-mAP goes from {before:.4f} to {after:.4f}"
     if margin is None:
         return Check("gain", False, None, 0, f"{change}, but one video or group cannot tell a gain from luck.")
     words = f"{change}: {gain:+.4f}, where more than {margin:+.4f} is beyond luck on {units} videos or groups."

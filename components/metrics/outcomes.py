@@ -11,6 +11,7 @@ from actorlab.components.metrics.average_precision import AreaRule, average_prec
 from actorlab.components.metrics.matching import share
 from actorlab.components.metrics.ordering import rows_by_group
 
+UNFITTED_THRESHOLD = 0.5
 WEIGHTINGS_AT_ONCE = 50  # a common class of AVA has 45,000 right answers, each with a number for every weighting
 
 

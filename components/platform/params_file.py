@@ -1,5 +1,6 @@
 """Changing values in params.yaml, and nothing else in it."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,14 @@ def write_params(path: Path, values: Mapping[str, Any]) -> None:
     """`values` go by their dotted keys. Comments, order and quotes stay."""
     yaml = YAML()
     yaml.preserve_quotes, yaml.width = True, 1_000_000
-    yaml.indent(mapping=2, sequence=4, offset=2)
-    null = "null" * (b": null" in path.read_bytes())  # ruamel forgets how each was spelled
+    # ruamel forgets how the file was indented, and how it spelled null.
+    indent = len(min(re.findall(rb"^ +(?=\w)", content := path.read_bytes(), re.MULTILINE), default=b"  "))
+    null = "null" * (b": null" in content)
+    yaml.indent(mapping=indent, sequence=indent + 2, offset=indent)
     yaml.representer.add_representer(type(None), lambda to, _: to.represent_scalar("tag:yaml.org,2002:null", null))
     tree = yaml.load(path) or CommentedMap()
     for key, value in values.items():
+        known = _known_parts(tree, key)
         section, last = section_of(tree, key)
         if isinstance(section.get(last), CommentedBase) and (
             inner := _comments([section.ca.items.get(last), section[last]])
@@ -31,10 +35,25 @@ def write_params(path: Path, values: Mapping[str, Any]) -> None:
             text = "".join(dict.fromkeys(token.value for token in inner))
             section.ca.items[last] = [None, None, CommentToken(text, inner[0].start_mark), None]
         section[last] = _on_one_line(value)
+        _new_keys_first(tree, key, known)
     with replacing(path) as draft:
         yaml.dump(tree, draft)
         if load_settings(draft) != load_settings(path, as_arguments(values)):
             raise UserError(f"{path} shares values by anchors, so set these by hand: {spelled(values)}")
+
+
+def _known_parts(tree: Any, key: str) -> int:
+    first, _, rest = key.partition(".")
+    return 1 + _known_parts(tree[first], rest) if isinstance(tree, dict) and first in tree else 0
+
+
+def _new_keys_first(tree: Any, key: str, known: int) -> None:
+    """At the end of its section, a new key would come under the next section's comment."""
+    parts = key.split(".")
+    if 0 < known < len(parts):
+        section, new = section_of(tree, ".".join(parts[: known + 1]))
+        if isinstance(section, CommentedMap):
+            section.move_to_end(new, last=False)
 
 
 def _comments(node: Any) -> list[CommentToken]:

@@ -50,7 +50,5 @@ class _Worker:
         answer = {"number": int(row["item"]), "fault": "", "mistake": ""}
         try:
             return answer | {"fault": self._batch.run(int(row["item"])) or ""}
-        except UserError as error:
-            return answer | {"mistake": str(error)}
         except Exception as error:
-            return answer | {"fault": f"it made the model fail ({error!r})"}
+            return answer | {"mistake": str(error) or repr(error)}

@@ -44,7 +44,13 @@ def register_once(workspace: Workspace, name: str, identity: dict[str, str], mak
 def _add_version(name: str, bundle: Path, tags: dict[str, str]) -> str:
     """Log the bundle under the active run, and register it."""
     warnings.filterwarnings("ignore", ".*An input example was not provided")  # it would have to be a whole video
-    options = ParamSchema([ParamSpec("interval", "double", 1.0), ParamSpec("output", "string", "predictions")])
+    options = ParamSchema(
+        [
+            ParamSpec("interval", "double", 1.0),
+            ParamSpec("output", "string", "predictions"),
+            ParamSpec("name", "string", ""),
+        ]
+    )
     logged = mlflow.pyfunc.log_model(
         name=name.replace(".", "_"),
         python_model=str(Path(__file__).with_name("served.py")),

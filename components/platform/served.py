@@ -34,7 +34,7 @@ class ServedModel(PythonModel):
             words = f"Cannot read a video: {error.reason}." if isinstance(error, UnreadableVideo) else str(error)
             raise MlflowException.invalid_parameter_value(words) from None
 
-    def _answer(self, videos: list[bytes], interval: float, output: str) -> pd.DataFrame:
+    def _answer(self, videos: list[bytes], interval: float, output: str, name: str) -> pd.DataFrame:
         if not videos or not all(isinstance(video, bytes | bytearray) for video in videos):
             raise UserError("The column `video` must hold the bytes of video files. No path or address is opened.")
         if output not in ("predictions", "segments"):
@@ -54,7 +54,7 @@ class ServedModel(PythonModel):
                 footage = examine(Media(path), 0)  # its two ends, so that most refusals are quick
                 self._require("ACTORLAB_MAX_MEGAPIXELS", footage.width * footage.height / 1e6)
                 self._require("ACTORLAB_MAX_KEYFRAMES", keyframes + footage.duration // max(interval, 0.01))
-                moments = counted(self._predictor.stream(path, interval))
+                moments = counted(self._predictor.stream(path, interval, name=name or "video"))
                 if output == "segments":
                     answers.append(self._predictor.as_segments(str(number), moments))
                 else:

@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Iterable
+from functools import cache
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def draw_boxes(
     image: Image.Image, boxes: np.ndarray, colours: Iterable[str], labels: Iterable[list[str]] = ()
 ) -> Image.Image:
     """Each of a box's labels is a line of text. They go where they hide the least of those drawn before."""
-    pen, font = ImageDraw.Draw(image), ImageFont.load_default(max(9, image.height // 36))
+    pen, font = ImageDraw.Draw(image), _font(max(9, image.height // 36))
     corners = np.sort(boxes.clip(0, 1).reshape(-1, 2, 2) * [image.width - 1, image.height - 1], axis=1).round()
     outlined = list(zip(corners.reshape(-1, 4).tolist(), colours, strict=False))
     for box, colour in outlined:
@@ -66,6 +67,14 @@ def thumbnail(entry: Path, seconds: float, people: pd.DataFrame, longest_side: i
         jpeg, "JPEG", subsampling=0
     )
     return base64.b64encode(jpeg.getvalue()).decode()
+
+
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    """Pillow's own has only ASCII."""
+    import matplotlib  # here, so that a flow that draws nothing does not wait for it
+
+    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size)
 
 
 def spread_over_videos(keyframes: pd.DataFrame, count: int) -> list[tuple[str, float]]:

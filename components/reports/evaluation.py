@@ -46,7 +46,10 @@ def write_report(
         "evaluation.html",
         scores=scores,
         units=bootstrap.units,
-        intervals={name: _interval(ap, bootstrap.margin(resampled[name])) for name, ap in scores.per_class.items()},
+        intervals={
+            name: _interval(scores.per_class[name], margin)
+            for name, margin in bootstrap.margins(resampled, outcomes.truths).items()
+        },
         curves={name: precision_curve(outcomes, name) for name in scores.per_class},
         by_video=[
             (video, outcomes.truths.loc[video].sum(), ap) for video, ap in outcomes.by_video().sort_values().items()

@@ -1,5 +1,6 @@
 """What a dataset calls a video: a file, a folder of frames, or one still image."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +31,11 @@ class Media:
 
 def is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_EXTENSIONS and not path.name.startswith(".")
+
+
+def printable(name: str) -> str:
+    """A file's name need not be UTF-8, and a table's cells must be."""
+    return os.fsencode(name).decode(errors="backslashreplace").replace("\\x", "%")
 
 
 class UnreadableVideo(UserError):

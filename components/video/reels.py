@@ -3,8 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Protocol
@@ -31,9 +29,10 @@ class Reel(Video, Protocol):
 
 
 class StoredReel(StoredVideo):
-    def __init__(self, entry: Path) -> None:
+    def __init__(self, entry: Path, start: float | None = None) -> None:
         super().__init__(entry)
-        self.start, self.duration = float(self.timeline.starts[0]), self.timeline.duration
+        # A first frame may be a little late, behind its sound.
+        self.start, self.duration = self.timeline.starts[0] // 1 if start is None else start, self.timeline.duration
 
     def wind(self, now: np.ndarray, later: np.ndarray) -> None:
         """The store can be read anywhere."""
@@ -42,23 +41,13 @@ class StoredReel(StoredVideo):
         return self.timeline.frame_at(seconds)
 
 
-@dataclass(frozen=True)
-class _Held:
-    shown: Shown
-    upright: Upright
-
-    @cached_property
-    def frame(self) -> av.VideoFrame:
-        return self.upright(self.shown.frame)
-
-
 class SourceReel:
-    """Decodes each frame once, and converts only those that are read."""
+    """Decodes each frame once, and converts and keeps only those that are wanted."""
 
     def __init__(self, media: Media, source: Source, frames: Iterator[av.VideoFrame], upright: Upright) -> None:
         self.width, self.height, self.start, self.duration = upright.width, upright.height, media.start or 0, math.inf
         self._source, self._frames, self._upright = source, shown_frames(media, source, frames), upright
-        self._held: list[_Held] = []
+        self._held: list[Shown] = []
         self._reached = -math.inf
 
     def wind(self, now: np.ndarray, later: np.ndarray) -> None:
@@ -67,17 +56,17 @@ class SourceReel:
         def is_wanted(shown: Shown) -> bool:
             return bool(np.diff(np.searchsorted(wanted, [shown.since, shown.until]))[0])
 
-        self._held = [held for held in self._held if is_wanted(held.shown) or held.shown.until == self._reached]
+        self._held = list(filter(is_wanted, self._held))
         while self._reached <= now.max() + TOLERANCE:
             shown = next(self._frames)
             self._reached = shown.until
             if is_wanted(shown):
-                self._held.append(_Held(shown, self._upright))
+                self._held.append(shown._replace(frame=self._upright(shown.frame)))
             if shown.until == math.inf:
                 self.duration = self._source.timeline().between(shown.number, shown.number).duration
 
     def frame_numbers(self, seconds: ArrayLike) -> np.ndarray:
-        return np.array([held.shown.number for held in self._at(seconds)])
+        return np.array([held.number for held in self._at(seconds)])
 
     def planes(self, seconds: ArrayLike) -> Iterator[tuple[int, Planes]]:
         return enumerate(Planes.of(held.frame) for held in self._at(seconds))
@@ -86,10 +75,10 @@ class SourceReel:
         for held in self._at(seconds):
             yield np.ascontiguousarray(held.frame.to_ndarray(format="rgb24")[: self.height, : self.width])
 
-    def _at(self, seconds: ArrayLike) -> list[_Held]:
+    def _at(self, seconds: ArrayLike) -> list[Shown]:
         times = np.asarray(seconds) + TOLERANCE
-        found = [self._held[n] for n in np.searchsorted([held.shown.until for held in self._held], times, "right")]
-        assert all(held.shown.since <= time for held, time in zip(found, times, strict=True)), "wind comes first"
+        found = [self._held[n] for n in np.searchsorted([held.until for held in self._held], times, "right")]
+        assert all(held.since <= time for held, time in zip(found, times, strict=True)), "wind comes first"
         return found
 
 

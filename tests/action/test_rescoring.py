@@ -111,3 +111,9 @@ def test_mistakes(tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             Rescorer(RescoreSettings(places=[rule]), CLASSES, tmp_path)
+
+
+def test_a_pattern_of_videos_takes_a_name_or_the_end_of_a_path():
+    rule = RescoreSettings(places=[{"action": "a", "mask": "m.png", "videos": "cam*/*"}]).places[0]
+    videos = "cam1/a", "/srv/cam1/a", "/srv/cam1/old/a", "/srv/yard/a", "a"
+    assert [rule.covers(video) for video in videos] == [True, True, False, False, False]

@@ -67,16 +67,29 @@ def test_the_gate_from_a_first_model_to_a_rollback(team):
 
     client = MlflowClient(team.uri)
     tags = client.get_model_version("action", "1").tags
-    assert (tags["actorlab.promotion"], json.loads(tags["actorlab.promotion.evidence"])["checks"]) == (
+    assert (tags["actorlab.promotion"], json.loads(tags["actorlab.promotion.3"])["checks"]) == (
         "rejected",
         worse["checks"],
     )
+    assert json.loads(tags["actorlab.promotion.2"])["decision"] == "promoted"
     assert "report/index.html" in [file.path for file in client.list_artifacts(worse["run"], "report")]
 
     assert team("promote", "--json", "--version", 1, "--force")["decision"] == "forced"
     assert [team("promote", "--json", "--rollback")["champion"] for _ in range(2)] == ["2", "1"]
     assert str(client.get_model_version_by_alias("action", "champion").version) == "1"
     team("promote", "--rollback", code=2)
+
+    team("promote", "--version", 2)
+    team("register", f"model={team.weak}", "evaluate.protocol=hie")
+    client.delete_model_version("action", "2")
+    assert "version 1 was one before it" in team("promote", code=2)
+    assert team("promote", "--json", "--rollback")["champion"] == "1"
+
+
+def test_a_model_that_validation_cannot_test_is_registered_with_plain_thresholds(team):
+    card = team.weak / "model.json"
+    card.write_text(json.dumps(json.loads(card.read_text()) | {"classes": list("abcdefg")}))
+    assert "no threshold is fitted" in team("register", f"model={team.weak}")
 
 
 def test_changed_data_scores_the_champion_again_unless_it_was_trained_on_it(team):
@@ -105,18 +118,22 @@ def test_predict_agrees_with_evaluate(demo, command, monkeypatch, tmp_path):
 
     def mean_ap(*options):
         videos = [f"data/{path}" for path in truth.videos.path]
-        command(
-            "predict",
-            "models:/action@champion",
-            *videos,
-            "--out",
-            tmp_path,
-            "--keyframes",
-            "data",
-            "--no-cluster",
-            *options,
+        out = tmp_path / str(len(options))
+        assert (
+            command(
+                "predict",
+                "models:/action@champion",
+                *videos,
+                "--out",
+                out,
+                "--keyframes",
+                "data",
+                "--no-cluster",
+                *options,
+            ).code
+            == 0
         )
-        rows = pd.read_csv(tmp_path / "predictions.csv")
+        rows = pd.read_csv(out / "predictions.csv")
         scores = rows.score.to_numpy().reshape(-1, len(truth.classes))
         return frame_map(truth, rows[:: len(truth.classes)][["video", "seconds", *BOX]], scores, "ava-uncapped").map
 
@@ -132,8 +149,8 @@ def test_a_registered_model_is_loaded_and_served_with_its_workspace_deleted(
     monkeypatch.chdir(tmp_path)
     shutil.rmtree(team.root)
     shell, port = shell_in(tmp_path, MLFLOW_TRACKING_URI=team.uri, ACTORLAB_MAX_MEGABYTES="1"), free_port()
-    program = LOAD_ELSEWHERE
-    assert json.dumps(demo.metrics["thresholds"]) in shell(sys.executable, "-c", program)
+    thresholds = json.loads(shell(sys.executable, "-c", LOAD_ELSEWHERE).splitlines()[-1])
+    assert thresholds == pytest.approx(demo.metrics["thresholds"], abs=1e-4)
 
     def ask(content, **params):
         text = base64.b64encode(content).decode() if isinstance(content, bytes) else content

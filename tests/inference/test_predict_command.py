@@ -1,7 +1,9 @@
 """The files that `actorlab predict` writes."""
 
 import json
+import os
 import shutil
+from dataclasses import replace
 
 import av
 import numpy as np
@@ -100,3 +102,18 @@ def test_ray_data_gives_the_same_files_and_names_the_bad_video(command, bundle, 
         assert (result.code, "train-03.mkv" in result.err, "7 of 8" in result.out) == (2, True, True)
     here, there = (pd.read_csv(tmp_path / where / "predictions.csv") for where in ("no-cluster", "cluster"))
     pd.testing.assert_frame_equal(here.drop(columns="track"), there.drop(columns="track"), atol=1e-5)
+
+
+def test_a_name_that_is_not_utf_8(command, bundle, video, tmp_path):
+    odd = shutil.copy(video, tmp_path / os.fsdecode(b"caf\xe9.mkv"))
+    assert command("predict", bundle, odd, "--out", tmp_path, "--cvat").code == 0
+    assert set(pd.read_csv(tmp_path / "predictions.csv").video) == {"caf%e9"}
+
+
+def test_keyframes_past_one_videos_end_cost_only_that_video(command, bundle, small_sample, tmp_path):
+    dataset = Dataset.load(folder := shutil.copytree(small_sample, tmp_path / "data"))
+    keyframes = pd.DataFrame({"video": ["test-00", "test-00", "test-01"], "seconds": [6, 6.0005, 7]})
+    replace(dataset, keyframes=keyframes).save(folder)
+    result = command("predict", bundle, *folder.glob("videos/test-*"), "--out", tmp_path, "--keyframes", folder)
+    assert (result.code, "test-01.mkv: it lasts 6 s" in result.err) == (2, True)
+    assert set(pd.read_csv(tmp_path / "predictions.csv").seconds) == {6, 6.0005}

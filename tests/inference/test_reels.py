@@ -18,7 +18,7 @@ def uneven(request, tmp_path_factory):
     millis = np.cumsum([0, *np.random.default_rng(0).integers(10, 120, 99)]).tolist()
     media = Media(write_video(folder / "uneven.mkv", 100, millis=millis), None, *request.param)
     ingest(media, folder / "entry", StoreSettings())
-    return media, StoredReel(folder / "entry")
+    return media, StoredReel(folder / "entry", media.start)
 
 
 @settings(max_examples=12)
@@ -48,4 +48,4 @@ def test_frames_that_no_clip_reads_are_not_kept(tmp_path):
 
 
 def test_given_keyframes_share_out_the_time_between_them():
-    assert list(keyframes.at(np.array([0.2, 0.6, 5]), 1, 0)) == [(0, 0.2, 0.4), (0.4, 0.6, 1.1), (4.5, 5, 5.5)]
+    assert list(keyframes.at(np.array([0.2, 1.22, 5]), 1, 0)) == [(0, 0.2, 0.71), (0.71, 1.22, 1.72), (4.5, 5, 5.5)]

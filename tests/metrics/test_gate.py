@@ -6,12 +6,15 @@ import pytest
 from answered import CLASSES, answers_of, made_up_truth
 
 from actorlab.components.metrics.bootstrap import Bootstrap
+from actorlab.components.metrics.comparison import Comparison
 from actorlab.components.metrics.gate import PromoteSettings, first_model_checks, successor_checks
 
 
-def failed(candidate, champion, new=(), units=None, **settings):
+def failed(candidate, champion, units=None, **settings):
     bootstrap = Bootstrap.of(champion.truth.videos.video if units is None else pd.Series(units))
-    checks = successor_checks(candidate, champion, new, bootstrap, PromoteSettings(**settings))
+    checks = successor_checks(
+        candidate, champion, Comparison.of(champion, candidate, bootstrap), PromoteSettings(**settings)
+    )
     return [check.name for check in checks if not check.passed]
 
 
@@ -40,14 +43,12 @@ def test_one_group_proves_nothing(model):
 
 def test_changed_classes_are_compared_on_those_shared_and_new_ones_need_the_minimum(model):
     champion, strong = model(1.5).of_classes(CLASSES[:2]), model([3, 3, -3])
-    assert failed(strong, champion, ["wave"], minimum=0.5) == ["new class"]
-    assert failed(strong, champion, ["wave"], minimum=0.1) == []
-    assert failed(model([1, 1, 9]), champion, ["wave"], max_class_drop=1) == ["gain"]
-    assert failed(strong.of_classes(["run"]), champion) == []
+    assert failed(strong, champion, minimum=0.5) == ["new class"]
+    assert failed(strong, champion, minimum=0.1) == []
+    assert failed(model([1, 1, 9]), champion, max_class_drop=1) == ["gain"]
+    assert failed(strong.of_classes(["run"]), champion) == ["lost classes"]
     unlabelled = replace(strong, truth=replace(strong.truth, boxes=strong.truth.boxes.assign(actions=[["run"]] * 240)))
-    assert "new class" in failed(
-        unlabelled, replace(champion, truth=unlabelled.truth.of_classes(CLASSES[:2])), ["wave"]
-    )
+    assert "new class" in failed(unlabelled, replace(champion, truth=unlabelled.truth.of_classes(CLASSES[:2])))
 
 
 def test_a_first_model_needs_the_minimum(model):

@@ -67,6 +67,9 @@ def test_a_group_is_drawn_whole_and_one_group_gives_no_interval():
     weights = Bootstrap.of(pd.Series(["a", "a", "b", "c"])).weights
     assert ((weights[0] == weights[1]).all(), set(weights[1:].sum(axis=0))) == (True, {3})
     assert Bootstrap.of(pd.Series(["a", "a"])).margin(pd.Series([0.1, 0.2])) is None
+    truths = pd.DataFrame({"rare": [2, 1, 0], "common": [1, 0, 1]})
+    margins = Bootstrap.of(pd.Series(["a", "a", "b"])).margins(truths / 10, truths)
+    assert (margins["rare"], margins["common"] > 0) == (None, True)
 
 
 @pytest.fixture

@@ -27,6 +27,13 @@ def test_comments_stay_and_missing_sections_are_made(tmp_path):
     assert all(f"# {words}" in path.read_text() for words in ("Mine.", "in pixels", "least", "How long.", "high"))
 
 
+def test_a_new_key_stays_in_its_section_and_the_indent_is_kept(tmp_path):
+    path = tmp_path / "params.yaml"
+    path.write_text("clip:\n    frames: 4\n\n# How long.\ntrain:\n    steps: 5\n")
+    write_params(path, {"clip.size": 32})
+    assert path.read_text() == "clip:\n    size: 32\n    frames: 4\n\n# How long.\ntrain:\n    steps: 5\n"
+
+
 def test_a_value_that_an_anchor_shares_is_not_changed_for_both(tmp_path):
     path = tmp_path / "params.yaml"
     path.write_text(before := "train: &schedule {steps: 5}\ndetector: {train: *schedule}\n")

@@ -1,7 +1,6 @@
 """Gathering each rule's evidence, fitting its strength, and carrying both with a model."""
 
 from collections.abc import Callable
-from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -113,5 +112,5 @@ class Rescorer:
         else:
             assert footing is not None
             on = np.isin(footing, self._grounds[rule.ground])
-        chosen = [video for video in people.video.unique() if fnmatchcase(video, rule.videos)]
+        chosen = [video for video in people.video.unique() if rule.covers(video)]
         return on.mean(axis=1) * people.video.isin(chosen).to_numpy()

@@ -1,5 +1,6 @@
 """The rules, and what each does to the scores."""
 
+from fnmatch import fnmatchcase
 from typing import ClassVar, Self
 
 import numpy as np
@@ -34,6 +35,11 @@ class PlaceRule(Section):
     @property
     def actions(self) -> tuple[str, ...]:
         return (self.action,)
+
+    def covers(self, video: str) -> bool:
+        """Of a whole path, as many of the last parts count as the pattern has."""
+        parts = video.split("/")[-1 - self.videos.count("/") :] if video.startswith("/") else [video]
+        return fnmatchcase("/".join(parts), self.videos)
 
     def __str__(self) -> str:
         return f"{self.action} on {self.mask or ', '.join(self.ground)}"

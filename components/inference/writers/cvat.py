@@ -12,7 +12,7 @@ import numpy as np
 
 from actorlab.components.inference.moments import Moment
 from actorlab.components.inference.writers.tables import Writer
-from actorlab.components.video.media import Media
+from actorlab.components.video.media import Media, printable
 from actorlab.components.video.survey import EVERY_FRAME, examine
 
 UNDEFINED = "__undefined__"
@@ -29,7 +29,7 @@ def cvat(path: Path, media: Media, classes: Sequence[str], multi_label: bool) ->
 <annotations>
 <version>1.1</version>
 <meta><task>
-<name>{escape(media.path.stem)}</name><source>{escape(media.path.name)}</source><mode>interpolation</mode>
+<name>{escape(printable(media.path.stem))}</name><source>{escape(printable(media.path.name))}</source><mode>interpolation</mode>
 <size>{frames}</size><start_frame>0</start_frame><stop_frame>{frames - 1}</stop_frame>
 <original_size><width>{footage.width}</width><height>{footage.height}</height></original_size>
 <labels><label><name>person</name><attributes>

@@ -30,7 +30,7 @@ def rendering(path: Path, media: Media, classes: Sequence[str]) -> Iterator[Writ
         sides = np.array([upright.width, upright.height])
         stream = container.add_stream("libx264", options={"preset": "veryfast", "x264-params": "colormatrix=smpte170m"})
         assert isinstance(stream, av.VideoStream)
-        stream.width, stream.height = even(sides * max(1, SMALLEST / sides.min()))
+        stream.width, stream.height = even(sides * max(1, min(SMALLEST / sides.min(), LARGEST / sides.max())))
         stream.codec_context.time_base = TICK
         frames = shown_frames(media, source, chain([first], rest))
         shown, before = next(frames, None), None
