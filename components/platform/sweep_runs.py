@@ -43,8 +43,12 @@ class SweepRuns:
         run.tag("mlflow.note.content", (trial.error or spelled(trial.point))[-NOTE_LENGTH:])
         run.set_status(STATUSES[trial.status])
         if trial.status != "running":
-            outcome = trial.error or f"{trial.latest.score:.4f} after {trial.latest.step:,} steps"
-            log.info("%s (%s) %s: %s", trial.name, spelled(trial.point), trial.status, outcome)
+            outcome = (
+                f"failed. {trial.error}"
+                if trial.error
+                else f"{trial.latest.score:.4f} after {trial.latest.step:,} steps"
+            )
+            log.info("%s (%s): %s", trial.name, spelled(trial.point), outcome)
 
     def curve(self, trial: Trial, step: int, metrics: dict[str, float]) -> None:
         self._runs[trial.name].report(step, metrics)

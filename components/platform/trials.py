@@ -1,4 +1,4 @@
-"""One trial of a sweep, as Ray Tune runs it: each call trains on to the next look, and scores the weights there."""
+"""What Ray Tune runs for a sweep: one trial, trained on to its next look and scored there."""
 
 import gc
 import math
@@ -55,19 +55,18 @@ class TrialRunner(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._trial = Trial.model_validate_json(new_config["trial"])
-        self._looks = self._plan.looks[len(self._trial.readings) :]
-        self._task: tuple[Task[Any], TrainSettings, int] | None = None
         return True
 
     def step(self) -> dict[str, Any]:
         try:
-            return self._advance().model_dump()
+            return self._advance().model_dump() | {"done": True}
         except UserError as error:  # raised, it would cost this process, and come back inside a traceback
             return {MISTAKE: str(getattr(error, "cause", error)), "done": True}
 
     def _advance(self) -> Reading:
-        plan, trial, progress = self._plan, self._trial, self._looks.pop(0)
-        self._task = task, settings, seed = self._task or self._run(plan.subject.task, trial.point)
+        plan, trial = self._plan, self._trial
+        progress = plan.looks[len(trial.readings)]
+        task, settings, seed = self._run(plan.subject.task, trial.point)
         until, curves = math.ceil(settings.steps * progress / WHOLE), QueueReporter(plan.curves, trial.number)
         job = Job(ray.put(task), settings, seed, plan.checkpoints / trial.name, plan.share, plan.private, curves, until)
         weights = fit_here(job) if plan.share.workers == 1 else fit(job)

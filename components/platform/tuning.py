@@ -7,21 +7,19 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Protocol
 from unittest.mock import patch
 
 import torch
 from ray import tune
-from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 from ray.util.queue import Queue
 
 from actorlab.components.platform.cluster import node_resources, ray_cluster
 from actorlab.components.platform.placement import share_out
 from actorlab.components.platform.trials import MISTAKE, Plan, Subject, TrialRunner, resources
+from actorlab.components.sweeps.halving import next_trial
 from actorlab.components.sweeps.ledger import Ledger, Reading, Trial
-from actorlab.components.sweeps.search import next_point
 from actorlab.components.sweeps.settings import WHOLE, SweepSettings
 from actorlab.components.training.settings import TrainSettings
 
@@ -55,13 +53,10 @@ def run_sweep(
     """Run the trials that the ledger lacks. `training` says how many workers each has."""
     unsettled = [trial for trial in ledger.trials.values() if not trial.is_settled]
 
-    def next_trial() -> Trial | None:
-        if unsettled:
-            return unsettled.pop(0)
-        point = next_point(settings, ledger.trials.values(), seed)
-        return None if point is None else Trial(number=len(ledger.trials), point=point)
+    def upcoming() -> Trial | None:
+        return unsettled.pop(0) if unsettled else next_trial(settings, ledger.trials.values(), seed)
 
-    if not unsettled and next_point(settings, ledger.trials.values(), seed) is None:
+    if not unsettled and upcoming() is None:
         return
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # the watcher tells of a failed trial
     with (
@@ -77,8 +72,7 @@ def run_sweep(
         tune.Tuner(
             tune.with_resources(tune.with_parameters(TrialRunner, plan=plan), resources(share)),
             tune_config=tune.TuneConfig(
-                search_alg=_Search(next_trial, clerk),
-                scheduler=_scheduler(settings, ledger),
+                search_alg=_Search(upcoming, clerk),
                 num_samples=-1,
                 max_concurrent_trials=at_once,
                 reuse_actors=True,
@@ -92,17 +86,6 @@ def run_sweep(
         ).fit()
 
 
-def _scheduler(settings: SweepSettings, ledger: Ledger) -> ASHAScheduler:
-    """ASHA, told of the readings so far."""
-    scheduler = ASHAScheduler("progress", "score", "max", WHOLE, settings.looks[0], settings.reduction)
-    for trial in ledger.trials.values():
-        earlier: Any = SimpleNamespace(trial_id=trial.name)
-        scheduler.on_trial_add(earlier, earlier)
-        for reading in trial.readings:
-            scheduler.on_trial_result(earlier, earlier, reading.model_dump())
-    return scheduler
-
-
 class _Clerk(tune.Callback):
     """Keeps the ledger, and passes on what happens."""
 
@@ -113,6 +96,10 @@ class _Clerk(tune.Callback):
     def __reduce__(self) -> tuple[Any, ...]:
         return tune.Callback, ()  # Tune pickles its callbacks, for a resumption that we never ask of it
 
+    @property
+    def is_waiting(self) -> bool:
+        return any(trial.status == "running" for trial in self._ledger.trials.values())
+
     def note(self, trial: Trial, **changes: object) -> None:
         self._pass_on_curves()
         self._watcher.changed(self._ledger.record(trial, **changes))
@@ -121,22 +108,15 @@ class _Clerk(tune.Callback):
         if time.monotonic() > self._looked + CURVE_SECONDS:
             self._pass_on_curves()
 
-    def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **_: Any) -> None:
-        ours = self._ours(trial)
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        ours, result = self._ours(trial), trial.last_result
         if MISTAKE in result:
             self.note(ours, status="failed", error=result[MISTAKE])
-        else:
-            reading = Reading(**{name: result[name] for name in Reading.model_fields})
-            self.note(
-                ours, readings=(*ours.readings, reading), status="finished" if reading.progress == WHOLE else "running"
-            )
-
-    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        if (ours := self._ours(trial)).status == "running":
-            self.note(ours, status="stopped")
-            shutil.rmtree(self._plan.models / ours.name)
-        if ours.status != "failed":
-            shutil.rmtree(self._plan.checkpoints / ours.name)
+            return
+        reading = Reading(**{name: result[name] for name in Reading.model_fields})
+        finished = reading.progress == WHOLE
+        self.note(ours, readings=(*ours.readings, reading), status="finished" if finished else "stopped")
+        shutil.rmtree((self._plan.checkpoints if finished else self._plan.models) / ours.name)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         self.note(self._ours(trial), status="failed", error=Path(trial.error_file).read_text().strip())
@@ -151,16 +131,16 @@ class _Clerk(tune.Callback):
 
 
 class _Search(Searcher):
-    def __init__(self, next_trial: Callable[[], Trial | None], clerk: _Clerk) -> None:
+    def __init__(self, upcoming: Callable[[], Trial | None], clerk: _Clerk) -> None:
         super().__init__("score", "max")
-        self._next_trial, self._clerk = next_trial, clerk
+        self._upcoming, self._clerk = upcoming, clerk
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Searcher, ()
 
     def suggest(self, trial_id: str) -> Any:
-        if (trial := self._next_trial()) is None:
-            return Searcher.FINISHED
+        if (trial := self._upcoming()) is None:
+            return None if self._clerk.is_waiting else Searcher.FINISHED
         self._clerk.note(trial, status="running", error=None)
         return {"number": trial.number, "trial": trial.model_dump_json()}
 

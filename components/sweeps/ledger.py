@@ -21,7 +21,7 @@ class Reading(Section):
 class Trial(Section):
     number: int
     point: Point
-    status: Literal["running", "stopped", "finished", "failed"] = "running"
+    status: Literal["running", "stopped", "finished", "failed"] = "running"  # a stopped one may yet go on
     readings: tuple[Reading, ...] = ()
     error: str | None = None
 

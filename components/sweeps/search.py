@@ -24,7 +24,7 @@ def next_point(settings: SweepSettings, trials: Collection[Trial], seed: int) ->
 
 
 def _grid(settings: SweepSettings, seed: int) -> Iterator[Point]:
-    """Shuffled: ASHA judges a trial by those before it, so it would stop none in a grid that gets better and better."""
+    """Shuffled: ASHA ranks a trial among those so far, so it would stop few in a grid that gets better and better."""
     rows = list(product(*map(settings.samples, settings.space)))
     random.Random(seed).shuffle(rows)
     return (dict(zip(settings.space, row, strict=True)) for row in rows)

@@ -48,7 +48,7 @@ def shell(new_workspace):
 def test_it_goes_on_after_a_break_and_after_failed_trials(shell):
     assert (shell.interrupted, shell.survivors, len(shell.before) < 8) == (130, [], True)
     trials = shell.ledger.trials
-    assert all(trials[number] == trial for number, trial in shell.before.items() if trial.is_settled)
+    assert all(trials[number].readings[: len(one.readings)] == one.readings for number, one in shell.before.items())
     failed = [trial for trial in trials.values() if trial.status == "failed"]
     assert [(trial.point["clip.size"], "multiple of 2" in trial.error) for trial in failed] == [(33, True)] * 2
     steps = {(trial.status, trial.latest.step) for trial in trials.values() if trial.is_settled}
@@ -69,7 +69,7 @@ def test_mlflow_has_one_parent_with_a_child_for_each_trial(shell):
             trial.status,
         )
         assert run.info.status == ("FINISHED" if trial.is_settled else "FAILED")
-        if trial.number in shell.before and shell.before[trial.number].is_settled:  # so it was not trained again
+        if trial.number in shell.before and shell.before[trial.number].is_settled:  # so no step was trained again
             points = shell.mlflow.get_metric_history(run.info.run_id, "train/loss")
             assert sorted(point.step for point in points) == list(range(10, trial.latest.step + 1, 10))
     logged = {file.path for file in shell.mlflow.list_artifacts(parent.info.run_id, "report")}

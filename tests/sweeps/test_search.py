@@ -1,9 +1,12 @@
 import math
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from tiny import sample_settings
 
 from actorlab.components.errors import UserError
+from actorlab.components.sweeps.halving import next_trial
 from actorlab.components.sweeps.ledger import Ledger, Reading, Trial
 from actorlab.components.sweeps.search import next_point
 from actorlab.components.sweeps.settings import SweepSettings
@@ -51,6 +54,25 @@ def test_the_winner_was_trained_to_the_end_and_is_the_cheapest_of_equals(tmp_pat
         reading = Reading(progress=100, step=1, score=score, gflops=cost)
         ledger.record(Trial(number=number, point={}, status=status, readings=[reading]))
     assert ledger.winner.number == 2
+
+
+@given(st.permutations(range(16)), st.integers(1, 4), st.integers(1, 16))
+def test_asha_trains_the_best_to_its_end_and_stops_most_others(ranks, at_once, count):
+    sweep, trials, running = SweepSettings(space={"rank": list(ranks[:count])}), {}, []
+    while (trial := next_trial(sweep, trials.values(), 0) if len(running) < at_once else None) or running:
+        if trial:
+            trials[trial.number] = trial.model_copy(update={"status": "running"})
+            running.append(trial)
+        else:
+            trial = running.pop(0)
+            reading = Reading(
+                progress=sweep.looks[len(trial.readings)], step=1, score=trial.point["rank"] / 16, gflops=1
+            )
+            status = "finished" if reading.progress == 1000 else "stopped"
+            trials[trial.number] = trial.model_copy(update={"readings": (*trial.readings, reading), "status": status})
+    finished = [trial.point["rank"] for trial in trials.values() if trial.status == "finished"]
+    assert (len(trials), max(finished)) == (count, max(ranks[:count]))
+    assert len(finished) <= max(1, count // 3)
 
 
 def test_looks():
