@@ -114,7 +114,8 @@ class _HeldFeatures:
 
     def read(self, picks: Sequence[Pick]) -> Features:
         actors, scenes = self.features[picks[0].look]
-        return Features(actors[np.concatenate([pick.rows for pick in picks])], scenes[[int(p.keyframe) for p in picks]])
+        clips = [int(pick.keyframe) for pick in picks] if scenes.numel() else []  # none, if the scene is not used
+        return Features(actors[np.concatenate([pick.rows for pick in picks])], scenes[clips])
 
 
 def _encode(model: ActionModel, people: pd.DataFrame, video: Video, look: Look) -> Features:

@@ -50,6 +50,8 @@ def long_video(tmp_path_factory):
 @pytest.mark.parametrize(
     "parts",
     [
+        ["action.scene=none", "action.backbone.frozen_stages=all"],
+        ["action.scene=none", "action.actor=roi"],
         ["action.scene=transformer", "action.actor=roi", "clip.test_flip=true"],
         ["action.interaction={blocks: PMPM, reach: 2, width: 16}", "action.temporal=motion"],
         ["action.bank={block: attention, seconds: 5, width: 16}", "clip.stride=3"],
