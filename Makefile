@@ -6,7 +6,7 @@ RUN := env PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
 # Two at a time, since most slow tests wait on a single core. Idle threads must then sleep, and not spin.
 PYTEST := $(RUN) OMP_WAIT_POLICY=PASSIVE pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: install demo test test-quick lint bench lock
+.PHONY: install demo test test-quick test-cluster lint bench lock
 
 install: $(READY)
 
@@ -24,6 +24,9 @@ test: $(READY)
 
 test-quick: $(READY)
 	$(PYTEST) -m "not slow"
+
+test-cluster: $(READY)
+	$(PYTEST) tests/cluster
 
 lint: $(READY)
 	$(RUN) ruff check .

@@ -19,7 +19,7 @@ from actorlab.components.platform.spreading import spread_on_cluster
 from actorlab.components.platform.stages import BANK, TRAIN_ACTION
 from actorlab.components.platform.tracking import MODEL_HASH, tracked
 from actorlab.components.platform.workers import Training, train_on_cluster
-from actorlab.components.platform.workspace import Workspace, mark
+from actorlab.components.platform.workspace import Workspace, attempt, mark
 from actorlab.components.section import fingerprint
 from actorlab.components.weights import content_hash, fetch
 from actorlab.flows.launch import Overrides, launch
@@ -51,7 +51,7 @@ def train_model(workspace: Workspace, destination: Path, flow: str, bank_folder:
             assemble(best, bank_folder, draft)
             mark(draft, workspace.key(TRAIN_ACTION))
 
-    with workspace.checkpoints(training_key(workspace)) as folder, tracked(workspace, flow) as run:
+    with workspace.checkpoints(training_key(workspace)) as folder, tracked(workspace, flow, attempt(folder)) as run:
         train_on_cluster([Training(settings.name, task, settings.train, settings.seed, folder, run, keep)])
         run.tag(MODEL_HASH, model_hash(destination))
         run.attach(destination, "model")

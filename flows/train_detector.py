@@ -19,7 +19,7 @@ from actorlab.components.platform.stages import TRAIN_DETECTOR
 from actorlab.components.platform.tracking import MODEL_HASH, TrackedRun, tracked
 from actorlab.components.platform.versioning import code_version
 from actorlab.components.platform.workers import Training, train_on_cluster
-from actorlab.components.platform.workspace import Workspace, is_made_from, mark
+from actorlab.components.platform.workspace import Workspace, attempt, is_made_from, mark
 from actorlab.components.section import fingerprint
 from actorlab.components.settings import flatten
 from actorlab.components.weights import content_hash, fetch
@@ -100,7 +100,8 @@ def _train(workspace: Workspace, members: list[Member]) -> None:
 def _training(workspace: Workspace, member: Member, task: DetectorTask, parent: TrackedRun, own: ExitStack) -> Training:
     """Its run and its checkpoints end with `own`, as soon as it is done, whatever becomes of the others."""
     checkpoints = own.enter_context(workspace.checkpoints(member.key))
-    run = own.enter_context(parent.child(member.name, flatten({"detector": member.settings.model_dump(mode="json")})))
+    params = flatten({"detector": member.settings.model_dump(mode="json")})
+    run = own.enter_context(parent.child(member.name, params, attempt(checkpoints)))
 
     def finish(best: Path) -> None:
         with replacing(_cached(workspace, member)) as draft:

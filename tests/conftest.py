@@ -16,6 +16,8 @@ from actorlab.components.video.media import Media
 from actorlab.components.video.reader import StoredVideo
 from actorlab.flows.cli import main
 
+pytest_plugins = ["workspaces"]
+
 # Tests compare weights bit for bit and count cores, so they run on the CPU wherever they are.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -24,6 +24,8 @@ def wait_for(url, process):
 
 
 def stop(process):
+    if process.poll() is not None:
+        return
     family = [*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)]
     process.terminate()
     for survivor in psutil.wait_procs(family, timeout=20)[1]:

@@ -110,6 +110,11 @@ class ActionTask(Task[LabelledBatch]):
         bank = self._bank.read(keyframes, chosen) if self._bank else None
         return LabelledBatch(Batch(self._reader.read(picks), Seating.of(picks), bank), chosen, actions, labelled)
 
+    def describe(self, samples: np.ndarray) -> list[str]:
+        keyframes = self._reader.keyframes
+        numbers = keyframes.keyframe_of[samples] if self._train.batch_of == "boxes" else samples
+        return [f"{keyframes.videos[keyframes.video_of[n]]} at {keyframes.seconds[n]:g} s" for n in numbers]
+
     def summed_loss(self, model: Callable[..., Any], batch: LabelledBatch, device: torch.device) -> torch.Tensor:
         # The memory changes at every step, so a loader, which works ahead, cannot read it.
         inputs = batch.inputs._replace(memory=self._memory.read(batch.keyframes) if self._memory else None)

@@ -31,9 +31,13 @@ class TrainingKeyframes:
             )
         )
         self._entry_of, self._entries = pd.factorize(keyframes.entry)
+        self._video_of, self._videos = pd.factorize(keyframes.video)
         self._seconds = keyframes.seconds.to_numpy()
         self._people, self._ignored = (_ByKeyframe(parts, table) for table in ("boxes", "ignored"))
         self.pool = Pool(np.ones(len(keyframes), int), keyframes.weight.to_numpy(), keyframes.aspect.to_numpy())
+
+    def describe(self, number: int) -> str:
+        return f"{self._videos[self._video_of[number]]} at {self._seconds[number]:g} s"
 
     def __getitem__(self, number: int) -> tuple[Path, float, np.ndarray, np.ndarray]:
         """Its video in the store, its time, its people and its ignore regions."""

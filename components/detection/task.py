@@ -83,6 +83,9 @@ class DetectorTask(Task[Batch]):
             truths.append(Truth(*map(torch.from_numpy, boxes)))
         return Batch(torch.from_numpy(padded(pictures)), truths)
 
+    def describe(self, samples: np.ndarray) -> list[str]:
+        return [self._keyframes.describe(sample) for sample in samples]
+
     def summed_loss(self, model: Callable[..., Any], batch: Batch, device: torch.device) -> torch.Tensor:
         return model(batch.pictures.to(device, non_blocking=True), [truth.to(device) for truth in batch.truths])
 

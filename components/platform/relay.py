@@ -1,8 +1,8 @@
 """Carrying a training's reports from its first worker to the process that started it."""
 
 import logging
+import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -10,6 +10,8 @@ from ray.util.queue import Queue
 
 from actorlab.components.progress import progress_bar
 from actorlab.components.training.task import Reporter
+
+LAST_WORDS_SECONDS = 10  # for the reports of a training that has failed
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +45,18 @@ def relay(reporter: Reporter, name: str, steps: int) -> Iterator[Reporter]:
                 unsent.append((step, metrics))
                 _send(unsent, reporter)
 
-    with ThreadPoolExecutor(1) as thread:
-        passing = thread.submit(pass_on)
-        try:
-            yield QueueReporter(queue)
-        finally:
-            queue.put(None)
-    passing.result()
+    # A daemon, as it may be waiting for MLflow when the flow is told to stop.
+    passing = threading.Thread(target=pass_on, daemon=True)
+    passing.start()
+    patience = None
+    try:
+        yield QueueReporter(queue)
+    except BaseException:
+        patience = LAST_WORDS_SECONDS
+        raise
+    finally:
+        queue.put(None)
+        passing.join(patience)
 
 
 def _send(unsent: list[tuple[int, dict[str, float]]], reporter: Reporter) -> None:

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import mlflow
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run
+from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.utils.time import get_current_time_millis
 
 from actorlab.components.errors import UserError
 from actorlab.components.platform.mlflow_store import connected, tracking_uri
+from actorlab.components.platform.patience import patient
 from actorlab.components.platform.versioning import code_version, git_state
 from actorlab.components.platform.workspace import Workspace
 
@@ -27,40 +28,47 @@ class TrackedRun:
     client: MlflowClient
     id: str
 
+    @patient
     def report(self, step: int, metrics: Mapping[str, float]) -> None:
         now = get_current_time_millis()
         self.client.log_batch(self.id, [Metric(key, value, now, step) for key, value in metrics.items()])
 
+    @patient
     def tag(self, key: str, value: str) -> None:
         self.client.set_tag(self.id, key, value)
 
+    @patient
     def attach(self, folder: Path, name: str) -> None:
         self.client.log_artifacts(self.id, str(folder), name)
 
+    @patient
     def set_status(self, status: str) -> None:
         if status == "RUNNING":
             self.client.update_run(self.id, status)
         else:
             self.client.set_terminated(self.id, status)
 
-    def start_child(self, name: str, params: Mapping[str, object]) -> "TrackedRun":
+    @patient
+    def start_child(self, name: str, params: Mapping[str, object], resuming: str | None = None) -> "TrackedRun":
         """A run under this one, with its tags. Unlike MLflow's nested runs, several can be open at once."""
-        parent = self.client.get_run(self.id)
-        run_name = f"{parent.info.run_name}-{name}"
-        tags = parent.data.tags | {"mlflow.parentRunId": self.id, "mlflow.runName": run_name, MEMBER: name}
-        tags.pop(RESUMES, None)
-        run_id = self.client.create_run(parent.info.experiment_id, tags=tags).info.run_id
-        self.client.log_batch(run_id, params=[Param(key, str(value)) for key, value in params.items()])
-        return TrackedRun(self.client, run_id)
+        parent, resuming = self.client.get_run(self.id), resuming or f"{self.id}-{name}"
+        own = {"mlflow.parentRunId": self.id, "mlflow.runName": f"{parent.info.run_name}-{name}", MEMBER: name}
+        tags, experiment = parent.data.tags | own | {RESUMES: resuming}, parent.info.experiment_id
+        run = _earlier(self.client, experiment, resuming) or self.client.create_run(experiment, tags=tags)
+        new = [Param(key, str(value)) for key, value in params.items() if key not in run.data.params]
+        self.client.log_batch(run.info.run_id, params=new, tags=[RunTag(*tag) for tag in own.items()])
+        self.client.update_run(run.info.run_id, "RUNNING")
+        return TrackedRun(self.client, run.info.run_id)
 
     @contextmanager
-    def child(self, name: str, params: Mapping[str, object]) -> Iterator["TrackedRun"]:
-        run, status = self.start_child(name, params), "FAILED"
+    def child(self, name: str, params: Mapping[str, object], resuming: str) -> Iterator["TrackedRun"]:
+        run = self.start_child(name, params, resuming)
         try:
             yield run
-            status = "FINISHED"
-        finally:
-            run.set_status(status)
+        except BaseException:
+            self.client.set_terminated(run.id, "FAILED")
+            raise
+        run.set_status("FINISHED")
 
     def children(self) -> list[Run]:
         experiment = self.client.get_run(self.id).info.experiment_id
@@ -84,10 +92,8 @@ def tracked(workspace: Workspace, flow: str, resuming: str | None = None) -> Ite
     }
     with connected(workspace.root) as client:
         experiment = None if "MLFLOW_RUN_ID" in os.environ else _experiment_id(client, workspace.root)
-        earlier = (
-            client.search_runs([experiment], f"tags.`{RESUMES}` = '{resuming}'") if resuming and experiment else []
-        )
-        run_id = next((run.info.run_id for run in earlier), None)
+        earlier = _earlier(client, experiment, resuming) if resuming and experiment else None
+        run_id = earlier.info.run_id if earlier else None
         with mlflow.start_run(run_id, experiment, run_name=f"{flow}-{workspace.settings.name}") as run:
             mlflow.set_tags(tags)
             given = run.data.params  # `mlflow run -P` has logged these, and MLflow refuses another spelling
@@ -105,6 +111,10 @@ def training_run(client: MlflowClient, model_hash: str) -> Run | None:
 def metric_name(text: str) -> str:
     """MLflow refuses commas, brackets and `@`, and reads slashes and dots as a path."""
     return "".join(letter if letter.isalnum() or letter in " -" else "_" for letter in text)[:200]
+
+
+def _earlier(client: MlflowClient, experiment: str, resuming: str) -> Run | None:
+    return next(iter(client.search_runs([experiment], f"tags.`{RESUMES}` = '{resuming}'", max_results=1)), None)
 
 
 def _experiment_id(client: MlflowClient, root: Path) -> str:

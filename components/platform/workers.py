@@ -20,8 +20,10 @@ from actorlab.components.platform.cluster import node_resources, ray_cluster
 from actorlab.components.platform.placement import Share, share_out
 from actorlab.components.platform.relay import relay
 from actorlab.components.platform.rendezvous import FileRendezvous
-from actorlab.components.training.settings import TrainSettings
+from actorlab.components.training.settings import TrainSettings, checkpointed_step
 from actorlab.components.training.task import Reporter, Task
+
+RESTARTS = 3  # from one checkpoint; a fault that comes back more often is no accident
 
 log = logging.getLogger(__name__)
 
@@ -105,6 +107,26 @@ class _Trainer(TorchTrainer):
 
 
 def fit(job: Job) -> Path:
+    """Workers that are lost start again from the latest checkpoint.
+
+    Ray Train's own retries would also repeat a user's mistake, and reuse a rendezvous file that is spent.
+    """
+    setbacks: list[int] = []  # the step from which each restart went on
+    while True:
+        try:
+            return _fit_once(job)
+        except ray.train.TrainingFailedError as error:
+            for failure in getattr(error, "worker_failures", {}).values():
+                if isinstance(failure, UserError):
+                    raise UserError(str(failure)) from None
+            setbacks.append(step := checkpointed_step(job.checkpoints))
+            if setbacks.count(step) > RESTARTS:
+                raise
+            log.warning("%s\nStarting the workers again, from step %d.", str(error).strip(), step)
+            job.reporter.report(step, {"train/restarts": len(setbacks)})
+
+
+def _fit_once(job: Job) -> Path:
     share = job.share
     with tempfile.TemporaryDirectory() as ray_files:
         by_file = FileRendezvous("nccl" if share.gpu else "gloo", Path(ray_files, "rendezvous").as_uri())
@@ -118,13 +140,7 @@ def fit(job: Job) -> Path:
             # A fresh place and name, or Ray would resume whichever run last had them.
             run_config=ray.train.RunConfig(name=f"actorlab-{Path(ray_files).name}", storage_path=ray_files),
         )
-        try:
-            return trainer.fit().return_value  # type: ignore[attr-defined]
-        except ray.train.WorkerGroupError as error:
-            for failure in error.worker_failures.values():
-                if isinstance(failure, UserError):
-                    raise UserError(str(failure)) from None
-            raise
+        return trainer.fit().return_value  # type: ignore[attr-defined]
 
 
 def fit_here(job: Job) -> Path:

@@ -4,6 +4,7 @@ import fcntl
 import logging
 import os
 import shutil
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -190,6 +191,15 @@ class Workspace:
             name = str(path)[skipped:]
             files.get(name.partition("/")[0], files["."])[name] = md5
         return {self.root / DATA / name: fingerprint(hashes) for name, hashes in files.items()}
+
+
+def attempt(checkpoints: Path) -> str:
+    """Names one training from its first start to its end, however often it is picked up in between."""
+    path = checkpoints / "attempt.txt"
+    if not path.exists():
+        with replacing(path) as draft:
+            draft.write_text(uuid.uuid4().hex)
+    return path.read_text()
 
 
 def mark(folder: Path, key: str) -> None:

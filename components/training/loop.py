@@ -10,9 +10,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from actorlab.components.errors import UserError
 from actorlab.components.hardware import Hardware
 from actorlab.components.training.checkpoints import Checkpoints, Position
+from actorlab.components.training.divergence import divergence
 from actorlab.components.training.engine import Engine, set_learning_rate, start_engine
 from actorlab.components.training.meter import Meter
 from actorlab.components.training.sampling import Sampler
@@ -69,7 +69,7 @@ def train(
         if validating or saving or position.step % settings.log_every == 0:
             metrics = meter.read() | {"train/lr": rate}
             if not math.isfinite(metrics["train/loss"]):
-                raise UserError(f"The loss stopped being finite by step {position.step}. Try a lower `lr`.")
+                raise divergence(meter.losses, position.step, sampler, task)
             if validating:
                 metrics |= _validate(task, engine, hardware, position, checkpoints)
             if saving:

@@ -11,14 +11,14 @@ Item = TypeVar("Item")
 
 
 class Meter:
-    """Sums over the steps since `restart`. The loss stays on its device until it is read."""
+    """Sums over the steps since `restart`. The losses stay on their device until they are read."""
 
     def __init__(self, device: torch.device, unit: str) -> None:
         self._device, self._unit = device, unit
         self.restart()
 
     def restart(self) -> None:
-        self._loss = torch.zeros((), device=self._device)
+        self.losses: list[torch.Tensor] = []  # of each pass
         self._units, self._waited, self._began = 0, 0.0, time.perf_counter()
 
     def wait_for(self, items: Iterator[Item]) -> Item:
@@ -28,12 +28,14 @@ class Meter:
         return item
 
     def add(self, summed_loss: torch.Tensor, units: int) -> None:
-        self._loss += summed_loss.detach()
+        self.losses.append(summed_loss.detach().float())
         self._units += units
 
     def read(self) -> dict[str, float]:
         """Over all workers, each of which must call this."""
-        totals = torch.cat([self._loss[None], torch.tensor([self._units, self._waited], device=self._device)])
+        totals = torch.cat(
+            [torch.stack(self.losses).sum()[None], torch.tensor([self._units, self._waited], device=self._device)]
+        )
         dist.all_reduce(totals)
         loss, units, waited = totals.tolist()
         elapsed, waited = time.perf_counter() - self._began, waited / dist.get_world_size()

@@ -1,5 +1,7 @@
 """What the training loop is told."""
 
+import json
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -7,6 +9,11 @@ from pydantic import Field, model_validator
 from actorlab.components.section import Section
 
 LATEST_CHECKPOINT = "latest.json"  # written last, so it marks a whole one
+
+
+def checkpointed_step(folder: Path) -> int:
+    latest = folder / LATEST_CHECKPOINT
+    return json.loads(latest.read_bytes())["step"] if latest.exists() else 0
 
 
 class TrainSettings(Section):

@@ -28,6 +28,9 @@ class Task(Protocol[Batch]):
     def load(self, samples: np.ndarray, seed: list[int]) -> Batch:
         """Read and augment. How a sample looks depends on `seed`, never on the samples beside it."""
 
+    def describe(self, samples: np.ndarray) -> list[str]:
+        """Where a user can find each."""
+
     def summed_loss(self, model: Callable[..., Any], batch: Batch, device: torch.device) -> torch.Tensor:
         """The sum of the losses of the batch's units."""
 

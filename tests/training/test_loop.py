@@ -1,5 +1,7 @@
 """The loop on real DeepSpeed: alone in this process, and on Ray Train's workers."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -134,7 +136,7 @@ def test_reports(trained):
 
 @pytest.mark.parametrize("runner", [train, pytest.param(on_cluster, marks=pytest.mark.slow)])
 def test_a_loss_that_blows_up_stops_training(trained, runner):
-    with pytest.raises(UserError, match=r"^The loss stopped being finite by step"):
+    with pytest.raises(UserError, match=r"^The loss stopped being finite at step"):
         trained(*SGD, "train.lr=1e12", runner=runner)
 
 
@@ -142,3 +144,16 @@ def test_a_loss_that_blows_up_stops_training(trained, runner):
 def test_more_workers_than_the_cluster_has(trained):
     with pytest.raises(UserError, match=r"`workers` is 9999"):
         trained("train.workers=9999", runner=on_cluster)
+
+
+@pytest.mark.parametrize("unit", ["clips", "boxes"])
+def test_a_loss_that_is_not_finite_names_its_step_and_keyframes(prepared, tmp_path, unit):
+    task, settings = action_task(
+        prepared, *SHORT, "train.log_every=10", "train.micro_batch=2", f"train.batch_of={unit}"
+    )
+    sound, passes = task.summed_loss, itertools.count()
+    task.summed_loss = lambda *batch: sound(*batch) * (np.nan if next(passes) == 3 * 3 + 1 else 1)
+    with pytest.raises(UserError, match="at step 4, on train-0") as error:
+        train(task, settings, 0, tmp_path, Recorder())
+    named = "; ".join(dict.fromkeys(task.describe(Sampler(task.pool, 5, 2, 1, 0).share(3, 0, 1))))
+    assert f"on {named}." in str(error.value)

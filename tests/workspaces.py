@@ -1,3 +1,5 @@
+"""Fixtures that run actorlab as a user would."""
+
 import json
 import os
 import re
@@ -6,7 +8,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from mlflow import MlflowClient
 
 
 class Shell:
@@ -51,6 +52,8 @@ class Shell:
 
     @property
     def mlflow(self):
+        from mlflow import MlflowClient
+
         return MlflowClient(f"sqlite:///{self.root}/mlflow.db")
 
     def runs(self, flow):
