@@ -22,8 +22,9 @@ def ui(port: int = 5000) -> None:
         return
     print(f"Starting MLflow at http://127.0.0.1:{port}", flush=True)
     os.chdir(root)
-    # MLflow's background jobs are for language models, and would start a further process for each kind.
+    # MLflow's gateway and background jobs are for language models. Each kind of job would start a further process.
     os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+    os.environ.setdefault("MLFLOW_ENABLE_AI_GATEWAY", "false")
     options = ["--backend-store-uri", uri, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
     os.execv(sys.executable, [sys.executable, "-m", "mlflow", "server", *options])
 

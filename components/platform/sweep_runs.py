@@ -35,6 +35,7 @@ class SweepRuns:
     def changed(self, trial: Trial) -> None:
         if trial.name not in self._runs:
             self._runs[trial.name] = self._parent.start_child(trial.name, self._params(trial.point))
+            self._runs[trial.name].tag("mlflow.runName", f"{trial.name} {spelled(trial.point)}"[:200])
         run = self._runs[trial.name]
         if trial.readings and self._logged.get(trial.name) != trial.latest:
             self._logged[trial.name] = trial.latest

@@ -20,6 +20,7 @@ from actorlab.components.platform.workspace import Workspace
 MODEL_HASH = "actorlab.model_hash"
 FLOW = "actorlab.flow"
 MEMBER = "actorlab.member"
+FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # or its pages are those for language models
 RESUMES = "actorlab.key"
 
 
@@ -52,7 +53,7 @@ class TrackedRun:
     def start_child(self, name: str, params: Mapping[str, object], resuming: str | None = None) -> "TrackedRun":
         """A run under this one, with its tags. Unlike MLflow's nested runs, several can be open at once."""
         parent, resuming = self.client.get_run(self.id), resuming or f"{self.id}-{name}"
-        own = {"mlflow.parentRunId": self.id, "mlflow.runName": f"{parent.info.run_name}-{name}", MEMBER: name}
+        own = {"mlflow.parentRunId": self.id, "mlflow.runName": f"{parent.info.run_name} {name}", MEMBER: name}
         tags, experiment = parent.data.tags | own | {RESUMES: resuming}, parent.info.experiment_id
         run = _earlier(self.client, experiment, resuming) or self.client.create_run(experiment, tags=tags)
         new = [Param(key, str(value)) for key, value in params.items() if key not in run.data.params]
@@ -94,7 +95,7 @@ def tracked(workspace: Workspace, flow: str, resuming: str | None = None) -> Ite
         experiment = None if "MLFLOW_RUN_ID" in os.environ else _experiment_id(client, workspace.root)
         earlier = _earlier(client, experiment, resuming) if resuming and experiment else None
         run_id = earlier.info.run_id if earlier else None
-        with mlflow.start_run(run_id, experiment, run_name=f"{flow}-{workspace.settings.name}") as run:
+        with mlflow.start_run(run_id, experiment, run_name=f"{workspace.settings.name}: {flow}") as run:
             mlflow.set_tags(tags)
             given = run.data.params  # `mlflow run -P` has logged these, and MLflow refuses another spelling
             mlflow.log_params({key: value for key, value in workspace.settings.flat().items() if key not in given})
@@ -126,4 +127,4 @@ def _experiment_id(client: MlflowClient, root: Path) -> str:
     # With SQLite, MLflow would put artefacts under whichever folder is current. They belong beside the database.
     _, on_disk, database = tracking_uri(root).partition("sqlite:///")
     beside = Path(database).resolve().parent / "mlruns" / "artifacts"
-    return client.create_experiment(name, beside.as_uri() if on_disk else None)
+    return client.create_experiment(name, beside.as_uri() if on_disk else None, FOR_TRAINING)

@@ -19,8 +19,8 @@ EXAMPLES, PICTURE_SIDE = 4, 400
 CAPTIONS = {
     "invented": "{action} scores {score:.2f}, and is wrong",
     "overlooked": "{action} scores only {score:.2f}",
-    "false_boxes": "nobody, yet {action} scores {score:.2f}",
-    "missed": "missed, with {action}",
+    "false_boxes": "{action} scores {score:.2f} on this box",
+    "missed": "{action} has no box",
 }
 
 
@@ -85,6 +85,6 @@ def _pictures(
     for video, seconds in spread_over_videos(worst, EXAMPLES):
         true, wrong = (rows[(rows.video == video) & (rows.seconds == seconds)] for rows in (truth, worst))
         boxes = pd.concat([true.assign(colour="white"), wrong.assign(colour="red")])
-        words = f"{video}, {seconds:g} s: {caption.format(**wrong.iloc[0])}"
+        words = f"{caption.format(**wrong.iloc[0])}.\n{video}, {round(seconds, 2):g} s"
         pictures.append((words, thumbnail(entries[video], seconds, boxes, PICTURE_SIDE, wrong[BOX].to_numpy(float)[0])))
     return pictures
