@@ -20,7 +20,8 @@ def ui(port: int = 5000) -> None:
     if uri.startswith(("http:", "https:")):
         print("The runs are on the server that MLFLOW_TRACKING_URI names. Open that address in a browser.")
         return
-    print(f"Starting MLflow at http://127.0.0.1:{port}", flush=True)
+    # Without this, a new browser gets the pages for language models.
+    print(f"Starting MLflow at http://127.0.0.1:{port}/#/experiments?workflowType=machine_learning", flush=True)
     os.chdir(root)
     # MLflow's gateway and background jobs are for language models. Each kind of job would start a further process.
     os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
