@@ -3,7 +3,7 @@
 import base64
 import io
 from collections.abc import Iterable
-from functools import cache
+from functools import lru_cache
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -30,7 +30,7 @@ def draw_boxes(
     image: Image.Image, boxes: np.ndarray, colours: Iterable[str], labels: Iterable[list[str]] = ()
 ) -> Image.Image:
     """Each of a box's labels is a line of text. They go where they hide the least of those drawn before."""
-    pen, font = ImageDraw.Draw(image), _font(max(9, image.height // 36))
+    pen = ImageDraw.Draw(image)
     corners = np.sort(boxes.clip(0, 1).reshape(-1, 2, 2) * [image.width - 1, image.height - 1], axis=1).round()
     outlined = list(zip(corners.reshape(-1, 4).tolist(), colours, strict=False))
     for box, colour in outlined:
@@ -39,13 +39,13 @@ def draw_boxes(
     for ((left, top, _, bottom), colour), lines in zip(outlined, labels, strict=False):
         if not lines:
             continue
-        *_, width, height = np.add(pen.textbbox((0, 0), text := "\n".join(lines), font, spacing=0), (0, 0, 3, 1))
+        plate = _plate("\n".join(lines), colour, max(9, image.height // 36))
+        width, height = plate.size
         x = max(0, min(left, image.width - width))
         tops = np.clip([top - height, bottom, top - 2 * height, bottom + height], 0, max(0, image.height - height))
         places = np.array([[x, y, x + width, y + height] for y in tops])
         plates = np.vstack([plates, places[intersection(places[:, None], plates).sum(axis=1).argmin()]])
-        pen.rectangle(plates[-1].tolist(), colour)
-        pen.text((x + 2, plates[-1, 1] - 1), text, "black", font, spacing=0)
+        image.paste(plate, (int(x), int(plates[-1, 1])))
     return image
 
 
@@ -69,12 +69,16 @@ def thumbnail(entry: Path, seconds: float, people: pd.DataFrame, longest_side: i
     return base64.b64encode(jpeg.getvalue()).decode()
 
 
-@cache
-def _font(size: int) -> ImageFont.FreeTypeFont:
-    """Pillow's own has only ASCII."""
+@lru_cache(maxsize=1024)
+def _plate(text: str, colour: str, size: int) -> Image.Image:
+    """A video shows the same few over and over. Pillow's own font has only ASCII."""
     import matplotlib  # here, so that a flow that draws nothing does not wait for it
 
-    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size)
+    font = ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size)
+    *_, width, height = ImageDraw.Draw(Image.new("1", (1, 1))).textbbox((0, 0), text, font, spacing=0)
+    plate = Image.new("RGB", (int(width) + 4, int(height) + 2), colour)
+    ImageDraw.Draw(plate).text((2, -1), text, "black", font, spacing=0)
+    return plate
 
 
 def spread_over_videos(keyframes: pd.DataFrame, count: int) -> list[tuple[str, float]]:

@@ -28,10 +28,12 @@ def rendering(path: Path, media: Media, classes: Sequence[str]) -> Iterator[Writ
     with open_source(media) as (source, first, rest), av.open(path, "w", "mp4", {"movflags": "faststart"}) as container:
         upright = Upright(first, source.pixel_aspect, LARGEST)
         sides = np.array([upright.width, upright.height])
-        stream = container.add_stream("libx264", options={"preset": "veryfast", "x264-params": "colormatrix=smpte170m"})
+        stream = container.add_stream(
+            "libx264", options={"preset": "superfast", "x264-params": "colormatrix=smpte170m"}
+        )
         assert isinstance(stream, av.VideoStream)
         stream.width, stream.height = even(sides * max(1, min(SMALLEST / sides.min(), LARGEST / sides.max())))
-        stream.codec_context.time_base = TICK
+        stream.codec_context.time_base, stream.thread_type = TICK, "FRAME"  # so that it encodes while we draw
         frames = shown_frames(media, source, chain([first], rest))
         shown, before = next(frames, None), None
 
@@ -41,7 +43,7 @@ def rendering(path: Path, media: Media, classes: Sequence[str]) -> Iterator[Writ
                 image = Image.fromarray(
                     upright(shown.frame).to_ndarray(width=stream.width, height=stream.height, format="rgb24")
                 )
-                frame = av.VideoFrame.from_image(_drawn(image, seconds, before, after, classes))
+                frame = av.VideoFrame.from_ndarray(np.asarray(_drawn(image, seconds, before, after, classes)), "rgb24")
                 frame.pts, frame.time_base = round(seconds / TICK), TICK
                 container.mux(stream.encode(frame))
                 shown = next(frames, None)
