@@ -52,7 +52,7 @@ def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]", file_okay=False
     print(f"  Report:  {root / EVALUATE.output / 'index.html'}")
     print(f"  People:  {root / 'reports/detector/index.html'}")
     print(f"  Video:   {root / PREDICTED / 'rendered/test-00.mp4'}")
-    print(f"  UI:      http://127.0.0.1:5000, after `actorlab ui` in {root}")
+    print(f"  UI:      run `actorlab ui` in {root}")
     print(f"  Predict: actorlab {' '.join(prediction)}")
 
 
