@@ -24,7 +24,7 @@ def write_params(path: Path, values: Mapping[str, Any]) -> None:
     null = "null" * (b": null" in content)
     yaml.indent(mapping=indent, sequence=indent + 2, offset=indent)
     yaml.representer.add_representer(type(None), lambda to, _: to.represent_scalar("tag:yaml.org,2002:null", null))
-    tree = yaml.load(path) or CommentedMap()
+    tree = yaml.load(content.replace(b"\r\n", b"\n")) or CommentedMap()
     for key, value in values.items():
         known = _known_parts(tree, key)
         section, last = section_of(tree, key)
@@ -37,7 +37,8 @@ def write_params(path: Path, values: Mapping[str, Any]) -> None:
         section[last] = _on_one_line(value)
         _new_keys_first(tree, key, known)
     with replacing(path) as draft:
-        yaml.dump(tree, draft)
+        with draft.open("w", encoding="utf-8", newline="\r\n" if b"\r\n" in content else "\n") as file:
+            yaml.dump(tree, file)
         if load_settings(draft) != load_settings(path, as_arguments(values)):
             raise UserError(f"{path} shares values by anchors, so set these by hand: {spelled(values)}")
 

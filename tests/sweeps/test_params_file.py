@@ -16,6 +16,12 @@ def test_only_the_line_of_the_value_changes(recipe, tmp_path):
     assert path.read_text() == before.replace("\nseed: 0\n", "\nseed: 7\n") != before
 
 
+def test_a_file_from_windows_keeps_its_lines(tmp_path):
+    (path := tmp_path / "params.yaml").write_bytes(before := b"# Mine.\r\nseed: 0  # any\r\n\r\ntrain:\r\n  lr: 1\r\n")
+    write_params(path, {"seed": 7})
+    assert path.read_bytes() == before.replace(b"0", b"7")
+
+
 def test_comments_stay_and_missing_sections_are_made(tmp_path):
     path = tmp_path / "params.yaml"
     path.write_text(
