@@ -64,11 +64,15 @@ class Settings(Section):
             raise ValueError("a bank or memory needs the people of every second, so propose.every must be 1")
         if self.train.detected is not None and self.propose.boxes == "truth":
             raise ValueError("train.detected needs a detector's boxes, but propose.boxes is truth")
-        if self.train.final and any(rule.strength is None for rule in self.rescore.rules):
+        if self.train.final and self.rescore.needs_fitting:
             raise ValueError(
                 "train.final leaves no validation videos to fit on, so give each rescoring rule its strength"
             )
         return self
+
+    def essence(self) -> Self:
+        """With only those training settings that decide the weights."""
+        return self.model_copy(update={"train": self.train.essence()})
 
     @property
     def trains_on_proposals(self) -> bool:

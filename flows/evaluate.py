@@ -99,7 +99,7 @@ def unfitted_rescorer(workspace: Workspace, folder: Path) -> Rescorer:
 def fitted_rescorer(workspace: Workspace, folder: Path) -> Rescorer:
     """With every strength set: as the settings give it, or as the validation videos choose it."""
     rescorer = unfitted_rescorer(workspace, folder)
-    if any(rule.strength is None for rule in rescorer.settings.rules):
+    if rescorer.settings.needs_fitting:
         validated(workspace, folder, rescorer)
     return rescorer
 
@@ -113,7 +113,7 @@ def validated(workspace: Workspace, folder: Path, rescorer: Rescorer) -> Answers
             raise UserError("This model was trained on the validation videos.")
         exam = exam_for(validation, card, proposals, strict=False)
     except UserError as error:
-        if any(rule.strength is None for rule in rescorer.settings.rules):
+        if rescorer.settings.needs_fitting:
             raise UserError(f"{error} So each rescoring rule needs its `strength`.") from error
         log.warning("%s So no threshold is fitted, and each is %g.", error, UNFITTED_THRESHOLD)
         return None

@@ -77,7 +77,7 @@ class SweptAction(Swept):
     def identity(self, point: Point) -> str:
         """Of all that decides a trial's score."""
         trial = self.at(point)
-        essence = trial.settings.model_copy(update={"train": trial.settings.train.essence()})
+        essence = trial.settings.essence()
         return fingerprint(train_action.training_key(trial), trial.key(EVALUATE, essence), trial.lineup.identity)
 
     def prepare(self, point: Point) -> None:

@@ -89,13 +89,12 @@ def bank_fits(workspace: Workspace, folder: Path) -> bool:
 def training_key(workspace: Workspace) -> str:
     """Of all that decides the weights but our own code: the data, the settings, and the files that they name."""
     settings, start = workspace.settings, _start(workspace)
-    essence = settings.model_copy(update={"train": settings.train.essence()})
     code = workspace_code(settings.action.backbone.name, workspace.root)
     detectors = workspace.lineup.identity if settings.trains_on_proposals else None
     files = [
         content_hash(path) for path in (start, workspace.root / settings.action.backbone.name) if path and path.exists()
     ]
-    return fingerprint(workspace.key(TRAIN_ACTION, essence), files, code, detectors)
+    return fingerprint(workspace.key(TRAIN_ACTION, settings.essence()), files, code, detectors)
 
 
 def training_proposals(workspace: Workspace) -> pd.DataFrame | None:

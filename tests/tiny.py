@@ -23,6 +23,24 @@ def sample_settings(*overrides, recipe="sample"):
     return load_settings(ROOT / f"components/recipes/{recipe}.yaml", overrides)
 
 
+def own_backbone(answer):
+    """The source of a user's module, whose backbone `Own` returns this expression of its `maps`."""
+    return f"""
+from torch import nn
+from actorlab.backbone import Backbone
+
+class Own(Backbone):
+    def __init__(self, frames, pretrained):
+        super().__init__()
+        self.conv = nn.Conv3d(3, 8, (1, 4, 4), (1, 4, 4))
+        self.width, self.stride, self.stages = 8, 4, [self.conv]
+
+    def forward(self, clips):
+        maps = self.conv(clips.permute(0, 4, 1, 2, 3) / 255).permute(0, 2, 3, 4, 1)
+        return {answer}
+"""
+
+
 def action_task(prepared, *overrides, recipe="sample", root=ROOT, start=None, bank_model=None, **supplies):
     settings = sample_settings(*overrides, recipe=recipe)
     kept = (next(iter(prepared.entries.values())).parent if root == ROOT else root) / "kept"

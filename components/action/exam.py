@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -37,12 +38,12 @@ class Exam:
             raise UserError("No action that the model knows is labelled on these keyframes, so nothing can be scored.")
 
     def chances(self, model: ActionModel, features: Path | None = None, spread: Spread = map) -> np.ndarray:
-        return model.chances(self.people, self.entries, self._labelled(), features, spread)
+        return model.chances(self.people, self.entries, self._labelled, features, spread)
 
     def kept_chances(self, model: Path, kept: Path, features: Path, spread: Spread) -> np.ndarray:
         """They stay in the folder `kept`, so a model runs again only when the people or their videos change."""
         placed = self.people.assign(video=self.people.video.map(lambda video: self.entries[video].name))
-        asked = pd.util.hash_pandas_object(placed.join(pd.DataFrame(self._labelled(), placed.index)), index=False)
+        asked = pd.util.hash_pandas_object(placed.join(pd.DataFrame(self._labelled, placed.index)), index=False)
         card = ModelCard.load(model)
         surroundings = installed_source(card.action.backbone, card.blueprint.code), card.hardware().bf16
         path = kept / f"{fingerprint(model_hash(model), surroundings, asked.tolist())}.npy"
@@ -70,6 +71,7 @@ class Exam:
         effects = rescorer.fit(chances, evidence, lambda changed: scored(changed).scores.map)
         return scored(rescorer.apply(chances, evidence)), effects
 
+    @cached_property
     def _labelled(self) -> np.ndarray:
         foreign = ~np.isin(self.classes, self.truth.classes)  # they still take their share of a softmax
         return self.truth.labelled_matrix(self.people.video, self.classes) | foreign

@@ -25,9 +25,8 @@ class PictureSettings(Section):
 
     def read(self, video: Video, seconds: np.ndarray) -> np.ndarray:
         """Whole pictures at the test size: uint8 RGB of (len(seconds), height, width, 3)."""
-        return cut(
-            video, seconds, WHOLE[None], even(scaled_size(video, self.test_short_side, self.max_long_side)), flip=False
-        )[0]
+        size = scaled_size(video.width, video.height, self.test_short_side, self.max_long_side)
+        return cut(video, seconds, WHOLE[None], even(size), flip=False)[0]
 
     def augment(
         self,
@@ -39,7 +38,8 @@ class PictureSettings(Section):
         rng: np.random.Generator,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A training picture, with its people and its ignore regions in its own pixels."""
-        size, flip, window = scaled_size(video, short_side, self.max_long_side), self.flip and rng.random() < 0.5, WHOLE
+        size = scaled_size(video.width, video.height, short_side, self.max_long_side)
+        flip, window = self.flip and rng.random() < 0.5, WHOLE
         if self.window:
             window = _window(np.minimum(1, self.window / size), people, rng)
             size = np.minimum(size, self.window)

@@ -22,13 +22,14 @@ def predict_on_cluster(batch: Batch) -> Iterator[tuple[int, str | None]]:
         context.enable_progress_bars = context.print_on_execution_start = False
         context.max_errored_blocks = -1  # a block is one video
         places, count = model_places(node_resources()), len(batch.jobs)
+        cores = min(share for _, share in places)
         results = ray.data.from_items(list(range(count)), override_num_blocks=count).map(
             _Worker,
-            fn_constructor_args=(batch, min(cores for _, cores in places)),
+            fn_constructor_args=(batch, cores),
             # One video at a time, so that a worker that dies takes no other with it and none waits behind a long one.
             compute=ray.data.ActorPoolStrategy(size=min(count, len(places)), max_tasks_in_flight_per_actor=1),
             num_gpus=places[0][0],
-            num_cpus=min(cores for _, cores in places),
+            num_cpus=cores,
             max_task_retries=1,  # by default, a file that crashes the decoder would be tried for ever
         )
         unanswered = set(range(count))

@@ -83,6 +83,6 @@ class View:
 
     def whole(self, video: Video, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The whole frames, as uint8 (1, frames, height, width, 3), and the people in their pixels."""
-        size = scaled_size(video, self.look.size, LONGEST_SIDE * self.look.size)
+        size = scaled_size(video.width, video.height, self.look.size, LONGEST_SIDE * self.look.size)
         boxes = mirrored(self.people) if self.look.flip else self.people
         return cut(video, times, WHOLE[None], even(size), self.look.flip), boxes.clip(0, 1) * np.tile(even(size), 2)

@@ -19,9 +19,9 @@ def mirrored(boxes: np.ndarray) -> np.ndarray:
     return boxes[:, [2, 1, 0, 3]] * (-1, 1, -1, 1) + (1, 0, 1, 0)
 
 
-def scaled_size(video: Video, short_side: float, max_long_side: float) -> np.ndarray:
+def scaled_size(width: int, height: int, short_side: float, max_long_side: float) -> np.ndarray:
     """The width and height that keep the picture's shape."""
-    sides = np.array([video.width, video.height])
+    sides = np.array([width, height])
     return sides * min(short_side / sides.min(), max_long_side / sides.max())
 
 

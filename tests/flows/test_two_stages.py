@@ -9,24 +9,12 @@ import pytest
 import torch
 from PIL import Image
 from released_files import Released
+from tiny import own_backbone
 
 from actorlab.components.data.sample import CLASSES
 
 pytestmark = pytest.mark.slow
 
-OWN_BACKBONE = """
-from torch import nn
-from actorlab.backbone import Backbone
-
-class Patches(Backbone):
-    def __init__(self, frames, pretrained):
-        super().__init__()
-        self.conv = nn.Conv3d(3, 8, (1, 4, 4), (1, 4, 4))
-        self.width, self.stride, self.stages = 8, 4, [self.conv]
-
-    def forward(self, clips):
-        return self.conv(clips.permute(0, 4, 1, 2, 3) / 255).relu().permute(0, 2, 3, 4, 1)
-"""
 RULES = """rescore:
   places: [{action: stand, mask: data/external/left.png}, {action: jump, mask: data/external/left.png, strength: 30}]
   company: [{together: keep company, alone: stand}]"""
@@ -42,11 +30,11 @@ assert len(jumps) == len(boxes) and jumps.score[jumps.x2 < 0.5].min() > 0.999 > 
 @pytest.fixture(scope="module")
 def shell(new_workspace):
     shell = new_workspace()
-    (shell.root / "nets.py").write_text(OWN_BACKBONE)
+    (shell.root / "nets.py").write_text(own_backbone("maps.relu()"))
     (shell.root / "data/external").mkdir()
     Image.fromarray(np.array([[255, 0]], np.uint8)).save(shell.root / "data/external/left.png")
     old = "    name: test_resnet\n    pretrained: false\n    temporal_kernels: [3, 3, 3, 1, 1]\n"
-    shell.edit("params.yaml", old, "    kind: custom\n    name: nets:Patches\n  bank: {block: average, width: 16}\n")
+    shell.edit("params.yaml", old, "    kind: custom\n    name: nets:Own\n  bank: {block: average, width: 16}\n")
     shell.edit("params.yaml", "rescore: {}", RULES)
     shell.repro()
     return shell

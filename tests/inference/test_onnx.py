@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from tiny import ROOT, action_task, sample_settings, save_random_detector
+from tiny import ROOT, action_task, own_backbone, sample_settings, save_random_detector
 
 import actorlab
 from actorlab.components.action.batches import Keyframes, Pick, PixelReader
@@ -44,20 +44,6 @@ KINDS = {
         {"multi_label": False, "background": True},
     ),
 }
-OWN = """
-from torch import nn
-from actorlab.backbone import Backbone
-
-class Own(Backbone):
-    def __init__(self, frames, pretrained):
-        super().__init__()
-        self.conv = nn.Conv3d(3, 8, (1, 4, 4), (1, 4, 4))
-        self.width, self.stride, self.stages = 8, 4, [self.conv]
-
-    def forward(self, clips):
-        maps = self.conv(clips.permute(0, 4, 1, 2, 3) / 255).permute(0, 2, 3, 4, 1)
-        return {}
-"""
 
 
 def enlivened(network):
@@ -226,7 +212,7 @@ def test_a_folder_with_anything_else_is_left_alone(name, command, exported, tmp_
 )
 def test_a_backbone_that_cannot_be_exported_is_refused(answer, cause, command, prepared, tmp_path):
     module = f"own{len(answer)}"
-    (tmp_path / f"{module}.py").write_text(OWN.format(answer))
+    (tmp_path / f"{module}.py").write_text(own_backbone(answer))
     backbone = f"action.backbone={{kind: custom, name: '{module}:Own', temporal_kernels: [1, 3, 3, 3, 3]}}"
     task, _ = action_task(prepared, backbone, root=tmp_path)
     task.save(enlivened(task.build_model()), tmp_path / "model")

@@ -90,6 +90,10 @@ class RescoreSettings(Section):
     def rules(self) -> list[Rule]:
         return [*self.places, *self.company]
 
+    @property
+    def needs_fitting(self) -> bool:
+        return any(rule.strength is None for rule in self.rules)
+
     def with_strengths(self, strengths: list[float]) -> Self:
         rules = [rule.model_copy(update={"strength": one}) for rule, one in zip(self.rules, strengths, strict=True)]
         return self.model_copy(

@@ -15,7 +15,7 @@ from actorlab.components.detection.saved import CrowdDetector, in_picture
 from actorlab.components.errors import UserError
 from actorlab.components.inference.export.card import Detector, MemberGraph
 from actorlab.components.inference.export.graphs import TOLERANCE, Inputs, Session, noise, write_graph
-from actorlab.components.video.crops import even
+from actorlab.components.video.crops import even, scaled_size
 
 EVERYONE, NOBODY = -1.0, 1.0  # as min_score; a trained detector sees nobody in noise, so the check takes every box
 # Of two boxes that all but tie, suppression may keep either.
@@ -80,8 +80,7 @@ def _export(finder: Finder, weight: float, path: Path, video_size: tuple[int, in
     graph = CascadeGraph(finder) if isinstance(finder, CrowdDetector) else HubGraph(finder)
     sizing = graph.sizing
     if video_size and "size" not in sizing:
-        scale = min(sizing["short_side"] / min(video_size), sizing["max_long_side"] / max(video_size))
-        sizing = {"size": even(scale * np.array(video_size))}
+        sizing = {"size": even(scaled_size(*video_size, sizing["short_side"], sizing["max_long_side"]))}
     if traced := sizing.get("size"):
         axes, sizes = {}, [traced]
     else:

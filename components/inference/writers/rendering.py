@@ -13,7 +13,7 @@ from PIL import Image
 from actorlab.components.inference.moments import Moment
 from actorlab.components.inference.writers.tables import Writer
 from actorlab.components.reports.drawing import COLOURS, draw_boxes
-from actorlab.components.video.crops import even
+from actorlab.components.video.crops import even, scaled_size
 from actorlab.components.video.media import Media
 from actorlab.components.video.pictures import Upright
 from actorlab.components.video.source import open_source, shown_frames
@@ -27,12 +27,12 @@ def rendering(path: Path, media: Media, classes: Sequence[str]) -> Iterator[Writ
     """H.264 with no sound. It decodes the source for itself, as a model with context answers long after it looks."""
     with open_source(media) as (source, first, rest), av.open(path, "w", "mp4", {"movflags": "faststart"}) as container:
         upright = Upright(first, source.pixel_aspect, LARGEST)
-        sides = np.array([upright.width, upright.height])
+        sides = upright.width, upright.height
         stream = container.add_stream(
             "libx264", options={"preset": "superfast", "x264-params": "colormatrix=smpte170m"}
         )
         assert isinstance(stream, av.VideoStream)
-        stream.width, stream.height = even(sides * max(1, min(SMALLEST / sides.min(), LARGEST / sides.max())))
+        stream.width, stream.height = even(np.maximum(sides, scaled_size(*sides, SMALLEST, LARGEST)))
         stream.codec_context.time_base, stream.thread_type = TICK, "FRAME"  # so that it encodes while we draw
         frames = shown_frames(media, source, chain([first], rest))
         shown, before = next(frames, None), None
