@@ -8,6 +8,7 @@ from actorlab.components.platform.tracking import MEMBER, TrackedRun
 from actorlab.components.sweeps.ledger import Ledger, Reading, Trial
 from actorlab.components.sweeps.settings import Point, spelled
 
+STATUS = "actorlab.trial"
 STATUSES = {"running": "RUNNING", "stopped": "FINISHED", "finished": "FINISHED", "failed": "FAILED"}
 NOTE_LENGTH = 5000  # MLflow refuses a longer tag on some stores
 
@@ -18,7 +19,9 @@ class SweepRuns:
     def __init__(self, parent: TrackedRun, metric: str, params: Callable[[Point], Mapping[str, object]]) -> None:
         self._parent, self._metric, self._params = parent, metric, params
         self._logged: dict[str, Reading] = {}
-        self._runs = {run.data.tags[MEMBER]: TrackedRun(parent.client, run.info.run_id) for run in parent.children()}
+        # A break can leave a run with only some of its settings. That one has no status yet, and is started again.
+        whole = [run for run in parent.children() if STATUS in run.data.tags]
+        self._runs = {run.data.tags[MEMBER]: TrackedRun(parent.client, run.info.run_id) for run in whole}
 
     @contextmanager
     def following(self, ledger: Ledger) -> Iterator["SweepRuns"]:
@@ -40,7 +43,7 @@ class SweepRuns:
         if trial.readings and self._logged.get(trial.name) != trial.latest:
             self._logged[trial.name] = trial.latest
             run.report(trial.latest.step, self.metrics(trial))
-        run.tag("actorlab.trial", trial.status)
+        run.tag(STATUS, trial.status)
         run.tag("mlflow.note.content", (trial.error or spelled(trial.point))[-NOTE_LENGTH:])
         run.set_status(STATUSES[trial.status])
         if trial.status != "running":
