@@ -20,12 +20,14 @@ demo: $(READY)
 	$(RUN) actorlab demo .
 
 test: $(READY)
+	.ci/tools
 	$(PYTEST)
 
 test-quick: $(READY)
 	$(PYTEST) -m "not slow"
 
 test-cluster: $(READY)
+	.ci/tools
 	$(PYTEST) tests/cluster
 
 lint: $(READY)

@@ -1,11 +1,16 @@
 """How a user's mistake is reported."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 ROWS_SHOWN = 25
 REJECTED = 3  # the exit code of a promotion that is turned down; a mistake's is 2, and a crash's 1
+# The password in an address, or the signature or token in its query.
+SECRET = re.compile(
+    r"(?<=://)[^/\s:@]*:[^/\s]+(?=@)|(?<=[?&])[\w-]*(?:signature|sig|token|secret|password)=[^&\s]+", re.I
+)
 
 
 class UserError(ValueError):
@@ -40,6 +45,10 @@ def refuse_if_any(problems: Iterable[Problem], heading: str) -> None:
             lines.append(f"  and {len(cases) - ROWS_SHOWN} more")
         lines.append(f"  Fix: {fix}")
     raise UserError("\n".join(lines))
+
+
+def without_secrets(text: str) -> str:
+    return SECRET.sub("***", text)
 
 
 def require_format(found: object, known: int, what: object) -> None:

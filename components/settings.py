@@ -19,7 +19,7 @@ from actorlab.components.data.prepared import Prepared
 from actorlab.components.data.splits import DataSettings, Split
 from actorlab.components.detection.lineup import ProposeSettings, SourceSettings
 from actorlab.components.detection.members import DetectorSettings, MemberSettings
-from actorlab.components.errors import UserError
+from actorlab.components.errors import SECRET, UserError
 from actorlab.components.metrics.frame_map import EvaluateSettings
 from actorlab.components.metrics.gate import PromoteSettings
 from actorlab.components.section import Section
@@ -64,6 +64,11 @@ class Settings(Section):
             raise ValueError("a bank or memory needs the people of every second, so propose.every must be 1")
         if self.train.detected is not None and self.propose.boxes == "truth":
             raise ValueError("train.detected needs a detector's boxes, but propose.boxes is truth")
+        if self.train.zero == 3 and self.action.actor == "roi" and self.train.micro_batch > 1:
+            raise ValueError(
+                "ZeRO 3's workers must run the backbone equally often, and with actor: roi it runs once for each "
+                "shape of frame, so train.micro_batch must be 1"
+            )
         if self.train.final and self.rescore.needs_fitting:
             raise ValueError(
                 "train.final leaves no validation videos to fit on, so give each rescoring rule its strength"
@@ -129,6 +134,11 @@ def settings_from(params: dict[str, Any], arguments: Sequence[str]) -> Settings:
     for key, text in _pairs(arguments):
         section, last = section_of(tree, key)
         section[last] = _parse_yaml(text, f"{key}={text}")
+    if leaks := [key for key, value in flatten(tree).items() if SECRET.search(str(value))]:
+        raise UserError(
+            f"{leaks[0]} has a password or a signature in it, and settings go into every run and model. "
+            "Download the file to data/external/, and name it there."
+        )
     try:
         return Settings.model_validate(tree)
     except ValidationError as error:

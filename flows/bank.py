@@ -9,6 +9,7 @@ from actorlab.components.action.examples import extra_name
 from actorlab.components.action.saved import FIRST_STAGE, ActionModel, copy_model
 from actorlab.components.detection.sources import true_people
 from actorlab.components.errors import UserError
+from actorlab.components.places import as_it_is_now, writing
 from actorlab.components.platform.spreading import spread_on_cluster
 from actorlab.components.platform.stages import BANK
 from actorlab.components.platform.versioning import code_version
@@ -41,10 +42,11 @@ def write_bank(workspace: Workspace) -> Path:
 
 def _fill(workspace: Workspace, folder: Path) -> None:
     actor_only = workspace.changed(*ACTOR_ONLY)
-    first_stage = workspace.cache / "first-stages" / fingerprint(training_key(actor_only), code_version())
+    first_stage = workspace.kept / "first-stages" / fingerprint(training_key(actor_only), code_version())
     if not first_stage.exists():
-        train_model(actor_only, first_stage, "train-first-stage")
-    copy_model(first_stage, folder / FIRST_STAGE)
+        train_model(actor_only, "train-first-stage", [writing(first_stage)])
+    with as_it_is_now(first_stage) as trained:
+        copy_model(trained, folder / FIRST_STAGE)
 
     entries = dict(prepared_data(workspace).entries)
     tables = [proposals_for(workspace.changed(f"split={split}")).people for split in ("train", "val")]
@@ -56,7 +58,7 @@ def _fill(workspace: Workspace, folder: Path) -> None:
     proposals, settings = pd.concat(tables, ignore_index=True), workspace.settings.action.bank
     if (kept := (proposals.score >= settings.threshold).sum()) < len(proposals) / 10:
         raise UserError(f"Only {kept:,} of {len(proposals):,} proposals reach action.bank.threshold. Lower it.")
-    ActionModel.load(first_stage).write_bank(
+    ActionModel.load(folder / FIRST_STAGE).write_bank(
         folder, proposals, entries, settings, workspace.features, spread_on_cluster
     )
 

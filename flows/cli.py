@@ -30,6 +30,7 @@ FLOWS = {
     "predict": ("predict", "Find people and their actions in videos."),
     "export": ("export", "Write a model as ONNX."),
     "score": ("score", "Score any tool's predictions by a benchmark's rules."),
+    "doctor": ("doctor", "Check Ray, GPUs, storage, MLflow and disk space."),
     "ui": ("ui", "Open this workspace's runs and models in MLflow."),
 }
 

@@ -13,6 +13,7 @@ from actorlab.components.errors import UserError
 from actorlab.components.inference.bundle import DETECTOR, RESCORING, carries_detector
 from actorlab.components.metrics.answers import Answers
 from actorlab.components.metrics.comparison import Comparison
+from actorlab.components.platform.spreading import spread_on_cluster
 from actorlab.components.platform.workspace import Workspace
 from actorlab.components.reports.comparison import Row, tables_of, write_comparison
 from actorlab.components.weights import read_card
@@ -82,6 +83,6 @@ def _score(workspace: Workspace, entrant: Entrant, shared: Proposals | None) -> 
 def _own_proposals(workspace: Workspace, folder: Path) -> Proposals:
     card, settings = read_card(EnsembleCard, folder / ENSEMBLE_CARD), workspace.settings
     as_registered = card.model_dump(include={"threshold", "fusion_iou", "max_people"}) | {"boxes": "detector"}
-    lineup = Lineup.of_ensemble(card, folder, workspace.detections)
+    lineup = Lineup.of_ensemble(card, folder, workspace.detections, spread_on_cluster)
     proposer = Proposer(prepared_data(workspace), lineup, settings.propose.model_copy(update=as_registered))
     return proposer.proposals(settings.split, settings.store)

@@ -3,21 +3,22 @@
 
 import os
 import tempfile
+import uuid
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from actorlab.components.data.dataset import Dataset
-from actorlab.components.data.video_files import bare_name
 from actorlab.components.errors import Problem, UserError, refuse_if_any
-from actorlab.components.inference.batch import PREDICTIONS, SEGMENTS, Batch, Job
+from actorlab.components.inference.batch import PREDICTIONS, SEGMENTS, Batch
+from actorlab.components.inference.inputs import from_dataset, jobs_for
+from actorlab.components.places import Place, Remote, remove
+from actorlab.components.platform.addresses import job_has_own_folder, place_at, storage
 from actorlab.components.platform.locating import located
 from actorlab.components.platform.versioning import store_for
 from actorlab.components.progress import progress_bar
-from actorlab.components.video.media import VIDEO_EXTENSIONS, Media, printable
 from actorlab.flows.launch import MODEL_HELP, TrustCode, launch
 
 MANY_VIDEOS = 16  # with fewer, starting a private cluster tends to cost more than it saves
@@ -26,8 +27,10 @@ LEFT_OUT = "Not predicted", "if the file is damaged, replace it with a whole cop
 
 def predict(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
-    videos: Annotated[list[Path], typer.Argument(metavar="VIDEO...", help="Files, or folders of them.")],
-    out: Annotated[Path, typer.Option(file_okay=False, help="The folder for the results.")],
+    videos: Annotated[
+        list[str], typer.Argument(metavar="VIDEO...", help="Files or folders of them, here or at s3://.")
+    ],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The folder for the results, here or at s3://.")],
     interval: Annotated[float, typer.Option(help="Seconds between keyframes.")] = 1.0,
     render: Annotated[bool, typer.Option("--render", help="Also draw the results on each video.")] = False,
     cvat: Annotated[bool, typer.Option("--cvat", help="Also write CVAT's XML for each video.")] = False,
@@ -40,7 +43,7 @@ def predict(
         bool | None, typer.Option(help=f"Use Ray. By default, with RAY_ADDRESS or from {MANY_VIDEOS} videos.")
     ] = None,
     trust_code: TrustCode = False,
-) -> Path:
+) -> Place:
     """Write predictions.csv, with a row for each person and action, and segments.csv, with who did what when."""
     if time_offset and not ava:
         raise UserError("--time-offset is for --ava alone.")
@@ -48,33 +51,57 @@ def predict(
         raise UserError("--cvat numbers the source's frames, so it cannot go with --stored.")
     if boxes and keyframes:
         raise UserError("--boxes brings its own keyframes, so it cannot go with --keyframes.")
-    jobs = [Job(name, Media(path)) for name, path in _named(videos, out).items()]
+    results = _results_folder(out)
+    jobs = jobs_for([place_at(video) for video in videos], results)
     if dataset := boxes or keyframes:
-        jobs = _from_dataset(jobs, dataset, with_people=bool(boxes))
+        jobs = from_dataset(jobs, dataset, with_people=bool(boxes))
     elif empty := [job.media.path for job in jobs if job.media.path.is_dir()]:
         raise UserError(f"There is no video file in {empty[0]}. Pictures must be named one by one.")
-    out.mkdir(parents=True, exist_ok=True)
-    with (
-        located(model, trust_code) as folder,
-        tempfile.TemporaryDirectory(dir=out.resolve(), prefix=".partial-") as parts,
-    ):
-        store = (store_for(Path.cwd()) or Path(parts, "store")) if stored else None
-        batch = Batch(folder.resolve(), jobs, Path(parts), interval, store, render, cvat, ava, time_offset)
-        sources = {job.media.path.resolve() for job in jobs}
-        if taken := [path for job in jobs for path in batch.own_files(job, out).values() if path.resolve() in sources]:
+    if cluster is None:
+        cluster = len(jobs) >= (2 if "RAY_ADDRESS" in os.environ else MANY_VIDEOS) or job_has_own_folder()
+    with located(model, trust_code) as folder, _scratch(results, cluster) as scratch:
+        batch = Batch(
+            folder.resolve(), jobs, scratch, interval, stored, store_for(Path.cwd()), render, cvat, ava, time_offset
+        )
+        sources = {job.stored_at or job.media.path.resolve() for job in jobs}
+        written = [place for job in jobs for place in batch.own_files(job, results).values()]
+        if taken := [place for place in written if (place.resolve() if isinstance(place, Path) else place) in sources]:
             raise UserError(f"{taken[0]} is one of the videos, and would be written over. Choose another --out.")
-        if cluster is None:
-            cluster = len(jobs) >= (2 if "RAY_ADDRESS" in os.environ else MANY_VIDEOS)
+        if isinstance(scratch, Remote):
+            batch = batch.carried_to(scratch)
         faults = dict(sorted(_run(batch, cluster)))
-        problems = [
-            Problem(printable(str(jobs[n].media.path)), None, fault, *LEFT_OUT) for n, fault in faults.items() if fault
-        ]
+        problems = [Problem(jobs[n].address, None, fault, *LEFT_OUT) for n, fault in faults.items() if fault]
         if len(problems) == len(jobs):
             refuse_if_any(problems, "No video could be read, and nothing was written.")
-        batch.join([number for number, fault in faults.items() if not fault], out)
-    print(f"Wrote {out / PREDICTIONS} and {out / SEGMENTS}, for {len(jobs) - len(problems):,} of {len(jobs):,} videos.")
+        batch.join([number for number, fault in faults.items() if not fault], results)
+    share = f"{len(jobs) - len(problems):,} of {len(jobs):,} videos"
+    print(f"Wrote {results / PREDICTIONS} and {results / SEGMENTS}, for {share}.")
     refuse_if_any(problems, "Some videos were left out.")
-    return out / PREDICTIONS
+    return results / PREDICTIONS
+
+
+def _results_folder(address: str) -> Place:
+    folder = place_at(address)
+    if isinstance(folder, Path) and job_has_own_folder() and folder.resolve().is_relative_to(Path.cwd()):
+        raise UserError("A job with --working-dir has a folder that does not last. Give --out an s3:// address.")
+    if isinstance(folder, Path) and folder.is_file():
+        raise UserError(f"--out names a folder, but {folder} is a file.")
+    return folder
+
+
+@contextmanager
+def _scratch(results: Place, cluster: bool) -> Iterator[Place]:
+    """For each video's own results, where every worker can write."""
+    if cluster and "RAY_ADDRESS" in os.environ and (shared := storage()):
+        try:
+            yield (scratch := shared / "scratch" / uuid.uuid4().hex)
+        finally:
+            remove(scratch)
+        return
+    beside = results.resolve() if isinstance(results, Path) else Path.cwd()
+    beside.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=beside, prefix=".partial-") as folder:
+        yield Path(folder)
 
 
 def _run(batch: Batch, cluster: bool) -> Iterator[tuple[int, str | None]]:
@@ -95,46 +122,6 @@ def _run(batch: Batch, cluster: bool) -> Iterator[tuple[int, str | None]]:
         for result in results:
             yield result
             bar.update()
-
-
-def _named(videos: list[Path], out: Path) -> dict[str, Path]:
-    """By their paths from the folder that they share, without extensions unless two would then be alike."""
-    paths = [Path(os.path.abspath(file)) for video in videos for file in _files_in(video, out) or [video]]  # noqa: PTH100
-    shared = os.path.commonpath([path.parent for path in paths])
-    full = {printable(path.relative_to(shared).as_posix()): path for path in paths}
-    bare = {bare_name(name): path for name, path in full.items()}
-    return bare if len(bare) == len(full) else full
-
-
-def _files_in(folder: Path, out: Path) -> list[Path]:
-    """Without hidden files, and without what an earlier run rendered."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in VIDEO_EXTENSIONS
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and not path.resolve().is_relative_to(out.resolve() / "rendered")
-    )
-
-
-def _from_dataset(jobs: list[Job], folder: Path, with_people: bool) -> list[Job]:
-    """Its videos go by the names that it gives them."""
-    dataset = Dataset.load(folder)
-    known = {
-        media.path.resolve(): Job(name, replace(media, path=media.path.resolve()))
-        for name, media in dataset.media(folder).items()
-    }
-    if strangers := [str(job.media.path) for job in jobs if job.media.path.resolve() not in known]:
-        raise UserError(f"These are not among the videos of {folder}: {', '.join(strangers)}.")
-    keyframes, people = (table.groupby("video").indices for table in (dataset.keyframes, dataset.boxes))
-    return [
-        replace(
-            job,
-            keyframes=dataset.keyframes.seconds.to_numpy()[keyframes.get(job.name, [])],
-            boxes=dataset.boxes.iloc[people.get(job.name, [])] if with_people else None,
-        )
-        for job in (known[one.media.path.resolve()] for one in jobs)
-    ]
 
 
 if __name__ == "__main__":

@@ -10,11 +10,13 @@ from actorlab.components.data.prepared import Prepared
 from actorlab.components.data.profile import Profile, left_out_notes
 from actorlab.components.data.splits import assign_splits, split_units
 from actorlab.components.errors import UserError, refuse_if_any
-from actorlab.components.platform.ingesting import fill_store
+from actorlab.components.places import Place, fetch_ahead
+from actorlab.components.platform.ingesting import Source, fill_store
 from actorlab.components.platform.stages import PREPARE
 from actorlab.components.platform.tracking import tracked
 from actorlab.components.platform.workspace import Workspace
 from actorlab.components.reports.dataset import write_dataset_page
+from actorlab.components.video.layout import files_of
 from actorlab.components.video.media import UnreadableVideo
 from actorlab.components.video.reader import open_stored
 from actorlab.flows.launch import Overrides, launch
@@ -67,6 +69,7 @@ def _checked(workspace: Workspace, folder: Path) -> Prepared:
     entries, unreadable = _store_videos(workspace, dataset, folder)
     if workspace.settings.data.skip_bad_videos:
         dataset, unreadable = dataset.leaving_out({video: error.reason for video, error in unreadable.items()}), {}
+    fetch_ahead(files_of(entry)[1] for entry in entries.values())
     durations = {video: open_stored(entry).timeline.duration for video, entry in entries.items()}
     problems = [error.as_problem(REPLACE_OR_SKIP) for error in unreadable.values()]
     refuse_if_any([*problems, *rules.find_problems(dataset, durations)], HAS_PROBLEMS.format(folder))
@@ -92,17 +95,17 @@ def _prepare(workspace: Workspace) -> Path:
 
 def _store_videos(
     workspace: Workspace, dataset: Dataset, folder: Path
-) -> tuple[dict[str, Path], dict[str, UnreadableVideo]]:
+) -> tuple[dict[str, Place], dict[str, UnreadableVideo]]:
     """The entry in the store of each sound video, and what is wrong with the others."""
-    media, hashes = dataset.media(folder), workspace.data_version.files
-    settings, entries, unreadable = workspace.settings.store, {}, {}
+    media, settings = dataset.media(folder), workspace.settings.store
+    entries, sources, unreadable = {}, {}, {}
     for video, one in media.items():
-        files = one.files()
-        if all(path in hashes for path in files):
-            entries[video] = workspace.store / settings.key(one, [hashes[path] for path in files])
+        if hashes := workspace.data_version.hashes_of(one):
+            entries[video] = entry = workspace.store / settings.key(one, list(hashes.values()))
+            sources[entry] = Source(one, hashes)
         else:
             unreadable[video] = UnreadableVideo(one.path, "there is no such file under data/")
-    failures = fill_store({entry: media[video] for video, entry in entries.items()}, settings)
+    failures = fill_store(sources, settings, workspace.root)
     for video in [video for video, entry in entries.items() if entry in failures]:
         unreadable[video] = UnreadableVideo(media[video].path, failures[entries.pop(video)].reason)
     return entries, unreadable

@@ -1,7 +1,6 @@
 #!/usr/bin/env python3
 """A space of settings in; the best of them, and pictures of the rest, out."""
 
-import shutil
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +8,8 @@ import typer
 
 from actorlab.components.atomic import replacing
 from actorlab.components.errors import UserError
+from actorlab.components.places import Remote, remove
+from actorlab.components.platform.addresses import job_has_own_folder
 from actorlab.components.platform.params_file import write_params
 from actorlab.components.platform.sweep_runs import SweepRuns
 from actorlab.components.platform.tracking import tracked
@@ -22,12 +23,18 @@ from actorlab.components.sweeps.settings import spelled
 from actorlab.flows.launch import Overrides, launch
 from actorlab.flows.sweep_subjects import Swept, fingerprint_space, subject_of
 
+TRIALS = "trials"
+
 
 def sweep(
     overrides: Overrides = None,
     apply: Annotated[bool, typer.Option("--apply", help="Write the winner into params.yaml.")] = False,
 ) -> Path:
     """Try the settings in `sweep.space`, and stop the weak trials early. Run it again to go on after a break."""
+    if apply and job_has_own_folder():
+        raise UserError(
+            "A job cannot write your params.yaml. When it has ended, run the same sweep with --apply there."
+        )
     workspace = Workspace([*(overrides or ()), "split=val"])
     settings, subject = workspace.settings.sweep, subject_of(workspace)
     # Without the number of trials, so that raising it adds to the same sweep.
@@ -37,15 +44,18 @@ def sweep(
         subject.prepare(point)
 
     with workspace.checkpoints(key) as checkpoints, tracked(workspace, "sweep", resuming=key) as run:
-        ledger = Ledger(folder)
+        ledger = Ledger(workspace.storage / "sweeps" / folder.name if workspace.storage else folder)
         if not ledger.trials:  # its folder may have been deleted, to start afresh
-            for stale in checkpoints.glob("trial-*"):
-                shutil.rmtree(stale)
+            remove(checkpoints / TRIALS)
+        workspace.let_travel(checkpoints)
         with SweepRuns(run, subject.metric, subject.params).following(ledger) as runs:
-            run_sweep(subject, settings, subject.training, workspace.settings.seed, ledger, checkpoints, runs)
+            run_sweep(subject, settings, subject.training, workspace.settings.seed, ledger, checkpoints / TRIALS, runs)
         if (winner := ledger.winner) is None:
             errors = dict.fromkeys(trial.error for trial in ledger.trials.values() if trial.error)
             raise UserError("\n".join(["No trial was trained to its end.", *errors]))
+        if isinstance(model := ledger.folder / winner.name, Remote):
+            with replacing(folder / winner.name) as draft:
+                model.download(draft)
         with replacing(folder / "report") as draft:
             write_sweep_report(draft, settings, ledger, subject.score_name, subject.cost_unit)
         run.attach(folder / "report", "report")

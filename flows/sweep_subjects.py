@@ -12,7 +12,6 @@ import pandas as pd
 
 from actorlab.components.action.card import ModelCard
 from actorlab.components.action.saved import ActionModel
-from actorlab.components.atomic import replacing
 from actorlab.components.detection.finder import people_on
 from actorlab.components.detection.saved import CrowdDetector
 from actorlab.components.detection.sources import true_people
@@ -94,8 +93,7 @@ class SweptAction(Swept):
 
     def assess(self, point: Point, weights: Path, model: Path) -> tuple[float, float]:
         trial = self.at(point)
-        with replacing(model) as draft:
-            train_action.assemble(weights, self._bank(point), draft)
+        train_action.assemble(weights, self._bank(point), model)
         exam, loaded = evaluate.exam_for(trial, ModelCard.load(model)), ActionModel.load(model)
         answers, _ = exam.answers(exam.chances(loaded, trial.features), evaluate.unfitted_rescorer(trial, model))
         return answers.scores.map, gflops(lambda: loaded.chances(true_people(exam.truth)[:1], exam.entries))
@@ -133,8 +131,7 @@ class SweptDetector(Swept):
         return task, member.settings.train, member.settings.seed_of(member.name)
 
     def assess(self, point: Point, weights: Path, model: Path) -> tuple[float, float]:
-        with replacing(model) as draft:
-            shutil.copytree(weights, draft)
+        shutil.copytree(weights, model)
         detector, prepared = CrowdDetector.load(model), prepared_data(trial := self.at(point))
         truth = prepared.dataset.of_split("val").thinned(trial.settings.propose.every)
         video, seconds = open_stored(prepared.entries[truth.keyframes.video[0]]), truth.keyframes.seconds.to_numpy()

@@ -1,26 +1,32 @@
 #!/usr/bin/env python3
 """Prepared clips in, an action model out."""
 
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
 from actorlab.components.action.backbones.custom import workspace_code
 from actorlab.components.action.bank import StoredBank
-from actorlab.components.action.features import Spread
 from actorlab.components.action.rescoring.rescorer import Rescorer
 from actorlab.components.action.saved import FIRST_STAGE, copy_model, model_hash
 from actorlab.components.action.starting import Start
 from actorlab.components.action.task import ActionTask, Supplies
-from actorlab.components.atomic import replacing
 from actorlab.components.errors import UserError
+from actorlab.components.places import as_it_is_now, carried, remove, writing
 from actorlab.components.platform.registry import local_copy
 from actorlab.components.platform.spreading import spread_on_cluster
 from actorlab.components.platform.stages import BANK, TRAIN_ACTION
 from actorlab.components.platform.tracking import MODEL_HASH, tracked
+from actorlab.components.platform.versioning import CACHE, code_version
 from actorlab.components.platform.workers import Training, train_on_cluster
-from actorlab.components.platform.workspace import Workspace, attempt, mark
+from actorlab.components.platform.workspace import Workspace, attempt
 from actorlab.components.section import fingerprint
+from actorlab.components.spread import Spread
 from actorlab.components.weights import content_hash, fetch
 from actorlab.flows.launch import Overrides, launch
 from actorlab.flows.prepare import extra_data, prepared_data
@@ -38,23 +44,38 @@ def train_action(overrides: Overrides = None) -> Path:
     if bank and not bank_fits(workspace, bank):
         raise UserError(f"The bank in {bank} was made with other weights, code or detectors. Run `actorlab bank`.")
     destination = workspace.destination(TRAIN_ACTION)
-    train_model(workspace, destination, "train-action", bank)
-    print(f"Trained the model in {destination}.")
+    output, for_dvc = workspace.writing(TRAIN_ACTION, destination), "DVC_STAGE" in os.environ
+    # A job leaves its model here, so that `dvc repro` records it, once, and need not train it again.
+    handed_over = workspace.kept / "for-dvc" / fingerprint(training_key(workspace), code_version())
+    if for_dvc and handed_over.exists():
+        with as_it_is_now(handed_over) as model, output as draft:
+            copy_model(model, draft)
+        remove(handed_over)
+        print(f"The model that a job trained is now in {destination}.")
+    else:
+        copies = [writing(handed_over)] if workspace.storage and not for_dvc else []
+        train_model(workspace, "train-action", [output, *copies], bank)
+        print(f"Trained the model in {destination}.")
     return destination
 
 
-def train_model(workspace: Workspace, destination: Path, flow: str, bank_folder: Path | None = None) -> None:
+def train_model(
+    workspace: Workspace, flow: str, outputs: Sequence[AbstractContextManager[Path]], bank_folder: Path | None = None
+) -> None:
+    """Each of `outputs` yields a folder to make, which gets the model."""
     settings, task = workspace.settings, action_task(workspace, bank_folder, spread_on_cluster)
-
-    def keep(best: Path) -> None:
-        with replacing(destination) as draft:
-            assemble(best, bank_folder, draft)
-            mark(draft, workspace.key(TRAIN_ACTION))
-
-    with workspace.checkpoints(training_key(workspace)) as folder, tracked(workspace, flow, attempt(folder)) as run:
+    with (
+        workspace.checkpoints(training_key(workspace)) as folder,
+        tracked(workspace, flow, attempt(folder)) as run,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        keep = partial(assemble, bank_folder=bank_folder, model=(model := Path(scratch)))
         train_on_cluster([Training(settings.name, task, settings.train, settings.seed, folder, run, keep)])
-        run.tag(MODEL_HASH, model_hash(destination))
-        run.attach(destination, "model")
+        for output in outputs:
+            with output as draft:
+                copy_model(model, draft)
+        run.tag(MODEL_HASH, model_hash(model))
+        run.attach(model, "model")
 
 
 def action_task(workspace: Workspace, bank_folder: Path | None, spread: Spread) -> ActionTask:
@@ -68,7 +89,7 @@ def action_task(workspace: Workspace, bank_folder: Path | None, spread: Spread) 
         Start.open(start, settings.action) if start else None,
         {name: extra_data(workspace, name) for name in settings.train.extra_data},
         training_proposals(workspace),
-        StoredBank(bank_folder, settings.action.bank) if bank_folder else None,
+        StoredBank(carried(bank_folder, workspace.kept / "banks"), settings.action.bank) if bank_folder else None,
         spread,
     )
     card = settings.model_card(prepared, supplies, model_hash(bank_folder / FIRST_STAGE) if bank_folder else None)
@@ -110,7 +131,7 @@ def training_proposals(workspace: Workspace) -> pd.DataFrame | None:
 def _start(workspace: Workspace) -> Path | None:
     address = workspace.settings.action.start_from
     if address and address.startswith("models:/"):
-        return local_copy(address, workspace.cache / "registered")
+        return local_copy(address, workspace.root / CACHE / "registered")
     return fetch(address, workspace.root) if address else None
 
 

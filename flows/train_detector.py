@@ -7,13 +7,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from actorlab.components.atomic import replacing
 from actorlab.components.detection.ensemble import Ensemble
 from actorlab.components.detection.members import MemberSettings
 from actorlab.components.detection.rcnn.released import COCO
 from actorlab.components.detection.task import DetectorTask
 from actorlab.components.errors import UserError
 from actorlab.components.inference.bundle import make_bundle
+from actorlab.components.places import Place, as_it_is_now, writing
 from actorlab.components.platform.registry import register_once
 from actorlab.components.platform.stages import TRAIN_DETECTOR
 from actorlab.components.platform.tracking import MODEL_HASH, TrackedRun, tracked
@@ -47,7 +47,8 @@ def train_detector(overrides: Overrides = None) -> Path:
     with workspace.writing(TRAIN_DETECTOR, destination) as draft:
         draft.mkdir()
         for member in members:
-            shutil.copytree(str(_trained(workspace, member)), draft / member.name)
+            with as_it_is_now(_trained(workspace, member) or _cached(workspace, member)) as trained:
+                shutil.copytree(trained, draft / member.name)
     for member in members:
         uri = _register(workspace, member.name, destination / member.name)
         print(f"{'Trained' if member in untrained else 'Reused'} {member.name}, which is {uri}.")
@@ -67,14 +68,14 @@ def member_of(workspace: Workspace, name: str) -> Member:
     return Member(name, settings, start, fingerprint(*made_from, code_version()))
 
 
-def _trained(workspace: Workspace, member: Member) -> Path | None:
+def _trained(workspace: Workspace, member: Member) -> Place | None:
     """A clone has no cache, but `dvc pull` gives it the stage's last output."""
-    places = _cached(workspace, member), workspace.root / TRAIN_DETECTOR.output / member.name
-    return next((folder for folder in places if is_made_from(folder, member.key)), None)
+    cached, output = _cached(workspace, member), workspace.root / TRAIN_DETECTOR.output / member.name
+    return cached if cached.exists() else output if is_made_from(output, member.key) else None
 
 
-def _cached(workspace: Workspace, member: Member) -> Path:
-    return workspace.cache / "detectors" / member.key
+def _cached(workspace: Workspace, member: Member) -> Place:
+    return workspace.kept / "detectors" / member.key
 
 
 def detector_tasks(workspace: Workspace, members: list[Member]) -> list[DetectorTask]:
@@ -104,10 +105,10 @@ def _training(workspace: Workspace, member: Member, task: DetectorTask, parent: 
     run = own.enter_context(parent.child(member.name, params, attempt(checkpoints)))
 
     def finish(best: Path) -> None:
-        with replacing(_cached(workspace, member)) as draft:
+        with writing(_cached(workspace, member)) as draft:
             shutil.copytree(best, draft)
             mark(draft, member.key)
-        run.tag(MODEL_HASH, content_hash(_cached(workspace, member)))
+        run.tag(MODEL_HASH, content_hash(best))
         own.close()
 
     seed = member.settings.seed_of(member.name)

@@ -12,6 +12,7 @@ from actorlab.components.action.batches import Keyframes
 from actorlab.components.action.context import BankSettings
 from actorlab.components.action.windows import Windows, best_first, gathered
 from actorlab.components.data.tables import BOX, KEYFRAME
+from actorlab.components.places import Place, on_disk
 
 FEATURES, PEOPLE = "features.npy", "people.parquet"
 
@@ -34,6 +35,11 @@ class Bank:
         self._settings, self._windows = settings, Windows(Keyframes(people), settings.people)
         self.features = features
 
+    @staticmethod
+    def of_folder(folder: Path, settings: BankSettings) -> "Bank":
+        """For a bank that does not last. It takes its features along when it is pickled, and Ray shares them."""
+        return Bank(pd.read_parquet(folder / PEOPLE), settings, np.asarray(np.load(folder / FEATURES, mmap_mode="r")))
+
     def read(self, keyframes: Keyframes, numbers: Sequence[int] | np.ndarray) -> torch.Tensor:
         """(keyframes, rows, width), padded with zeros. A block that only averages gets the average."""
         rows = self._windows.around(keyframes, numbers, self._settings.seconds).reshape(len(numbers), -1)
@@ -42,8 +48,9 @@ class Bank:
 
 
 class StoredBank(Bank):
-    def __init__(self, folder: Path, settings: BankSettings) -> None:
-        super().__init__(pd.read_parquet(folder / PEOPLE), settings, np.load(folder / FEATURES, mmap_mode="r"))
+    def __init__(self, folder: Place, settings: BankSettings) -> None:
+        with on_disk(folder) as path:
+            super().__init__(pd.read_parquet(path / PEOPLE), settings, np.load(path / FEATURES, mmap_mode="r"))
         self._folder = folder
 
     @staticmethod

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -11,7 +10,9 @@ import torch
 from torch import Tensor
 
 from actorlab.components.data.tables import BOX, KEYFRAME
+from actorlab.components.places import Place
 from actorlab.components.video.clips import ClipSettings, Look, View
+from actorlab.components.video.layout import files_of
 from actorlab.components.video.reader import Video, open_stored
 
 PEOPLE_PER_BATCH = 8
@@ -115,12 +116,15 @@ class Sight(NamedTuple):
 class PixelReader:
     """Each clip is decoded once, for everyone in it."""
 
-    def __init__(self, keyframes: Keyframes, entries: Mapping[str, Path], sight: Sight) -> None:
+    def __init__(self, keyframes: Keyframes, entries: Mapping[str, Place], sight: Sight) -> None:
         self.keyframes, self.sight = keyframes, sight
         self.entries = [entries[name] for name in keyframes.videos]
 
     def read(self, picks: Sequence[Pick]) -> Crops | Frames:
         return read_clips(self.keyframes, picks, self.sight, lambda video: open_stored(self.entries[video]))
+
+    def files_of(self, video: int) -> Sequence[Place]:
+        return files_of(self.entries[video])
 
 
 def read_clips(

@@ -36,8 +36,9 @@ class Encoder(nn.Module):
     def forward(self, inputs: Crops | Frames, people: int) -> Features:
         actors, scenes = [], []
         if isinstance(inputs, Crops):
-            # An exported graph cannot loop over a number of parts that depends on its input.
-            parts = [inputs.clips] if torch.compiler.is_exporting() else inputs.clips.split(CROPS_AT_ONCE)
+            # An exported graph cannot loop over a number of parts that depends on its input, nor can ZeRO 3's workers.
+            at_once = torch.compiler.is_exporting() or (self.training and torch.is_grad_enabled())
+            parts = [inputs.clips] if at_once else inputs.clips.split(CROPS_AT_ONCE)
             for number, clips in enumerate(parts):
                 maps, among = self._maps(clips), max(0, people - number * CROPS_AT_ONCE)
                 actors.append(self._with_centre(maps[:among].mean((2, 3)), maps[:among]))

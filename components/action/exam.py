@@ -10,15 +10,15 @@ import pandas as pd
 
 from actorlab.components.action.backbones.custom import installed_source
 from actorlab.components.action.card import ModelCard
-from actorlab.components.action.features import Spread
 from actorlab.components.action.rescoring.rescorer import Effect, Rescorer
 from actorlab.components.action.saved import ActionModel, model_hash
-from actorlab.components.atomic import replacing
 from actorlab.components.data.dataset import Dataset
 from actorlab.components.errors import UserError
 from actorlab.components.metrics.answers import Answers
 from actorlab.components.metrics.protocols import FrameProtocol
+from actorlab.components.places import Place, on_disk, writing
 from actorlab.components.section import fingerprint
+from actorlab.components.spread import Spread
 from actorlab.components.video.reader import open_stored
 
 
@@ -29,7 +29,7 @@ class Exam:
     protocol: FrameProtocol
     classes: Sequence[str]  # the model's, which may be more
     people: pd.DataFrame
-    entries: Mapping[str, Path]
+    entries: Mapping[str, Place]
 
     def __post_init__(self) -> None:
         if unknown := [name for name in self.scored if name not in self.classes]:
@@ -37,21 +37,22 @@ class Exam:
         if not self.truth.of_classes(self.scored).action_matrix().any():
             raise UserError("No action that the model knows is labelled on these keyframes, so nothing can be scored.")
 
-    def chances(self, model: ActionModel, features: Path | None = None, spread: Spread = map) -> np.ndarray:
+    def chances(self, model: ActionModel, features: Place | None = None, spread: Spread = map) -> np.ndarray:
         return model.chances(self.people, self.entries, self._labelled, features, spread)
 
-    def kept_chances(self, model: Path, kept: Path, features: Path, spread: Spread) -> np.ndarray:
+    def kept_chances(self, model: Path, kept: Place, features: Place, spread: Spread) -> np.ndarray:
         """They stay in the folder `kept`, so a model runs again only when the people or their videos change."""
         placed = self.people.assign(video=self.people.video.map(lambda video: self.entries[video].name))
         asked = pd.util.hash_pandas_object(placed.join(pd.DataFrame(self._labelled, placed.index)), index=False)
         card = ModelCard.load(model)
         surroundings = installed_source(card.action.backbone, card.blueprint.code), card.hardware().bf16
-        path = kept / f"{fingerprint(model_hash(model), surroundings, asked.tolist())}.npy"
-        if not path.exists():
+        place = kept / f"{fingerprint(model_hash(model), surroundings, asked.tolist())}.npy"
+        if not place.exists():
             chances = self.chances(ActionModel.load(model), features, spread)
-            with replacing(path) as draft:
+            with writing(place) as draft:
                 np.save(draft, chances)
-        return np.load(path)
+        with on_disk(place) as path:
+            return np.load(path)
 
     def answers(self, chances: np.ndarray, rescorer: Rescorer | None = None) -> tuple[Answers, list[Effect]]:
         """After the rescorer's rules, with what each did. Any strength that it lacks is fitted first."""

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -19,6 +18,7 @@ from actorlab.components.data.tables import BOX, KEYFRAME
 from actorlab.components.errors import UserError
 from actorlab.components.metrics.matching import Boxes, best_overlap, inside, iou
 from actorlab.components.metrics.ordering import pair_up
+from actorlab.components.places import Place
 from actorlab.components.training.sampling import Pool
 from actorlab.components.training.settings import TrainSettings
 
@@ -50,7 +50,7 @@ class Examples:
     people: pd.DataFrame
     actions: np.ndarray  # bool (people, the main dataset's classes)
     labelled: np.ndarray  # where that is known
-    entries: dict[str, Path]
+    entries: dict[str, Place]
 
     @classmethod
     def of(

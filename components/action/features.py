@@ -2,11 +2,10 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -17,14 +16,13 @@ from actorlab.components.action.backbones.custom import installed_source
 from actorlab.components.action.batches import Batch, Features, Pick, PixelReader, Seating
 from actorlab.components.action.card import ModelCard
 from actorlab.components.action.model import ActionNetwork
-from actorlab.components.atomic import replacing
+from actorlab.components.places import Place, on_disk, present, writing
 from actorlab.components.progress import progress_bar
 from actorlab.components.section import fingerprint
+from actorlab.components.spread import Spread
 from actorlab.components.video.clips import Look
 from actorlab.components.weights import Tensors
 
-# Runs a function on each job, here or on a cluster, and yields the results in any order.
-Spread = Callable[[Callable[..., int], Sequence[object]], Iterable[int]]
 # The looks at a keyframe, given its video's name in the store and its time.
 Looks = Callable[[str, float], list[Look]]
 
@@ -38,7 +36,7 @@ class FeatureReader:
         looks: Looks,
         card: ModelCard,
         network: ActionNetwork,
-        kept: Path,
+        kept: Place,
         spread: Spread = map,
         loaders: int | None = None,
     ) -> None:
@@ -46,16 +44,15 @@ class FeatureReader:
         self.keyframes, self._pixels, self._looks = pixels.keyframes, pixels, looks
         weights = {name: tensor.cpu() for name, tensor in network.encoder.state_dict().items()}
         identity, keyframes = _identity(card, weights), self.keyframes
-        self._paths, jobs, people = [], [], 0
+        self._places = []
         for video, entry in enumerate(pixels.entries):
             numbers = keyframes.of_video(video)
             boxes = [keyframes.boxes[keyframes.rows_of(number)].tolist() for number in numbers]
             seen = [(seconds, looks(entry.name, seconds)) for seconds in keyframes.seconds[numbers].tolist()]
-            self._paths.append(path := kept / f"{fingerprint(identity, entry.name, seen, boxes)}.safetensors")
-            if not path.exists():
-                jobs.append((video, path))
-                people += int(keyframes.counts[numbers].sum())
-        if jobs:
+            self._places.append(kept / f"{fingerprint(identity, entry.name, seen, boxes)}.safetensors")
+        made = present(self._places)
+        if jobs := [(video, place) for video, place in enumerate(self._places) if place not in made]:
+            people = int(keyframes.counts[np.isin(keyframes.video_of, [video for video, _ in jobs])].sum())
             with progress_bar("Computing features", people, "person") as bar:
                 for done in spread(_Encoding(pixels, looks, card, weights, loaders), jobs):
                     bar.update(done)
@@ -65,6 +62,9 @@ class FeatureReader:
             self._pixels.entries[self.keyframes.video_of[keyframe]].name, self.keyframes.seconds[keyframe]
         )
 
+    def files_of(self, video: int) -> Sequence[Place]:
+        return [self._places[video]]
+
     def read(self, picks: Sequence[Pick]) -> Features:
         return Features.joined(map(self._read_clip, picks))
 
@@ -73,7 +73,7 @@ class FeatureReader:
         video, look = keyframes.video_of[number], self.looks_at(number).index(pick.look)
         first = int(keyframes.of_video(video)[0])
         start = int(keyframes.starts[number] - keyframes.starts[first])
-        with safe_open(self._paths[video], "pt") as file:
+        with on_disk(self._places[video]) as path, safe_open(path, "pt") as file:
             everyone = file.get_slice(f"actors{look}")[start : start + int(keyframes.counts[number])]
             scenes = file.get_slice(f"scenes{look}")
             scene = scenes[number - first : number - first + 1] if all(scenes.get_shape()) else everyone[:1, :0]
@@ -96,9 +96,12 @@ class _Encoding:
         network.encoder.load_state_dict(self.weights)
         return network.to(self.card.hardware().device).eval()
 
+    def reads(self, job: tuple[int, Place]) -> Sequence[Place]:
+        return self.pixels.files_of(job[0])
+
     @torch.no_grad()
-    def __call__(self, job: tuple[int, Path]) -> int:
-        (video, path), keyframes, hardware = job, self.pixels.keyframes, self.card.hardware(self.loaders)
+    def __call__(self, job: tuple[int, Place]) -> int:
+        (video, place), keyframes, hardware = job, self.pixels.keyframes, self.card.hardware(self.loaders)
         numbers, parts = keyframes.of_video(video), defaultdict(list)
         looks = self.looks(self.pixels.entries[video].name, 0)
         keys = list(product(range(len(looks)), keyframes.in_batches(numbers)))
@@ -108,7 +111,7 @@ class _Encoding:
             for name, tensor in features._asdict().items():
                 # Augmented looks take most of the disk, and no score depends on their last digits.
                 parts[f"{name}{look}"].append((tensor if looks[look].seed is None else tensor.half()).cpu())
-        with replacing(path) as draft:
+        with writing(place) as draft:
             save_file({name: torch.cat(tensors) for name, tensors in parts.items()}, draft)
         return int(keyframes.counts[numbers].sum())
 

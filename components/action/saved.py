@@ -7,24 +7,29 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 
 from actorlab.components.action.bank import Bank, StoredBank, bank_people
-from actorlab.components.action.batches import Keyframes, Pick, PixelReader, Reader
+from actorlab.components.action.batches import Keyframes, Pick, PixelReader
 from actorlab.components.action.card import CARD, ModelCard
 from actorlab.components.action.context import BankSettings
-from actorlab.components.action.features import FeatureReader, Spread
+from actorlab.components.action.features import FeatureReader
 from actorlab.components.action.model import ActionNetwork
 from actorlab.components.action.scoring import Scorer
 from actorlab.components.action.windows import best_first
 from actorlab.components.hardware import Hardware
+from actorlab.components.places import Place, fetch_ahead
 from actorlab.components.progress import progress_bar
-from actorlab.components.weights import WEIGHTS, read_weights
+from actorlab.components.spread import Spread
+from actorlab.components.video.layout import files_of
+from actorlab.components.weights import WEIGHTS, Tensors, read_weights
 
 FIRST_STAGE = "first-stage"
+PEOPLE_PER_JOB, FEWEST_JOBS = 256, 8
 
 
 def model_hash(folder: Path) -> str:
@@ -56,17 +61,25 @@ class ActionModel:
     @classmethod
     def load(cls, folder: Path) -> "ActionModel":
         card = ModelCard.load(folder)
+        return cls.of(card, read_weights(folder), cls.load(folder / FIRST_STAGE) if card.action.has_bank else None)
+
+    @classmethod
+    def of(cls, card: ModelCard, weights: Tensors, first_stage: "ActionModel | None" = None) -> "ActionModel":
         network, hardware = card.build(), card.hardware()
-        network.load_state_dict(read_weights(folder))
-        first_stage = cls.load(folder / FIRST_STAGE) if card.action.has_bank else None
+        network.load_state_dict(weights)
         return cls(card, network.to(hardware.device).eval(), hardware, first_stage)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process builds it anew, on the device that it has."""
+        weights = {name: tensor.cpu() for name, tensor in self.network.state_dict().items()}
+        return ActionModel.of, (self.card, weights, self.first_stage)
 
     def chances(
         self,
         table: pd.DataFrame,
-        entries: Mapping[str, Path],
+        entries: Mapping[str, Place],
         labelled: np.ndarray | None = None,
-        kept: Path | None = None,
+        kept: Place | None = None,
         spread: Spread = map,
     ) -> np.ndarray:
         """(people, classes): the chance that each is doing each action. They are each other's context.
@@ -77,16 +90,19 @@ class ActionModel:
         if labelled is None:
             labelled = np.ones((len(table), len(card.classes)), bool)
         ranked = best_first(table.reset_index(drop=True))
-        reader: Reader = PixelReader(Keyframes(ranked), entries, card.sight)
-        if kept and card.action.frozen:
-            reader = self._features(ranked, entries, kept, spread)
+        features = self._features(ranked, entries, kept, spread) if kept and card.action.frozen else None
         chances = np.empty(labelled.shape)
         with (
             self._bank(ranked, entries, kept, spread) as bank,
             progress_bar("Scoring actions", len(table) * len(looks), "person") as bar,
         ):
-            scorer = Scorer(card, self.network, self.hardware, reader, bank)
-            chances[ranked.index] = scorer.chances(labelled[ranked.index], looks, bar.update)
+            if features:  # only the head is left to run, which is not worth a worker
+                scorer = Scorer(card, self.network, self.hardware, features, bank)
+                chances[ranked.index] = scorer.chances(labelled[ranked.index], looks, bar.update)
+            else:
+                for rows, part in spread(_Scoring(self, bank), _in_lots(ranked, entries, labelled)):
+                    chances[rows] = part
+                    bar.update(len(rows) * len(looks))
         return chances
 
     @torch.no_grad()
@@ -94,9 +110,9 @@ class ActionModel:
         self,
         folder: Path,
         proposals: pd.DataFrame,
-        entries: Mapping[str, Path],
+        entries: Mapping[str, Place],
         settings: BankSettings,
-        kept: Path,
+        kept: Place,
         spread: Spread = map,
     ) -> None:
         """Of this model's actor features."""
@@ -110,23 +126,58 @@ class ActionModel:
     def _features(
         self,
         table: pd.DataFrame,
-        entries: Mapping[str, Path],
-        kept: Path,
+        entries: Mapping[str, Place],
+        kept: Place,
         spread: Spread = map,
         looks: int | None = None,
     ) -> FeatureReader:
         pixels, chosen = PixelReader(Keyframes(table), entries, self.card.sight), self.card.clip.test_looks()[:looks]
-        return FeatureReader(pixels, lambda *keyframe: chosen, self.card, self.network, kept, spread)
+        reader = FeatureReader(pixels, lambda *keyframe: chosen, self.card, self.network, kept, spread)
+        fetch_ahead(file for video in range(len(pixels.entries)) for file in reader.files_of(video))
+        return reader
 
     @contextmanager
     def _bank(
-        self, people: pd.DataFrame, entries: Mapping[str, Path], kept: Path | None, spread: Spread
+        self, people: pd.DataFrame, entries: Mapping[str, Place], kept: Place | None, spread: Spread
     ) -> Iterator[Bank | None]:
         if self.first_stage is None:
             yield None
             return
         with tempfile.TemporaryDirectory() as scratch:
             self.first_stage.write_bank(
-                Path(scratch), people, entries, self.card.action.bank, kept or Path(scratch), spread
+                Path(scratch), people, entries, self.card.action.bank, kept or Path(scratch), spread if kept else map
             )
-            yield StoredBank(Path(scratch), self.card.action.bank)
+            yield Bank.of_folder(Path(scratch), self.card.action.bank)
+
+
+class _Lot(NamedTuple):
+    """The people of a few whole videos. Their index is their rows in the full table."""
+
+    people: pd.DataFrame
+    entries: dict[str, Place]
+    labelled: np.ndarray
+
+
+def _in_lots(people: pd.DataFrame, entries: Mapping[str, Place], labelled: np.ndarray) -> list[_Lot]:
+    """They follow from the people alone, so the batches, and the scores, are the same with any number of workers."""
+    counts, size = people.groupby("video").size(), max(1, min(PEOPLE_PER_JOB, len(people) // FEWEST_JOBS))
+    lot_of = (counts.cumsum() - counts) // size
+    return [
+        _Lot(lot, {video: entries[video] for video in lot.video.unique()}, labelled[lot.index])
+        for _, lot in people.groupby(people.video.map(lot_of))
+    ]
+
+
+@dataclass(frozen=True)
+class _Scoring:
+    model: ActionModel
+    bank: Bank | None
+
+    def reads(self, lot: _Lot) -> list[Place]:
+        return [file for entry in lot.entries.values() for file in files_of(entry)]
+
+    def __call__(self, lot: _Lot) -> tuple[pd.Index, np.ndarray]:
+        model, card = self.model, self.model.card
+        reader = PixelReader(Keyframes(lot.people), lot.entries, card.sight)
+        scorer = Scorer(card, model.network, model.hardware, reader, self.bank)
+        return lot.people.index, scorer.chances(lot.labelled, card.clip.test_looks())

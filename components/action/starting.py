@@ -33,7 +33,7 @@ class Start:
             raise UserError(f"The weights in {wanted.start_from} need action.backbone to have {', '.join(needed)}.")
         return cls(path, card)
 
-    def load_into(self, network: ActionNetwork, card: ModelCard, report: bool = False) -> None:
+    def load_into(self, network: ActionNetwork, card: ModelCard) -> None:
         """The backbone must fit whole. Each other part is taken if it fits, and the log names those that do not."""
         theirs, ours = _read(self.path)[0], network.state_dict()
         theirs = _with_reach(theirs, ours)
@@ -47,12 +47,11 @@ class Start:
             example = min(name for name in different if name.startswith("encoder."))
             raise UserError(f"The backbone in {self.path} does not fit action.backbone, for example at {example}.")
         network.load_state_dict(ours | {name: theirs[name] for name in ours if _part(name) not in misfits})
-        if report:
-            log.info(
-                "Starting from %s, with its classifier's rows for %d of %d outputs. New: %s. Left behind: %s.",
-                *(self.path, rows, len(_outputs(card))),
-                *(", ".join(sorted(parts - {"classifier"})) or "nothing" for parts in (misfits, unused)),
-            )
+        log.info(
+            "Starting from %s, with its classifier's rows for %d of %d outputs. New: %s. Left behind: %s.",
+            *(self.path, rows, len(_outputs(card))),
+            *(", ".join(sorted(parts - {"classifier"})) or "nothing" for parts in (misfits, unused)),
+        )
 
 
 def _read(path: Path) -> tuple[Tensors, ModelCard]:

@@ -14,10 +14,10 @@ from torch import nn
 
 from actorlab.components.action.backbones.building import stage_numbers
 from actorlab.components.action.bank import Bank
-from actorlab.components.action.batches import Batch, Keyframes, Pick, PixelReader, Reader, Seating
+from actorlab.components.action.batches import Batch, Keyframes, Pick, PixelReader, Seating
 from actorlab.components.action.card import CARD, ModelCard
 from actorlab.components.action.examples import ActionTrainSettings, Examples
-from actorlab.components.action.features import FeatureReader, Looks, Spread
+from actorlab.components.action.features import FeatureReader, Looks
 from actorlab.components.action.memory import Memory
 from actorlab.components.action.mirroring import mirrored_classes
 from actorlab.components.action.model import ActionNetwork, Standardiser
@@ -26,6 +26,8 @@ from actorlab.components.action.starting import Start
 from actorlab.components.action.validation import Validation
 from actorlab.components.data.prepared import Prepared
 from actorlab.components.hardware import Hardware
+from actorlab.components.places import Place
+from actorlab.components.spread import Spread
 from actorlab.components.training.task import Task
 from actorlab.components.video.clips import ClipSettings, Look
 from actorlab.components.weights import Tensors, save_model
@@ -38,7 +40,7 @@ class Supplies:
     """What a training may need beside its dataset."""
 
     root: Path  # where the settings' paths start
-    kept: Path  # for a frozen backbone's features
+    kept: Place  # for a frozen backbone's features
     start: Start | None = None
     extras: Mapping[str, Prepared] = field(default_factory=dict)
     proposals: pd.DataFrame | None = None  # on the training keyframes
@@ -59,8 +61,8 @@ class ActionTask(Task[LabelledBatch]):
     def __init__(
         self, prepared: Prepared, card: ModelCard, train: ActionTrainSettings, supplies: Supplies, seed: int
     ) -> None:
-        self.card, self._train, self._seed = card, train, seed
-        self._root, self._start, self._bank = supplies.root, supplies.start, supplies.bank
+        self.card, self._train = card, train
+        self._bank = supplies.bank
         self._objective = card.objective
         swapped = mirrored_classes(list(card.classes), card.clip)
         self._mirrored = np.append(swapped, len(swapped)) if card.background else swapped
@@ -72,10 +74,10 @@ class ActionTask(Task[LabelledBatch]):
         keyframes = Keyframes(examples.people)
         self.pool = examples.pool(keyframes, train, card.action.max_people, self._persons)
 
-        network = self._build(report=True)  # here, so that bad settings and missing weights stop no worker
+        network = _first_network(card, supplies, seed)  # here, so that no worker needs the workspace or a hub
         self._actor_width, self._rates = network.actor_width, _rates(network, card.action)
 
-        def reader(keyframes: Keyframes, looks: Looks) -> Reader:
+        def reader(keyframes: Keyframes, looks: Looks) -> PixelReader | FeatureReader:
             pixels = PixelReader(keyframes, examples.entries, card.sight)
             if not card.action.frozen:
                 return pixels
@@ -85,11 +87,12 @@ class ActionTask(Task[LabelledBatch]):
         if not train.final:
             self._validation = Validation(prepared.dataset, card, train.validation_keyframes, reader)
         self._reader = reader(keyframes, partial(_kept_looks, card.clip, train.views))
-        self._statistics = self._measured(network)
+        self._standardise(network)
+        self._first_weights = network.state_dict()
 
     def build_model(self) -> nn.Module:
-        network = self._build(report=False)
-        network.standardiser.load_state_dict(self._statistics)
+        network = self.card.build()
+        network.load_state_dict(self._first_weights)
         return network
 
     def lr_scale(self, parameter_name: str) -> float:
@@ -111,9 +114,12 @@ class ActionTask(Task[LabelledBatch]):
         return LabelledBatch(Batch(self._reader.read(picks), Seating.of(picks), bank), chosen, actions, labelled)
 
     def describe(self, samples: np.ndarray) -> list[str]:
-        keyframes = self._reader.keyframes
-        numbers = keyframes.keyframe_of[samples] if self._train.batch_of == "boxes" else samples
+        keyframes, numbers = self._reader.keyframes, self._keyframes_of(samples)
         return [f"{keyframes.videos[keyframes.video_of[n]]} at {keyframes.seconds[n]:g} s" for n in numbers]
+
+    def reads(self, samples: np.ndarray) -> list[Place]:
+        videos = pd.unique(self._reader.keyframes.video_of[self._keyframes_of(samples)])
+        return [file for video in videos for file in self._reader.files_of(video)]
 
     def summed_loss(self, model: Callable[..., Any], batch: LabelledBatch, device: torch.device) -> torch.Tensor:
         # The memory changes at every step, so a loader, which works ahead, cannot read it.
@@ -144,22 +150,17 @@ class ActionTask(Task[LabelledBatch]):
         settings = self.card.action.interaction
         return Memory(self._reader.keyframes, settings, self._actor_width) if settings.remembers else None
 
-    def _build(self, report: bool) -> ActionNetwork:
-        torch.manual_seed(self._seed)  # a frozen backbone must be the one that made the features, even if random
-        network = self.card.build(None if self._start else self._root)
-        if self._start:
-            self._start.load_into(network, self.card, report)
-        return network
+    def _keyframes_of(self, samples: np.ndarray) -> np.ndarray:
+        return self._reader.keyframes.keyframe_of[samples] if self._train.batch_of == "boxes" else samples
 
     @torch.no_grad()
-    def _measured(self, network: ActionNetwork) -> Tensors:
-        """The standardiser's state. A model that is started from keeps its own, which its head has learnt."""
+    def _standardise(self, network: ActionNetwork) -> None:
+        """A model that is started from keeps its own statistics, which its head has learnt."""
         standardiser, count = network.standardiser, len(self._reader.keyframes.counts)
         if isinstance(standardiser, Standardiser) and not standardiser.mean.any():
             picks = [self._pick(number, [0]) for number in range(0, count, 1 + count // MEASURED_KEYFRAMES)]
             features = network.encode(Batch(self._reader.read(picks), Seating.of(picks)))
             standardiser.fit(network.over_time(features.actors))
-        return standardiser.state_dict()
 
     def _pick(self, keyframe: int, seed: list[int], rows: np.ndarray | None = None) -> Pick:
         clip, keyframes, rng = self.card.clip, self._reader.keyframes, np.random.default_rng([*seed, 1 + keyframe])
@@ -177,6 +178,14 @@ class ActionTask(Task[LabelledBatch]):
 
     def _as_seen(self, matrix: np.ndarray, pick: Pick) -> np.ndarray:
         return matrix[pick.rows][:, self._mirrored] if pick.look.flip else matrix[pick.rows]
+
+
+def _first_network(card: ModelCard, supplies: Supplies, seed: int) -> ActionNetwork:
+    torch.manual_seed(seed)
+    network = card.build(None if supplies.start else supplies.root)
+    if supplies.start:
+        supplies.start.load_into(network, card)
+    return network
 
 
 def _rates(network: ActionNetwork, action: ActionSettings) -> dict[str, float]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from actorlab.components.data.dataset import Dataset
 from actorlab.components.errors import UserError
+from actorlab.components.places import Place
 from actorlab.components.video.ingest import KEY_JOINT
 
 STORE_KEYS = "store.json"
@@ -15,7 +16,7 @@ STORE_KEYS = "store.json"
 @dataclass(frozen=True)
 class Prepared:
     dataset: Dataset
-    entries: dict[str, Path]  # each video's place in the store
+    entries: dict[str, Place]  # each video's place in the store
 
     def identities(self, split: str) -> dict[str, str]:
         """The videos of a split, each with a name for its content, whatever the store's settings."""
@@ -49,6 +50,6 @@ class Prepared:
         (folder / STORE_KEYS).write_text(json.dumps(keys, indent=2))
 
     @classmethod
-    def load(cls, folder: Path, store: Path) -> "Prepared":
+    def load(cls, folder: Path, store: Place) -> "Prepared":
         keys = json.loads((folder / STORE_KEYS).read_text())
         return cls(Dataset.load(folder), {video: store / key for video, key in keys.items()})

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from actorlab.components.data.tables import BOX
+from actorlab.components.places import Place
 from actorlab.components.video.reader import Video, open_stored
 
 SCORE_FLOOR = 0.01
@@ -27,7 +28,7 @@ def as_table(seconds: np.ndarray, found: list[np.ndarray]) -> pd.DataFrame:
     return pd.DataFrame(np.column_stack([times, np.concatenate([np.empty((0, 5)), *found])]), columns=COLUMNS)
 
 
-def people_on(finder: Finder, keyframes: pd.DataFrame, entries: Mapping[str, Path]) -> list[pd.DataFrame]:
+def people_on(finder: Finder, keyframes: pd.DataFrame, entries: Mapping[str, Place]) -> list[pd.DataFrame]:
     """A table for each video."""
     times = {video: seconds.to_numpy() for video, seconds in keyframes.groupby("video").seconds}
     return [

@@ -1,7 +1,6 @@
 """The keyframes that a detector trains on: a weighted mix of datasets."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,6 +9,7 @@ from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.prepared import Prepared
 from actorlab.components.data.tables import BOX, keyframe_numbers
 from actorlab.components.errors import UserError
+from actorlab.components.places import Place
 from actorlab.components.training.sampling import Pool
 
 # Pictures are batched with others between the same two of these widths over heights.
@@ -39,7 +39,10 @@ class TrainingKeyframes:
     def describe(self, number: int) -> str:
         return f"{self._videos[self._video_of[number]]} at {self._seconds[number]:g} s"
 
-    def __getitem__(self, number: int) -> tuple[Path, float, np.ndarray, np.ndarray]:
+    def entries_of(self, numbers: np.ndarray) -> list[Place]:
+        return list(self._entries[pd.unique(self._entry_of[numbers])])
+
+    def __getitem__(self, number: int) -> tuple[Place, float, np.ndarray, np.ndarray]:
         """Its video in the store, its time, its people and its ignore regions."""
         return self._entries[self._entry_of[number]], self._seconds[number], self._people[number], self._ignored[number]
 

@@ -13,7 +13,9 @@ from actorlab.components.detection.members import MemberName
 from actorlab.components.detection.saved import DETECTOR_CARD, DetectorCard
 from actorlab.components.detection.sources import FileSource, ImportedSource, ModelSource, Source, TrueSource
 from actorlab.components.errors import UserError
+from actorlab.components.places import Place
 from actorlab.components.section import Section, fingerprint
+from actorlab.components.spread import Spread
 from actorlab.components.weights import read_card
 
 
@@ -52,7 +54,9 @@ class Lineup:
     weights: dict[str, float]
 
     @classmethod
-    def of(cls, settings: ProposeSettings, trained: Mapping[str, Path], root: Path, kept: Path) -> "Lineup":
+    def of(
+        cls, settings: ProposeSettings, trained: Mapping[str, Path], root: Path, kept: Place, spread: Spread = map
+    ) -> "Lineup":
         """`trained` has each trained member's folder. Other paths start at `root`."""
         if settings.boxes == "truth":
             return cls({"ground truth": TrueSource()}, {"ground truth": 1})
@@ -64,15 +68,15 @@ class Lineup:
                 "There is no detector to propose with. Name one to train in detector.members, or a ready one, as in "
                 "`propose.members.detr.model=facebook/detr-resnet-50`."
             )
-        sources = {name: _source(name, own, trained.get(name), root, kept) for name, own in roll.items()}
+        sources = {name: _source(name, own, trained.get(name), root, kept, spread) for name, own in roll.items()}
         return cls(sources, {name: own.weight for name, own in roll.items()})
 
     @classmethod
-    def of_ensemble(cls, card: EnsembleCard, folder: Path, kept: Path) -> "Lineup":
+    def of_ensemble(cls, card: EnsembleCard, folder: Path, kept: Place, spread: Spread) -> "Lineup":
         """The detectors that a registered model carries."""
         seats = card.members.items()
         sources: dict[str, Source] = {
-            name: ModelSource(name, folder / name, seat.short_side, kept) for name, seat in seats
+            name: ModelSource(name, folder / name, seat.short_side, kept, spread) for name, seat in seats
         }
         return cls(sources, {name: seat.weight for name, seat in seats})
 
@@ -97,13 +101,13 @@ class Lineup:
                 prepared.require_unseen(seen, split, f"The detector {name}")
 
 
-def _source(name: str, own: SourceSettings, folder: Path | None, root: Path, kept: Path) -> Source:
+def _source(name: str, own: SourceSettings, folder: Path | None, root: Path, kept: Place, spread: Spread) -> Source:
     if folder:
-        return ModelSource(name, folder, own.short_side, kept)
+        return ModelSource(name, folder, own.short_side, kept, spread)
     path = root / Path(own.file or own.model or "").expanduser()
     if own.file:
         if not path.is_file():
             raise UserError(f"propose.members.{name}.file: there is no file {path}.")
         return FileSource(path)
     assert own.model, "the settings have checked that each member is trained or names its source"
-    return ModelSource(name, path if path.exists() else own.model, own.short_side, kept)
+    return ModelSource(name, path if path.exists() else own.model, own.short_side, kept, spread)

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import pandas as pd
 
-from actorlab.components.atomic import replacing
 from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.geometry import FURTHEST_REACH, measure
 from actorlab.components.data.importers.proposals import read_proposals
@@ -17,8 +17,11 @@ from actorlab.components.data.tables import BOX, KEYFRAME
 from actorlab.components.detection.ensemble import open_finder
 from actorlab.components.detection.finder import COLUMNS, Finder, as_table
 from actorlab.components.errors import UserError, refuse_if_any
+from actorlab.components.places import Place, carried, on_disk, present, side_by_side, writing
 from actorlab.components.progress import progress_bar
 from actorlab.components.section import fingerprint
+from actorlab.components.spread import Spread
+from actorlab.components.video.layout import files_of
 from actorlab.components.video.reader import open_stored
 from actorlab.components.weights import content_hash
 
@@ -30,7 +33,7 @@ class Source(Protocol):
     def identity(self) -> str:
         """Changes whenever its boxes on the same data may."""
 
-    def boxes(self, dataset: Dataset, every: int, entries: Mapping[str, Path]) -> pd.DataFrame:
+    def boxes(self, dataset: Dataset, every: int, entries: Mapping[str, Place]) -> pd.DataFrame:
         """On one in `every` of the dataset's keyframes."""
 
 
@@ -41,7 +44,8 @@ class ModelSource:
     name: str
     model: Path | str  # a folder or a file, or a name on the hub
     short_side: int | None
-    kept: Path
+    kept: Place
+    spread: Spread = map
 
     @cached_property
     def finder(self) -> Finder:
@@ -51,18 +55,51 @@ class ModelSource:
     def identity(self) -> str:
         return fingerprint(content_hash(self.model) if isinstance(self.model, Path) else self.model, self.short_side)
 
-    def boxes(self, dataset: Dataset, every: int, entries: Mapping[str, Path]) -> pd.DataFrame:
-        keyframes, identity, tables = dataset.thinned(every).keyframes, self.identity, []
-        with progress_bar(f"Finding people with {self.name}", len(keyframes), "keyframe") as bar:
-            for video, column in keyframes.groupby("video").seconds:
-                seconds, entry = column.to_numpy(), entries[video]
-                path = self.kept / f"{fingerprint(entry.name, identity, seconds.tolist())}.parquet"
-                if not path.exists():
-                    with replacing(path) as draft:
-                        as_table(seconds, self.finder.detect(open_stored(entry), seconds)).to_parquet(draft)
-                tables.append(pd.read_parquet(path).assign(video=video))
-                bar.update(len(seconds))
+    def boxes(self, dataset: Dataset, every: int, entries: Mapping[str, Place]) -> pd.DataFrame:
+        identity, jobs = self.identity, {}
+        for video, column in dataset.thinned(every).keyframes.groupby("video").seconds:
+            result = self.kept / f"{fingerprint(entries[video].name, identity, column.tolist())}.parquet"
+            jobs[video] = _Job(entries[video], column.to_numpy(), result)
+        done = present(job.result for job in jobs.values())
+        if waiting := [job for job in jobs.values() if job.result not in done]:
+            model = carried(self.model, self.kept) if isinstance(self.model, Path) else self.model
+            keyframes = sum(len(job.seconds) for job in waiting)
+            with progress_bar(f"Finding people with {self.name}", keyframes, "keyframe") as bar:
+                for count in self.spread(_Detection(model, self.short_side), waiting):
+                    bar.update(count)
+        tables = side_by_side(lambda video: jobs[video].read().assign(video=video), jobs)
         return pd.concat(tables, ignore_index=True)[["video", *COLUMNS]]
+
+
+class _Job(NamedTuple):
+    entry: Place
+    seconds: np.ndarray
+    result: Place
+
+    def read(self) -> pd.DataFrame:
+        with on_disk(self.result) as path:
+            return pd.read_parquet(path)
+
+
+@dataclass(frozen=True)
+class _Detection:
+    model: Place | str
+    short_side: int | None
+
+    @cached_property
+    def finder(self) -> Finder:
+        if isinstance(self.model, str):
+            return open_finder(self.model, self.short_side)
+        with on_disk(self.model) as path:
+            return open_finder(path, self.short_side)
+
+    def reads(self, job: _Job) -> tuple[Place, ...]:
+        return files_of(job.entry)
+
+    def __call__(self, job: _Job) -> int:
+        with writing(job.result) as draft:
+            as_table(job.seconds, self.finder.detect(open_stored(job.entry), job.seconds)).to_parquet(draft)
+        return len(job.seconds)
 
 
 @dataclass(frozen=True)
@@ -73,7 +110,7 @@ class FileSource:
     def identity(self) -> str:
         return content_hash(self.path)
 
-    def boxes(self, dataset: Dataset, every: int, entries: Mapping[str, Path]) -> pd.DataFrame:
+    def boxes(self, dataset: Dataset, every: int, entries: Mapping[str, Place]) -> pd.DataFrame:
         keyframes = dataset.keyframes.assign(moment=dataset.keyframes.seconds).sort_values("moment")
         rows = self._rows.astype({"video": keyframes.video.dtype})
         rows = pd.merge_asof(rows, keyframes, "moment", by="video", tolerance=SAME_MOMENT, direction="nearest")
@@ -108,7 +145,7 @@ class FileSource:
 class ImportedSource:
     identity = "imported"
 
-    def boxes(self, dataset: Dataset, every: int, entries: Mapping[str, Path]) -> pd.DataFrame:
+    def boxes(self, dataset: Dataset, every: int, entries: Mapping[str, Place]) -> pd.DataFrame:
         if never_run := sorted(set(dataset.videos.video) - set(dataset.proposals.video.unique())):
             raise UserError(f"No proposals were imported for {', '.join(never_run)}. Import them with --proposals.")
         return dataset.thinned(every).proposals
@@ -117,7 +154,7 @@ class ImportedSource:
 class TrueSource:
     identity = "truth"
 
-    def boxes(self, dataset: Dataset, every: int, entries: Mapping[str, Path]) -> pd.DataFrame:
+    def boxes(self, dataset: Dataset, every: int, entries: Mapping[str, Place]) -> pd.DataFrame:
         return true_people(dataset.thinned(every))
 
 

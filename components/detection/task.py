@@ -22,8 +22,10 @@ from actorlab.components.detection.saved import DETECTOR_CARD, CrowdDetector, De
 from actorlab.components.errors import UserError
 from actorlab.components.hardware import Hardware
 from actorlab.components.metrics.detections import Verdict
+from actorlab.components.places import Place
 from actorlab.components.training.task import Task
 from actorlab.components.video.ingest import StoreSettings
+from actorlab.components.video.layout import files_of
 from actorlab.components.video.reader import open_stored
 from actorlab.components.weights import save_model
 
@@ -47,11 +49,12 @@ class DetectorTask(Task[Batch]):
         start: Path | None = None,
     ) -> None:
         """`extras` has the datasets that `settings.extra_data` names, and `start` is where `start_from` is."""
-        self._settings, self._start = settings, start
+        # Read here, as a worker's node may not have the file.
+        self._settings, self._start = settings, (start, *read_detector(start)) if start else None
         extras = {name: extras[name] for name in settings.extra_data}
         self._keyframes = TrainingKeyframes(prepared, extras, settings.extra_data)
         self.pool = self._keyframes.pool
-        earlier = read_detector(start)[1].training_videos if start else ()
+        earlier = self._start[2].training_videos if self._start else ()
         seen = prepared.seen_after_training(["train"], extras.values(), earlier, f"The detector in {start}")
         self.card = DetectorCard(
             network=settings.network,
@@ -86,6 +89,9 @@ class DetectorTask(Task[Batch]):
     def describe(self, samples: np.ndarray) -> list[str]:
         return [self._keyframes.describe(sample) for sample in samples]
 
+    def reads(self, samples: np.ndarray) -> list[Place]:
+        return [file for entry in self._keyframes.entries_of(samples) for file in files_of(entry)]
+
     def summed_loss(self, model: Callable[..., Any], batch: Batch, device: torch.device) -> torch.Tensor:
         return model(batch.pictures.to(device, non_blocking=True), [truth.to(device) for truth in batch.truths])
 
@@ -106,6 +112,6 @@ class DetectorTask(Task[Batch]):
     def _build(self, download: bool) -> CascadeRCNN:
         network = CascadeRCNN(self._settings.network, download)
         if self._start:
-            tensors, source = read_detector(self._start)
-            start_from(network, tensors, source.network, self._start)
+            path, tensors, source = self._start
+            start_from(network, dict(tensors), source.network, path)
         return network

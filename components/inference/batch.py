@@ -1,8 +1,9 @@
 """Many videos into one folder of files. Each video is written apart first, so a bad one costs only itself."""
 
 import shutil
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from actorlab.components.atomic import replacing
 from actorlab.components.data.exporters.ava import class_ids, write_label_map
 from actorlab.components.errors import UserError
 from actorlab.components.inference.moments import COLUMNS
@@ -19,8 +19,9 @@ from actorlab.components.inference.segments import SEGMENT_COLUMNS
 from actorlab.components.inference.writers import tables
 from actorlab.components.inference.writers.cvat import cvat
 from actorlab.components.inference.writers.rendering import rendering
+from actorlab.components.places import Place, Remote, as_it_is_now, carried, on_disk, side_by_side, writing
 from actorlab.components.video.ingest import stored_entry
-from actorlab.components.video.media import Media, UnreadableVideo
+from actorlab.components.video.media import Media, UnreadableVideo, printable
 
 PREDICTIONS, SEGMENTS, AVA, LABEL_MAP = "predictions.csv", "segments.csv", "ava.csv", "labels.pbtxt"
 RENDERED, CVAT = "rendered/{}.mp4", "cvat/{}.xml"
@@ -32,6 +33,18 @@ class Job:
     media: Media
     keyframes: np.ndarray | None = None
     boxes: pd.DataFrame | None = None
+    stored_at: Place | None = None  # if its file is not on this disk
+
+    @property
+    def address(self) -> str:
+        return printable(str(self.stored_at or self.media.path))
+
+    @contextmanager
+    def opened(self) -> Iterator[Media]:
+        if self.stored_at and not self.stored_at.exists():
+            raise UnreadableVideo(self.media.path, "there is no such file")
+        with as_it_is_now(self.stored_at or self.media.path) as path:
+            yield replace(self.media, path=path)
 
     @property
     def name_for_rules(self) -> str:
@@ -43,11 +56,12 @@ class Job:
 class Batch:
     """It is pickled to each process that shares the work, and loads its model there."""
 
-    model: Path
+    model: Place
     jobs: Sequence[Job]
-    parts: Path
+    parts: Place
     interval: float = 1.0
-    store: Path | None = None  # to read the videos through
+    stored: bool = False  # read the videos through a clip store
+    store: Path | None = None  # None keeps no video in it for longer than it is needed
     render: bool = False
     cvat: bool = False
     ava: bool = False
@@ -55,20 +69,31 @@ class Batch:
 
     @cached_property
     def predictor(self) -> Predictor:
-        return Predictor(self.model)
+        with on_disk(self.model) as folder:
+            return Predictor(folder)
+
+    def carried_to(self, scratch: Remote) -> "Batch":
+        """For nodes that do not share this disk."""
+
+        def carry(job: Job) -> Job:
+            is_here = job.stored_at is None and job.media.path.exists()
+            return replace(job, stored_at=carried(job.media.path, scratch)) if is_here else job
+
+        assert isinstance(self.model, Path)
+        jobs = side_by_side(carry, self.jobs)
+        return replace(self, model=carried(self.model, scratch), jobs=jobs, parts=scratch / "parts", store=None)
 
     def run(self, number: int, on_progress: Callable[[float], object] = lambda seconds: None) -> str | None:
         """Write one job's part. Returns what is wrong with its video, if anything is."""
         job, predictor = self.jobs[number], self.predictor
         try:
-            video = job.media
-            if self.store:
-                video = replace(
-                    video, path=stored_entry(video, self.store, predictor.bundle.store), start=video.start or 0
-                )
-            with replacing(self.parts / str(number)) as folder, ExitStack() as files:
+            with job.opened() as video, writing(self.parts / str(number)) as folder, ExitStack() as files:
                 folder.mkdir()
-                writers = self._writers(job, folder, files)
+                writers = self._writers(replace(job, media=video), folder, files)
+                if self.stored:
+                    store = self.store or Path(files.enter_context(tempfile.TemporaryDirectory()))
+                    entry = stored_entry(video, store, predictor.bundle.store)
+                    video = replace(video, path=entry, start=video.start or 0)
                 for moment in predictor.stream(video, self.interval, job.boxes, job.keyframes, job.name_for_rules):
                     for write in writers:
                         write(moment)
@@ -81,25 +106,28 @@ class Batch:
             return f"it made prediction fail with {error!r}"
         return None
 
-    def join(self, numbers: Sequence[int], out: Path) -> None:
+    def join(self, numbers: Sequence[int], out: Place) -> None:
         """These jobs' parts become the files in `out`."""
         headers: dict[str, list[str]] = {PREDICTIONS: COLUMNS, SEGMENTS: SEGMENT_COLUMNS} | (
             {AVA: []} if self.ava else {}
         )
-        for name, header in headers.items():
-            with replacing(out / name) as draft, draft.open("wb") as file:
-                file.write(",".join(header).encode() + b"\n" if header else b"")
-                for number in numbers:
-                    with (self.parts / str(number) / name).open("rb") as part:
-                        shutil.copyfileobj(part, file)
-        if self.ava:
-            (self.parts / str(numbers[0]) / LABEL_MAP).replace(out / LABEL_MAP)
-        for number in numbers:
-            for pattern, path in self.own_files(self.jobs[number], out).items():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                (self.parts / str(number) / Path(pattern).name).replace(path)
+        with ExitStack() as drafts:
+            files = {
+                name: drafts.enter_context(drafts.enter_context(writing(out / name)).open("wb")) for name in headers
+            }
+            for name, header in headers.items():
+                files[name].write(",".join(header).encode() + b"\n" if header else b"")
+            for number in numbers:
+                whole = {LABEL_MAP: out / LABEL_MAP} if self.ava and number == numbers[0] else {}
+                with as_it_is_now(self.parts / str(number)) as part:
+                    for name, file in files.items():
+                        with (part / name).open("rb") as rows:
+                            shutil.copyfileobj(rows, file)
+                    for pattern, place in {**whole, **self.own_files(self.jobs[number], out)}.items():
+                        with writing(place) as draft:
+                            shutil.move(part / Path(pattern).name, draft)
 
-    def own_files(self, job: Job, out: Path) -> Mapping[str, Path]:
+    def own_files(self, job: Job, out: Place) -> Mapping[str, Place]:
         wanted = [RENDERED] * self.render + [CVAT] * self.cvat
         return {pattern: out / pattern.format(job.name) for pattern in wanted}
 

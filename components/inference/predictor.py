@@ -86,9 +86,9 @@ class Predictor:
         times = _given_times(boxes, keyframes)
         if model and times is None:
             model.card.require_context(interval > 1, "the interval must be at most 1 second")
-        is_entry = media.path.suffix in ("", ".mp4") and is_stored(media.path)
+        is_entry = media.path.suffix in ("", ".mp4") and is_stored(media.path.with_suffix(""))
         with (
-            nullcontext(StoredReel(media.path, media.start))
+            nullcontext(StoredReel(media.path.with_suffix(""), media.start))
             if is_entry
             else open_reel(media, self.bundle.store.max_short_side) as reel
         ):

@@ -1,39 +1,97 @@
 """Filling the clip store, with a Ray task for each video."""
 
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import ray
 
-from actorlab.components.platform.cluster import ray_cluster
+from actorlab.components.errors import UserError
+from actorlab.components.places import Place, present
+from actorlab.components.platform.addresses import storage
+from actorlab.components.platform.capacity import needing, node_resources
+from actorlab.components.platform.cluster import NO_SHARED_DISK, ray_cluster, this_node
+from actorlab.components.platform.placement import Share
 from actorlab.components.progress import progress_bar
-from actorlab.components.video.ingest import StoreSettings, ingest, is_stored
+from actorlab.components.video.ingest import StoreSettings, ingest
+from actorlab.components.video.layout import files_of
 from actorlab.components.video.media import Media, UnreadableVideo
+
+if TYPE_CHECKING:
+    from actorlab.components.platform.storage.dvc_remote import DvcRemote
 
 TASKS_IN_FLIGHT = 1024
 
 
-def fill_store(sources: Mapping[Path, Media], settings: StoreSettings) -> dict[Path, UnreadableVideo]:
-    """Make each missing entry from its source. Returns the entries that could not be made, and why."""
-    waiting = [(source, entry) for entry, source in sources.items() if not is_stored(entry)]
+@dataclass(frozen=True)
+class Source:
+    media: Media
+    hashes: dict[Path, str]  # of its files
+
+
+def fill_store(sources: Mapping[Place, Source], settings: StoreSettings, root: Path) -> dict[Place, UnreadableVideo]:
+    """Make each missing entry from its source in the workspace. Returns the entries that could not be made, and why."""
+    stored = present(file for entry in sources for file in files_of(entry))
+    waiting = [(source, entry) for entry, source in sources.items() if not stored.issuperset(files_of(entry))]
     if not waiting:
         return {}
-    failures: dict[Path, UnreadableVideo] = {}
+    failures: dict[Place, UnreadableVideo] = {}
     running: list[ray.ObjectRef] = []
-    with ray_cluster(), progress_bar("Storing videos", len(waiting), "video") as bar:
+    with ray_cluster(), needing(Share(1, False, 1)), progress_bar("Storing videos", len(waiting), "video") as bar:
+        node_resources()  # refuses a cluster that has no cores
+        origin = _Origin.of(root)
         while waiting or running:
             while waiting and len(running) < TASKS_IN_FLIGHT:
-                running.append(_ingest.remote(*waiting.pop(), settings))
+                running.append(_ingest.remote(*waiting.pop(), settings, origin))
             done, running = ray.wait(running)
-            failures.update(filter(None, ray.get(done)))
+            try:
+                failures.update(filter(None, ray.get(done)))
+            except UserError as error:
+                raise UserError(str(getattr(error, "cause", error))) from None
             bar.update(len(done))
     return failures
 
 
+@dataclass(frozen=True)
+class _Origin:
+    """Where a node finds the sources."""
+
+    home: str | None  # the only node that has the workspace; None if they all do
+    remote: "DvcRemote | None" = None
+
+    @classmethod
+    def of(cls, root: Path) -> "_Origin":
+        if storage() is None:
+            return cls(None)
+        from actorlab.components.platform.storage.dvc_remote import DvcRemote
+
+        return cls(this_node(), DvcRemote.of(root))
+
+    @contextmanager
+    def opened(self, source: Source) -> Iterator[Media]:
+        if self.home in (None, this_node()) and source.media.path.exists():
+            yield source.media
+            return
+        from actorlab.components.platform.storage.dvc_remote import NO_REMOTE
+
+        if self.remote is None:
+            raise UserError(NO_REMOTE if self.home else NO_SHARED_DISK)
+        folder = source.media.path.parent
+        with tempfile.TemporaryDirectory() as scratch:
+            self.remote.pull({str(path.relative_to(folder)): md5 for path, md5 in source.hashes.items()}, Path(scratch))
+            yield replace(source.media, path=Path(scratch, source.media.path.name))
+
+
 @ray.remote(num_cpus=1)
-def _ingest(source: Media, entry: Path, settings: StoreSettings) -> tuple[Path, UnreadableVideo] | None:
+def _ingest(
+    source: Source, entry: Place, settings: StoreSettings, origin: _Origin
+) -> tuple[Place, UnreadableVideo] | None:
     try:
-        ingest(source, entry, settings)
+        with origin.opened(source) as media:
+            ingest(media, entry, settings)
     except UnreadableVideo as error:
         return entry, error
     return None

@@ -11,6 +11,7 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from actorlab.components.errors import UserError
+from actorlab.components.platform.addresses import job_has_own_folder
 
 
 def tracking_uri(root: Path) -> str:
@@ -24,6 +25,8 @@ def connected(root: Path) -> Iterator[MlflowClient]:
     logging.getLogger("mlflow").setLevel(logging.WARNING)
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     ours = not mlflow.is_tracking_uri_set()
+    if ours and job_has_own_folder():
+        raise UserError("A job with --working-dir would lose its runs with its folder. Set MLFLOW_TRACKING_URI.")
     if ours:
         mlflow.set_tracking_uri(tracking_uri(root))
     try:

@@ -1,15 +1,15 @@
-"""Waiting out a time when MLflow cannot be reached."""
+"""Waiting out a time when a service cannot be reached."""
 
 import logging
+import random
+import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
-import requests
-from mlflow.exceptions import MlflowException
-
-# MLflow's own client gives up after about four minutes.
+# The services' own clients give up within seconds or minutes.
 PATIENCE_SECONDS, PAUSE_SECONDS = 3600, 5
 
 Arguments = ParamSpec("Arguments")
@@ -18,22 +18,28 @@ Result = TypeVar("Result")
 log = logging.getLogger(__name__)
 
 
-def patient(call: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For a call that may be repeated. What MLflow refuses is not tried again."""
+@dataclass(frozen=True)
+class Patience:
+    """Decorates a call that may be repeated. What the service refuses is not tried again."""
 
-    @wraps(call)
-    def patiently(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        deadline, warned = time.monotonic() + PATIENCE_SECONDS, False
-        while True:
-            try:
-                return call(*arguments, **options)
-            except (MlflowException, requests.ConnectionError, requests.Timeout) as error:
-                refused = isinstance(error, MlflowException) and error.get_http_status_code() < 500
-                if refused or time.monotonic() > deadline:
-                    raise
-                if not warned:
-                    log.warning("MLflow is not answering (%s). Logging waits for it.", type(error).__name__)
-                    warned = True
-                time.sleep(PAUSE_SECONDS)
+    service: str
+    is_outage: Callable[[Exception], bool]
 
-    return patiently
+    def __call__(self, call: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        @wraps(call)
+        def patiently(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+            deadline, warned = time.monotonic() + PATIENCE_SECONDS, False
+            while True:
+                try:
+                    return call(*arguments, **options)
+                except Exception as error:
+                    # A process that is leaving waits for its pools' threads, so they must not wait for the service.
+                    is_leaving = not threading.main_thread().is_alive()
+                    if not self.is_outage(error) or time.monotonic() > deadline or is_leaving:
+                        raise
+                    if not warned:
+                        log.warning("%s is not answering (%s). Waiting for it.", self.service, type(error).__name__)
+                        warned = True
+                    time.sleep(PAUSE_SECONDS * random.uniform(0.5, 1))  # so that workers do not all come back at once
+
+        return patiently

@@ -1,6 +1,6 @@
 """Sharing a cluster's GPUs, or its cores, among trainings and models."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from actorlab.components.errors import UserError
@@ -18,6 +18,12 @@ class Share(NamedTuple):
         return f"{self.workers} x " + ("GPU" if self.gpu else f"{self.cores} cores")
 
 
+def fits(share: Share, nodes: Iterable[Mapping[str, float]]) -> bool:
+    """If they had nothing else to do."""
+    needs = {name: amount for name, amount in {"CPU": share.cores, "GPU": share.gpu}.items() if amount}
+    return sum(min(node.get(name, 0) // amount for name, amount in needs.items()) for node in nodes) >= share.workers
+
+
 def share_out(nodes: Sequence[Mapping[str, float]], trainings: Sequence[TrainSettings]) -> tuple[int, list[Share]]:
     """How many of the trainings run at once, and what each gets. `nodes` has each machine's resources."""
     gpus, sizes = int(sum(node.get("GPU", 0) for node in nodes)), [int(node.get("CPU", 0)) for node in nodes]
@@ -33,10 +39,14 @@ def share_out(nodes: Sequence[Mapping[str, float]], trainings: Sequence[TrainSet
     return at_once, [Share(count, bool(gpus), cores) for count in workers]
 
 
-def model_places(nodes: Sequence[Mapping[str, float]]) -> list[tuple[int, int]]:
-    """The GPUs and cores of each copy of a model that runs, and does not train."""
+def model_places(nodes: Sequence[Mapping[str, float]]) -> list[Share]:
+    """One for each copy of a model that runs, and does not train."""
     if any(node.get("GPU") for node in nodes):
-        return [(1, int(node.get("CPU", 0) // node["GPU"])) for node in nodes for _ in range(int(node.get("GPU", 0)))]
+        return [
+            Share(1, True, int(node.get("CPU", 0) // node["GPU"]))
+            for node in nodes
+            for _ in range(int(node.get("GPU", 0)))
+        ]
     sizes = [int(node["CPU"]) for node in nodes if node.get("CPU")]
     cores = max(1, min(CORES_PER_MODEL, min(sizes) // 2))
-    return [(0, cores)] * sum(size // cores for size in sizes)
+    return [Share(1, False, cores)] * sum(size // cores for size in sizes)

@@ -10,7 +10,8 @@ import torch
 
 from actorlab.components.errors import UserError
 from actorlab.components.inference.batch import Batch
-from actorlab.components.platform.cluster import node_resources, ray_cluster
+from actorlab.components.platform.capacity import needing, node_resources
+from actorlab.components.platform.cluster import ray_cluster
 from actorlab.components.platform.placement import model_places
 
 
@@ -22,22 +23,26 @@ def predict_on_cluster(batch: Batch) -> Iterator[tuple[int, str | None]]:
         context.enable_progress_bars = context.print_on_execution_start = False
         context.max_errored_blocks = -1  # a block is one video
         places, count = model_places(node_resources()), len(batch.jobs)
-        cores = min(share for _, share in places)
+        share = min(places)
+        most = min(count, len(places))
         results = ray.data.from_items(list(range(count)), override_num_blocks=count).map(
             _Worker,
-            fn_constructor_args=(batch, cores),
+            fn_constructor_args=(batch, share.cores),
             # One video at a time, so that a worker that dies takes no other with it and none waits behind a long one.
-            compute=ray.data.ActorPoolStrategy(size=min(count, len(places)), max_tasks_in_flight_per_actor=1),
-            num_gpus=places[0][0],
-            num_cpus=cores,
+            compute=ray.data.ActorPoolStrategy(
+                min_size=1, initial_size=most, max_size=most, max_tasks_in_flight_per_actor=1
+            ),
+            num_gpus=int(share.gpu),
+            num_cpus=share.cores,
             max_task_retries=1,  # by default, a file that crashes the decoder would be tried for ever
         )
         unanswered = set(range(count))
-        for row in results.iter_rows():
-            if row["mistake"]:
-                raise UserError(row["mistake"])
-            unanswered.remove(row["number"])
-            yield row["number"], row["fault"] or None
+        with needing(share):
+            for row in results.iter_rows():
+                if row["mistake"]:
+                    raise UserError(row["mistake"])
+                unanswered.remove(row["number"])
+                yield row["number"], row["fault"] or None
         yield from ((number, "its worker died twice, perhaps for lack of memory") for number in unanswered)
 
 

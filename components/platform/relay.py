@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ray.util.queue import Queue
 
+from actorlab.components.platform.cluster import on_node
 from actorlab.components.progress import progress_bar
 from actorlab.components.training.task import Reporter
 
@@ -28,7 +29,7 @@ class QueueReporter:
 @contextmanager
 def relay(reporter: Reporter, name: str, steps: int) -> Iterator[Reporter]:
     """For workers: its reports reach `reporter` and a progress bar."""
-    queue = Queue(actor_options={"num_cpus": 0})
+    queue = Queue(actor_options=on_node())
 
     def pass_on() -> None:
         shown: dict[str, str] = {}

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+KEY_FILE = "made-from.txt"  # in each result
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -24,3 +26,4 @@ PROPOSE = Stage("propose", "proposals", (*TRAIN_DETECTOR.sections, "propose", "s
 BANK = Stage("bank", "bank", (*PREPARE.sections, "seed", "clip", "action", "train"))
 TRAIN_ACTION = Stage("train-action", "models/action", BANK.sections)
 EVALUATE = Stage("evaluate", "reports/val", (*PROPOSE.sections, *TRAIN_ACTION.sections, "rescore", "evaluate", "model"))
+READ_LATER = PREPARE, TRAIN_DETECTOR, PROPOSE, BANK, TRAIN_ACTION  # by other flows

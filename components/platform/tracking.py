@@ -7,14 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import mlflow
+import requests
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
 from mlflow.utils.time import get_current_time_millis
 
 from actorlab.components.errors import UserError
+from actorlab.components.platform.addresses import storage
 from actorlab.components.platform.mlflow_store import connected, tracking_uri
-from actorlab.components.platform.patience import patient
-from actorlab.components.platform.versioning import code_version, git_state
+from actorlab.components.platform.patience import Patience
+from actorlab.components.platform.versioning import code_version, provenance
 from actorlab.components.platform.workspace import Workspace
 
 MODEL_HASH = "actorlab.model_hash"
@@ -22,6 +25,15 @@ FLOW = "actorlab.flow"
 MEMBER = "actorlab.member"
 FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # or its pages are those for language models
 RESUMES = "actorlab.key"
+
+
+def _is_outage(error: Exception) -> bool:
+    if isinstance(error, MlflowException):
+        return error.get_http_status_code() >= 500
+    return isinstance(error, requests.ConnectionError | requests.Timeout)
+
+
+patient = Patience("MLflow", _is_outage)
 
 
 @dataclass(frozen=True)
@@ -82,11 +94,9 @@ def tracked(workspace: Workspace, flow: str, resuming: str | None = None) -> Ite
 
     Otherwise, if an earlier run was given the same `resuming`, that one goes on.
     """
-    git = git_state(workspace.root)
     tags = {
         FLOW: flow,
-        "mlflow.source.git.commit": git["commit"],
-        "git.dirty": git["dirty"],
+        **provenance(workspace.root),
         "dvc.data_hash": workspace.data_version.hash,
         "actorlab.version": code_version(),
         **({RESUMES: resuming} if resuming else {}),
@@ -109,6 +119,10 @@ def training_run(client: MlflowClient, model_hash: str) -> Run | None:
     return next(iter(client.search_runs(experiments, query, max_results=1)), None)
 
 
+def experiment_name() -> str:
+    return os.environ.get("MLFLOW_EXPERIMENT_NAME", "actorlab")
+
+
 def metric_name(text: str) -> str:
     """MLflow refuses commas, brackets and `@`, and reads slashes and dots as a path."""
     return "".join(letter if letter.isalnum() or letter in " -" else "_" for letter in text)[:200]
@@ -119,12 +133,16 @@ def _earlier(client: MlflowClient, experiment: str, resuming: str) -> Run | None
 
 
 def _experiment_id(client: MlflowClient, root: Path) -> str:
-    name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "actorlab")
+    name = experiment_name()
     if experiment := client.get_experiment_by_name(name):
         if experiment.lifecycle_stage == "deleted":
             raise UserError(f"MLflow's experiment {name} was deleted. Restore it, or set MLFLOW_EXPERIMENT_NAME.")
         return experiment.experiment_id
-    # With SQLite, MLflow would put artefacts under whichever folder is current. They belong beside the database.
-    _, on_disk, database = tracking_uri(root).partition("sqlite:///")
-    beside = Path(database).resolve().parent / "mlruns" / "artifacts"
-    return client.create_experiment(name, beside.as_uri() if on_disk else None, FOR_TRAINING)
+    return client.create_experiment(name, _artefact_location(tracking_uri(root)), FOR_TRAINING)
+
+
+def _artefact_location(uri: str) -> str | None:
+    """A server chooses its own. With a bare database, MLflow would put them under whichever folder is current."""
+    if uri.startswith("sqlite:///"):
+        return (Path(uri.removeprefix("sqlite:///")).resolve().parent / "mlruns" / "artifacts").as_uri()
+    return str(shared / "mlflow") if (shared := storage()) and not uri.startswith(("http", "databricks")) else None

@@ -13,6 +13,7 @@ from ray import tune
 from ray.util.queue import Queue
 
 from actorlab.components.errors import UserError
+from actorlab.components.places import Place, as_it_is_now, writing
 from actorlab.components.platform.placement import Share
 from actorlab.components.platform.relay import QueueReporter
 from actorlab.components.platform.workers import Job, fit, fit_here
@@ -41,8 +42,8 @@ class Plan:
     looks: list[int]
     share: Share
     private: bool
-    models: Path
-    checkpoints: Path
+    models: Place
+    checkpoints: Place
     curves: Queue  # takes a trial's number, a step and its metrics
 
 
@@ -71,7 +72,7 @@ class TrialRunner(tune.Trainable):
         job = Job(ray.put(task), settings, seed, plan.checkpoints / trial.name, plan.share, plan.private, curves, until)
         weights = fit_here(job) if plan.share.workers == 1 else fit(job)
         gc.collect()  # DeepSpeed's engine is full of cycles, and holds the model's memory
-        score, gflops = self._run(plan.subject.assess, trial.point, weights, plan.models / trial.name)
+        score, gflops = self._run(_assess, plan.subject, trial.point, weights, plan.models / trial.name)
         return Reading(progress=progress, step=until, score=score, gflops=gflops)
 
     def _run(self, work: Callable[..., Result], *arguments: object) -> Result:
@@ -86,6 +87,11 @@ class TrialRunner(tune.Trainable):
 def resources(share: Share) -> dict[str, float]:
     """What Tune reserves for a trial. It must be something, and Ray Train reserves several workers itself."""
     return {"CPU": share.cores, "GPU": int(share.gpu)} if share.workers == 1 else {"memory": 1}
+
+
+def _assess(subject: Subject, point: Point, weights: Place, model: Place) -> tuple[float, float]:
+    with as_it_is_now(weights) as trained, writing(model) as draft:
+        return subject.assess(point, trained, draft)
 
 
 def _with_cores(cores: int, work: Callable[..., Result], *arguments: object) -> Result:

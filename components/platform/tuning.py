@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,9 +14,12 @@ from ray import tune
 from ray.tune.search import Searcher
 from ray.util.queue import Queue
 
-from actorlab.components.platform.cluster import node_resources, ray_cluster
+from actorlab.components.places import Place, remove
+from actorlab.components.platform.capacity import needing, node_resources
+from actorlab.components.platform.cluster import on_node, ray_cluster
 from actorlab.components.platform.placement import share_out
 from actorlab.components.platform.trials import MISTAKE, Plan, Subject, TrialRunner, resources
+from actorlab.components.platform.workers import RESTARTS
 from actorlab.components.sweeps.halving import next_trial
 from actorlab.components.sweeps.ledger import Ledger, Reading, Trial
 from actorlab.components.sweeps.settings import WHOLE, SweepSettings
@@ -47,7 +49,7 @@ def run_sweep(
     training: TrainSettings,
     seed: int,
     ledger: Ledger,
-    checkpoints: Path,
+    checkpoints: Place,
     watcher: Watcher,
 ) -> None:
     """Run the trials that the ledger lacks. `training` says how many workers each has."""
@@ -66,10 +68,10 @@ def run_sweep(
     ):
         at_once, (share, *_) = share_out(node_resources(), [training] * settings.most_trials)
         log.info("Running %d trials at a time, each on %s.", at_once, share)
-        curves = Queue(actor_options={"num_cpus": 0})
+        curves = Queue(actor_options=on_node())
         plan = Plan(subject, settings.looks, share, private, ledger.folder, checkpoints, curves)
         clerk = _Clerk(ledger, plan, watcher)
-        tune.Tuner(
+        tuner = tune.Tuner(
             tune.with_resources(tune.with_parameters(TrialRunner, plan=plan), resources(share)),
             tune_config=tune.TuneConfig(
                 search_alg=_Search(upcoming, clerk),
@@ -81,9 +83,12 @@ def run_sweep(
                 storage_path=tune_files,
                 verbose=0,
                 callbacks=[clerk],
+                failure_config=tune.FailureConfig(max_failures=RESTARTS),  # for a trial whose node is lost
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
-        ).fit()
+        )
+        with needing(share):
+            tuner.fit()
 
 
 class _Clerk(tune.Callback):
@@ -116,7 +121,7 @@ class _Clerk(tune.Callback):
         reading = Reading(**{name: result[name] for name in Reading.model_fields})
         finished = reading.progress == WHOLE
         self.note(ours, readings=(*ours.readings, reading), status="finished" if finished else "stopped")
-        shutil.rmtree((self._plan.checkpoints if finished else self._plan.models) / ours.name)
+        remove((self._plan.checkpoints if finished else self._plan.models) / ours.name)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         self.note(self._ours(trial), status="failed", error=Path(trial.error_file).read_text().strip())

@@ -1,12 +1,14 @@
 """What git and DVC know about a workspace."""
 
 import hashlib
+import json
 import os
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,11 +16,16 @@ from ruamel.yaml import YAML
 
 import actorlab
 from actorlab.components.errors import UserError
+from actorlab.components.places import checksum
+from actorlab.components.section import fingerprint
+from actorlab.components.video.media import Media, is_image
 
 DATA = "data"
 # DVC deletes a stage's outputs before it runs, so what is costly to rebuild lives here.
 CACHE = Path(".actorlab")
 STORE = CACHE / "store"
+EXTERNAL = "external"  # under data/: weights, boxes and masks, which belong to no dataset
+SHIPPED = CACHE / "shipped-data.json"  # in a copy of a workspace that has no videos: all that data/ should hold
 VERSION_FILE = "actorlab.version"
 
 
@@ -73,6 +80,10 @@ class DataVersion:
     @classmethod
     def of(cls, root: Path) -> "DataVersion":
         """Of data/ as it is now, tracked or not. DVC remembers the hashes of unchanged files."""
+        if (root / SHIPPED).exists():
+            noted = json.loads((root / SHIPPED).read_bytes())
+            return cls(noted["hash"], {root / DATA / name: md5 for name, md5 in noted["files"].items()})
+
         from dvc.repo import Repo
         from dvc_data.hashfile.build import build
         from dvc_data.hashfile.tree import Tree
@@ -82,15 +93,31 @@ class DataVersion:
         assert isinstance(tree, Tree)
         return cls(str(tree.oid), {root.joinpath(DATA, *key): str(info.value) for key, _, info in tree if info})
 
+    def hashes_of(self, media: Media) -> dict[Path, str]:
+        """Of its file, or of its folder's frames in order. They need not be on this disk."""
+        paths = [media.path] if media.path in self.files else sorted(filter(is_image, self._folders[media.path]))
+        return {path: self.files[path] for path in paths}
 
-def git_state(root: Path) -> dict[str, str]:
-    """The commit, and whether tracked files differ from it."""
+    @cached_property
+    def _folders(self) -> dict[Path, list[Path]]:
+        folders = defaultdict(list)
+        for path in self.files:
+            folders[path.parent].append(path)
+        return folders
+
+
+def provenance(root: Path) -> dict[str, str]:
+    """As MLflow's tags: the commit, and whether tracked files differ from it. A job's own folder has only a hash."""
+    if (root / SHIPPED).exists():
+        files = {str(path.relative_to(root)): checksum(path) for path in root.rglob("*.py")}
+        return {"actorlab.code_hash": fingerprint(code_version(), files)}
 
     def git(*arguments: str) -> str:
         return subprocess.run(["git", *arguments], cwd=root, capture_output=True, text=True).stdout.strip()
 
     changed = git("status", "--porcelain", "--untracked-files=no", "--", ":!dvc.lock")
-    return {"commit": git("rev-parse", "--verify", "--quiet", "HEAD") or "none", "dirty": str(bool(changed)).lower()}
+    commit = git("rev-parse", "--verify", "--quiet", "HEAD") or "none"
+    return {"mlflow.source.git.commit": commit, "git.dirty": str(bool(changed)).lower()}
 
 
 @cache

@@ -16,10 +16,14 @@ import torch.distributed as dist
 from ray.train.torch import TorchTrainer
 
 from actorlab.components.errors import UserError
-from actorlab.components.platform.cluster import node_resources, ray_cluster
+from actorlab.components.places import Place, as_it_is_now
+from actorlab.components.platform.capacity import needing, node_resources
+from actorlab.components.platform.cluster import on_node, ray_cluster
 from actorlab.components.platform.placement import Share, share_out
 from actorlab.components.platform.relay import relay
 from actorlab.components.platform.rendezvous import FileRendezvous
+from actorlab.components.platform.spreading import start_fetching
+from actorlab.components.training.sampling import Sampler
 from actorlab.components.training.settings import TrainSettings, checkpointed_step
 from actorlab.components.training.task import Reporter, Task
 
@@ -36,9 +40,13 @@ class Training:
     task: Task[Any]
     settings: TrainSettings
     seed: int
-    checkpoints: Path
+    checkpoints: Place
     reporter: Reporter
     finish: Callable[[Path], None]  # takes the best model's folder
+
+    def end_with(self, best: Place) -> None:
+        with as_it_is_now(best) as folder:
+            self.finish(folder)
 
 
 def train_on_cluster(trainings: Sequence[Training]) -> None:
@@ -48,10 +56,11 @@ def train_on_cluster(trainings: Sequence[Training]) -> None:
         nodes = node_resources()
         at_once, shares = share_out(nodes, [training.settings for training in trainings])
         jobs = [_job(training, share, private, relays) for training, share in zip(trainings, shares, strict=True)]
-        if len(jobs) == 1:  # with no process in between, which would take seconds to start
-            trainings[0].finish(fit(jobs[0]))
-        else:
-            _fit_together(list(zip(trainings, jobs, strict=True)), at_once)
+        with needing(max(shares)):
+            if len(jobs) == 1:  # with no process in between, which would take seconds to start
+                trainings[0].end_with(fit(jobs[0]))
+            else:
+                _fit_together(list(zip(trainings, jobs, strict=True)), at_once)
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,7 @@ class Job:
     task: ray.ObjectRef
     settings: TrainSettings
     seed: int
-    checkpoints: Path
+    checkpoints: Place
     share: Share
     private: bool
     reporter: Reporter  # it is pickled to the workers
@@ -76,7 +85,7 @@ def _job(training: Training, share: Share, private: bool, relays: ExitStack) -> 
 
 
 def _fit_together(waiting: list[tuple[Training, Job]], at_once: int) -> None:
-    fit_remotely = ray.remote(num_cpus=0, max_retries=0)(fit)
+    fit_remotely = ray.remote(max_retries=0, **on_node())(fit)
     running: dict[ray.ObjectRef, Training] = {}
     failures: dict[str, Exception] = {}
     try:
@@ -87,7 +96,7 @@ def _fit_together(waiting: list[tuple[Training, Job]], at_once: int) -> None:
             (done,), _ = ray.wait(list(running))
             training = running.pop(done)
             try:
-                training.finish(ray.get(done))
+                training.end_with(ray.get(done))
             except (ray.exceptions.RayError, OSError) as error:
                 failures[training.name] = getattr(error, "cause", error)
                 log.error("%s failed: %s", training.name, failures[training.name])
@@ -106,7 +115,7 @@ class _Trainer(TorchTrainer):
         """Ray's handler exits with 0, which DVC would record as a success, and it outlives the cluster."""
 
 
-def fit(job: Job) -> Path:
+def fit(job: Job) -> Place:
     """Workers that are lost start again from the latest checkpoint.
 
     Ray Train's own retries would also repeat a user's mistake, and reuse a rendezvous file that is spent.
@@ -126,7 +135,7 @@ def fit(job: Job) -> Path:
             job.reporter.report(step, {"train/restarts": len(setbacks)})
 
 
-def _fit_once(job: Job) -> Path:
+def _fit_once(job: Job) -> Place:
     share = job.share
     with tempfile.TemporaryDirectory() as ray_files:
         by_file = FileRendezvous("nccl" if share.gpu else "gloo", Path(ray_files, "rendezvous").as_uri())
@@ -143,7 +152,7 @@ def _fit_once(job: Job) -> Path:
         return trainer.fit().return_value  # type: ignore[attr-defined]
 
 
-def fit_here(job: Job) -> Path:
+def fit_here(job: Job) -> Place:
     """With this process as the only worker. It must be one of Ray's, as it is left in that role."""
     if not dist.is_initialized():
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
@@ -151,12 +160,19 @@ def fit_here(job: Job) -> Path:
     return _work({"job": job})
 
 
-def _work(config: dict[str, Job]) -> Path:
+def _work(config: dict[str, Job]) -> Place:
     from actorlab.components.training.loop import train  # here, so that only workers wait for DeepSpeed
 
     job = config["job"]
     torch.set_num_threads(max(1, job.share.cores))
+    task, fetching = ray.get(job.task), None
+    if os.environ["LOCAL_RANK"] == "0" and not isinstance(job.checkpoints, Path):  # every node needs every video
+        sampler = Sampler(task.pool, job.settings.batch, job.settings.micro_batch, 1, job.seed)
+        fetching = start_fetching(task.reads(sampler.epoch_from(checkpointed_step(job.checkpoints))))
     try:
-        return train(ray.get(job.task), job.settings, job.seed, job.checkpoints, job.reporter, job.until)
+        return train(task, job.settings, job.seed, job.checkpoints, job.reporter, job.until)
     except torch.OutOfMemoryError as error:
         raise UserError("The GPU ran out of memory. Lower `micro_batch`; the checkpoints still fit.") from error
+    finally:
+        if fetching:
+            ray.cancel(fetching)

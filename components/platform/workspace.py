@@ -3,22 +3,26 @@
 import fcntl
 import logging
 import os
-import shutil
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from copy import copy
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from actorlab.components.atomic import replacing
 from actorlab.components.data.dataset import MANIFEST
 from actorlab.components.detection.lineup import Lineup
 from actorlab.components.errors import UserError
-from actorlab.components.platform.stages import TRAIN_ACTION, TRAIN_DETECTOR, Stage
+from actorlab.components.places import Place, Remote, remove, writing
+from actorlab.components.platform.addresses import STORAGE, job_has_own_folder, storage
+from actorlab.components.platform.shipping import pack, pull_inputs, unpacked
+from actorlab.components.platform.spreading import spread_on_cluster
+from actorlab.components.platform.stages import KEY_FILE, READ_LATER, TRAIN_ACTION, TRAIN_DETECTOR, Stage
 from actorlab.components.platform.versioning import (
     CACHE,
     DATA,
+    EXTERNAL,
     STORE,
     DataVersion,
     code_version,
@@ -30,7 +34,6 @@ from actorlab.components.section import fingerprint
 from actorlab.components.settings import Settings, read_params, settings_from
 from actorlab.components.training.settings import LATEST_CHECKPOINT
 
-KEY_FILE = "made-from.txt"
 FEATURE_CODE = (
     "video",
     "action/backbones",
@@ -40,7 +43,7 @@ FEATURE_CODE = (
     "hub_models.py",
     "timm_models.py",
 )
-EXTERNAL = "external"  # under data/: weights, boxes and masks, which belong to no dataset
+ALREADY_RUNNING = "The very same training or sweep is already running."
 
 log = logging.getLogger(__name__)
 
@@ -48,9 +51,9 @@ log = logging.getLogger(__name__)
 class Workspace:
     """A result is named by a key of its data and settings, so a flow never picks up another's by mistake."""
 
-    def __init__(self, overrides: Sequence[str] | None = None) -> None:
-        """The workspace that holds the current folder."""
-        root = find_workspace(Path.cwd())
+    def __init__(self, overrides: Sequence[str] | None = None, start: Path | None = None) -> None:
+        """The workspace that holds `start`, or the current folder."""
+        root = find_workspace(start or Path.cwd())
         if root is None:
             raise UserError(f"{Path.cwd()} is not in a workspace. Make one with `actorlab init DIR`, and go there.")
         note_code_version(root)
@@ -58,20 +61,39 @@ class Workspace:
         # Read once, so that editing the file does not change a flow that is running.
         self._params, self._overrides = read_params(root / "params.yaml"), tuple(overrides or ())
         self.settings = settings_from(self._params, self._overrides)
-        self.cache, self.store = root / CACHE, root / STORE
-        self.features = self.cache / "features" / source_hash(*FEATURE_CODE)
-        self.detections = self.cache / "proposals" / source_hash("detection", "video")
-        self.chances = self.cache / "chances" / source_hash(*FEATURE_CODE, "action", "hardware.py")
+        self.storage = storage()
+        self._packed: Remote | None = None
+        if job_has_own_folder():
+            pull_inputs(root)
+        self.kept: Place = self.storage or root / CACHE  # what is costly to make, and is named by its content
+        self.store: Place = self.kept / STORE.name
+        self.features = self.kept / "features" / source_hash(*FEATURE_CODE)
+        self.detections = self.kept / "proposals" / source_hash("detection", "video")
+        self.chances = self.kept / "chances" / source_hash(*FEATURE_CODE, "action", "hardware.py")
 
     def changed(self, *overrides: str) -> "Workspace":
         """With these settings on top. The data's files are hashed once for both."""
-        other = copy(self)
+        other = object.__new__(Workspace)
+        vars(other).update(vars(self))
         other.data_version, other._data_hashes = self.data_version, self._data_hashes
         other._overrides = (*self._overrides, *overrides)
         other.settings = settings_from(self._params, other._overrides)
         for decided_by_settings in ("dataset_folder", "lineup"):
             vars(other).pop(decided_by_settings, None)
         return other
+
+    def let_travel(self, scratch: Place) -> None:
+        """From now on it can be pickled to a node that does not share its disk, with the results that it has now."""
+        if isinstance(scratch, Remote):
+            self._packed = scratch / f"workspace-{uuid.uuid4().hex}"
+            pack(self.root, self.data_version, self._packed)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return (
+            (_arrived, (self._packed, str(self.storage), self._overrides))
+            if self._packed
+            else super().__reduce_ex__(protocol)
+        )
 
     @cached_property
     def dataset_folder(self) -> Path:
@@ -113,9 +135,10 @@ class Workspace:
         """This stage's latest result for the present data and settings."""
         places = self.root / stage.output, self._side_folder(stage)
         fitting = [folder for folder in places if is_made_from(folder, self.key(stage))]
-        if "DVC_STAGE" in os.environ:  # its own output is what dvc.lock records
-            return next(iter(fitting), None)
-        return max(fitting, key=lambda folder: (folder / KEY_FILE).stat().st_mtime, default=None)
+        if "DVC_STAGE" in os.environ and fitting:  # its own output is what dvc.lock records
+            return fitting[0]
+        latest = max(fitting, key=_made_at, default=None)
+        return self._fetch_newer(stage, than=latest) or latest
 
     @cached_property
     def lineup(self) -> Lineup:
@@ -130,7 +153,7 @@ class Workspace:
                     "Run `dvc repro` or `actorlab train-detector`, which reuses the members that have not changed."
                 )
             trained = {name: folder / name for name in wanted}
-        return Lineup.of(settings, trained, self.root, self.detections)
+        return Lineup.of(settings, trained, self.root, self.detections, spread_on_cluster)
 
     def model_folder(self) -> Path:
         folder = Path(self.settings.model).resolve() if self.settings.model else self.find(TRAIN_ACTION)
@@ -156,21 +179,50 @@ class Workspace:
         with replacing(destination) as draft:
             yield draft
             mark(draft, self.key(stage))
+            if self.storage and stage in READ_LATER:
+                (published := self.storage / self._published_name(stage)).upload(draft)
+                _date(draft, published.written_at())
 
     @contextmanager
-    def checkpoints(self, key: str) -> Iterator[Path]:
+    def checkpoints(self, key: str) -> Iterator[Place]:
         """A folder that only the same key and code come back to, until the training ends well."""
-        folder = self.cache / "checkpoints" / fingerprint(key, code_version())
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / "lock").open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError("The very same training or sweep is already running in this workspace.") from None
+        folder = self.kept / "checkpoints" / fingerprint(key, code_version())
+        with self._claimed(folder.name):
             if (folder / LATEST_CHECKPOINT).exists():
                 log.info("Going on from the checkpoint in %s.", folder)
             yield folder
-            shutil.rmtree(folder)
+            remove(folder)
+
+    @contextmanager
+    def _claimed(self, name: str) -> Iterator[None]:
+        if self.storage:
+            from actorlab.components.platform.storage.lease import leased
+
+            with leased(self.storage / "locks" / name, ALREADY_RUNNING):
+                yield
+            return
+        (locks := self.root / CACHE / "locks").mkdir(parents=True, exist_ok=True)
+        with (locks / name).open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(ALREADY_RUNNING) from None
+            yield
+
+    def _fetch_newer(self, stage: Stage, than: Path | None) -> Path | None:
+        """What a flow on another machine has made."""
+        if self.storage is None:
+            return None
+        published = self.storage / self._published_name(stage)
+        if (made_at := published.written_at()) is None or (than and made_at <= _made_at(than)):
+            return None
+        with replacing(self._side_folder(stage)) as draft:
+            published.download(draft)
+            _date(draft, made_at)
+        return self._side_folder(stage)
+
+    def _published_name(self, stage: Stage) -> str:
+        return f"results/{stage.name}-{self.key(stage)}"
 
     def _side_folder(self, stage: Stage) -> Path:
         return self.root / "runs" / f"{stage.name}-{self.key(stage)[:10]}"
@@ -193,13 +245,13 @@ class Workspace:
         return {self.root / DATA / name: fingerprint(hashes) for name, hashes in files.items()}
 
 
-def attempt(checkpoints: Path) -> str:
+def attempt(checkpoints: Place) -> str:
     """Names one training from its first start to its end, however often it is picked up in between."""
-    path = checkpoints / "attempt.txt"
-    if not path.exists():
-        with replacing(path) as draft:
+    place = checkpoints / "attempt.txt"
+    if not place.exists():
+        with writing(place) as draft:
             draft.write_text(uuid.uuid4().hex)
-    return path.read_text()
+    return place.read_bytes().decode()
 
 
 def mark(folder: Path, key: str) -> None:
@@ -208,3 +260,19 @@ def mark(folder: Path, key: str) -> None:
 
 def is_made_from(folder: Path, key: str) -> bool:
     return (folder / KEY_FILE).is_file() and (folder / KEY_FILE).read_text().strip() == key
+
+
+def _made_at(folder: Path) -> float:
+    return (folder / KEY_FILE).stat().st_mtime
+
+
+def _date(folder: Path, made_at: float | None) -> None:
+    """By the storage's clock, so that a result is never taken for older than its own copy there."""
+    os.utime(folder / KEY_FILE, (made_at, made_at) if made_at else None)
+
+
+def _arrived(packed: Remote, storage_address: str, overrides: Sequence[str]) -> Workspace:
+    os.environ[STORAGE] = storage_address
+    workspace = Workspace(overrides, unpacked(packed))
+    workspace._packed = packed
+    return workspace

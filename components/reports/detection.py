@@ -11,6 +11,7 @@ import pandas as pd
 from actorlab.components.data.profile import left_out_notes
 from actorlab.components.data.tables import KEYFRAME
 from actorlab.components.metrics.detections import Assessment
+from actorlab.components.places import Place
 from actorlab.components.reports.charts import points
 from actorlab.components.reports.drawing import spread_over_videos, thumbnail
 from actorlab.components.reports.pages import write_page
@@ -25,7 +26,7 @@ class Entry(NamedTuple):
 
 
 def write_detection_report(
-    folder: Path, fusion: Assessment, members: Mapping[str, Assessment], entries: Mapping[str, Path], split: str
+    folder: Path, fusion: Assessment, members: Mapping[str, Assessment], entries: Mapping[str, Place], split: str
 ) -> None:
     truth = fusion.verdict.truth
     method = {"protocol": "crowdhuman", "split": split, "keyframes": len(truth.keyframes), "people": len(truth.boxes)}
@@ -51,7 +52,7 @@ def _curves(assessment: Assessment) -> tuple[str, str]:
     return points(curve.recall, 1 - curve.precision), points(false_alarms[shown], curve.recall[shown])
 
 
-def _worst_frames(assessment: Assessment, entries: Mapping[str, Path]) -> list[tuple[str, str]]:
+def _worst_frames(assessment: Assessment, entries: Mapping[str, Place]) -> list[tuple[str, str]]:
     """Those with the most people missed and invented."""
     verdict, truth = assessment.verdict, assessment.verdict.truth
     kept = verdict.detections[verdict.detections.counted & (verdict.detections.score > assessment.threshold)]

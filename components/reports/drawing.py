@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from actorlab.components.data.tables import BOX, KEYFRAME
 from actorlab.components.metrics.matching import intersection
+from actorlab.components.places import Place
 from actorlab.components.video.crops import WHOLE
 from actorlab.components.video.reader import open_stored
 
@@ -49,7 +50,7 @@ def draw_boxes(
     return image
 
 
-def thumbnail(entry: Path, seconds: float, people: pd.DataFrame, longest_side: int, focus: np.ndarray = WHOLE) -> str:
+def thumbnail(entry: Place, seconds: float, people: pd.DataFrame, longest_side: int, focus: np.ndarray = WHOLE) -> str:
     """A stored frame with these boxes on it, each in its `colour` if it has one, as a JPEG in base64.
 
     It closes in on the box `focus`, if that is small.

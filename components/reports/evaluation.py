@@ -11,6 +11,7 @@ from actorlab.components.data.tables import BOX, KEYFRAME
 from actorlab.components.metrics.answers import Answers
 from actorlab.components.metrics.bootstrap import Bootstrap
 from actorlab.components.metrics.diagnosis import Diagnosis
+from actorlab.components.places import Place
 from actorlab.components.reports.charts import precision_curve
 from actorlab.components.reports.drawing import spread_over_videos, thumbnail
 from actorlab.components.reports.pages import write_page
@@ -25,7 +26,7 @@ CAPTIONS = {
 
 
 def write_report(
-    folder: Path, answers: Answers, bootstrap: Bootstrap, method: dict[str, object], entries: Mapping[str, Path]
+    folder: Path, answers: Answers, bootstrap: Bootstrap, method: dict[str, object], entries: Mapping[str, Place]
 ) -> None:
     """`method` says how the figures were made: the protocol, the split, the boxes and the model."""
     scores, outcomes, diagnosis = answers.scores, answers.outcomes, Diagnosis(answers)
@@ -78,7 +79,7 @@ def _interval(ap: float, margin: float | None) -> list[float] | None:
 
 
 def _pictures(
-    mistakes: pd.DataFrame, caption: str, truth: pd.DataFrame, entries: Mapping[str, Path]
+    mistakes: pd.DataFrame, caption: str, truth: pd.DataFrame, entries: Mapping[str, Place]
 ) -> list[tuple[str, str]]:
     """Captions and JPEGs, with the mistake in red among the true boxes."""
     worst, pictures = mistakes.drop_duplicates(KEYFRAME), []

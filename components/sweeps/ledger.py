@@ -1,9 +1,8 @@
 """The record of a sweep's trials. It is saved at every change, and is all that a sweep needs to go on."""
 
-from pathlib import Path
 from typing import Literal
 
-from actorlab.components.atomic import replacing
+from actorlab.components.places import Place, as_it_is_now, writing
 from actorlab.components.section import Section
 from actorlab.components.sweeps.settings import Point
 from actorlab.components.weights import read_card
@@ -50,14 +49,16 @@ class _File(Section):
 
 
 class Ledger:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Place) -> None:
         self.folder = folder
-        saved = read_card(_File, folder / LEDGER).trials if (folder / LEDGER).exists() else ()
-        self.trials = {trial.number: trial for trial in saved}
+        self.trials: dict[int, Trial] = {}
+        if (folder / LEDGER).exists():
+            with as_it_is_now(folder / LEDGER) as path:
+                self.trials = {trial.number: trial for trial in read_card(_File, path).trials}
 
     def record(self, trial: Trial, **changes: object) -> Trial:
         self.trials[trial.number] = trial = trial.model_copy(update=changes)
-        with replacing(self.folder / LEDGER) as draft:
+        with writing(self.folder / LEDGER) as draft:
             draft.write_text(_File(trials=tuple(self.trials.values())).model_dump_json(indent=2), encoding="utf-8")
         return trial
 

@@ -3,7 +3,9 @@
 import json
 import math
 import os
-import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from unittest.mock import patch
@@ -15,13 +17,13 @@ from deepspeed.runtime.zero.config import ZeroStageEnum
 from deepspeed.utils.tensor_fragment import fragment_address
 from safetensors.torch import load_file, save_file
 
-from actorlab.components.atomic import replacing
 from actorlab.components.errors import UserError, require_format
+from actorlab.components.places import Place, as_it_is_now, remove, writing
 from actorlab.components.training.engine import Engine
 from actorlab.components.training.settings import LATEST_CHECKPOINT
 
 FORMAT_VERSION = 1
-TASK_STATE = "task.safetensors"
+ENGINE_STATE, TASK_STATE = "engine", "task.safetensors"
 ZERO_CLASSES = [LossScaler, ZeroStageEnum, fragment_address]
 
 
@@ -37,43 +39,68 @@ class Position:
 class Checkpoints:
     """A folder that holds the latest whole checkpoint, and the best model so far."""
 
-    def __init__(self, folder: Path, task_state: dict[str, torch.Tensor]) -> None:
+    def __init__(self, folder: Place, task_state: dict[str, torch.Tensor]) -> None:
         self._folder, self._task_state = folder, task_state
 
-    def model_folder(self, step: int) -> Path:
+    def model_folder(self, step: int) -> Place:
         return self._folder / f"model-{step}"
 
     def save(self, engine: Engine, position: Position) -> None:
         """Every worker calls this. The checkpoint counts only once all of them have written their part."""
-        state = f"state-{position.step}"
-        engine.save_checkpoint(self._folder, tag=state, save_latest=False)
-        if dist.get_rank() == 0:
-            if self._task_state:
-                save_file(self._task_state, self._folder / state / TASK_STATE)
-            with replacing(self._folder / LATEST_CHECKPOINT) as draft:
+        state, rank = self._folder / f"state-{position.step}", dist.get_rank()
+        with writing(state / f"worker-{rank}") as draft:  # apart, as the workers may share no disk
+            (draft / ENGINE_STATE).mkdir(parents=True)
+            engine.save_checkpoint(draft, tag=ENGINE_STATE, save_latest=False)
+            if rank == 0 and self._task_state:
+                save_file(self._task_state, draft / ENGINE_STATE / TASK_STATE)
+        dist.barrier()
+        if rank == 0:
+            with writing(self._folder / LATEST_CHECKPOINT) as draft:
                 draft.write_text(
                     json.dumps({"format_version": FORMAT_VERSION, "workers": dist.get_world_size(), **asdict(position)})
                 )
-            for old in [*self._folder.glob("state-*"), *self._folder.glob("model-*")]:
-                if old not in (self._folder / state, self.model_folder(position.best_step)):
-                    shutil.rmtree(old)
+            everything: list[Place] = [*self._folder.iterdir()]
+            for old in everything:
+                if old.name.startswith(("state-", "model-")) and old not in (
+                    state,
+                    self.model_folder(position.best_step),
+                ):
+                    remove(old)
         dist.barrier()
 
     def restore(self, engine: Engine) -> Position:
         if not (self._folder / LATEST_CHECKPOINT).exists():
             return Position()
-        fields = json.loads((self._folder / LATEST_CHECKPOINT).read_text())
+        fields = json.loads((self._folder / LATEST_CHECKPOINT).read_bytes())
         require_format(fields.pop("format_version"), FORMAT_VERSION, self._folder)
         workers, position = fields.pop("workers"), Position(**fields)
         if workers != dist.get_world_size() and engine.zero_optimization():
             raise UserError(
-                f"ZeRO divided this checkpoint among {workers} workers. Use as many, or delete {self._folder}."
+                f"ZeRO gave each of {workers} workers its own part of the optimiser's state, and DeepSpeed cannot "
+                f"divide those again. Set `workers` to {workers}, or delete {self._folder} to start afresh."
             )
-        # DeepSpeed asks torch for an unrestricted pickle; this variable overrules it.
-        with patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"), torch.serialization.safe_globals(ZERO_CLASSES):
-            loaded, _ = engine.load_checkpoint(self._folder, tag=f"state-{position.step}")
-        assert loaded, "DeepSpeed only warns when the files are missing"
-        if self._task_state:
-            for name, saved in load_file(self._folder / f"state-{position.step}" / TASK_STATE).items():
+        with (
+            self._parts(position.step, {0, dist.get_rank() if engine.zero_optimization() else 0}) as parts,
+            # DeepSpeed asks torch for an unrestricted pickle; this variable overrules it.
+            patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"),
+            torch.serialization.safe_globals(ZERO_CLASSES),
+        ):
+            loaded, _ = engine.load_checkpoint(parts.parent, tag=parts.name)
+            assert loaded, "DeepSpeed only warns when the files are missing"
+            for name, saved in load_file(parts / TASK_STATE).items() if self._task_state else ():
                 self._task_state[name].copy_(saved)
         return position
+
+    @contextmanager
+    def _parts(self, step: int, ranks: set[int]) -> Iterator[Path]:
+        """One folder with what these workers wrote."""
+        with tempfile.TemporaryDirectory() as scratch, ExitStack() as copies:
+            for rank in ranks:
+                part = copies.enter_context(as_it_is_now(self._folder / f"state-{step}" / f"worker-{rank}"))
+                for file in (part / ENGINE_STATE).iterdir():
+                    Path(scratch, file.name).symlink_to(file.absolute())
+            # DeepSpeed wants every worker's shard to be there, but reads only its own.
+            for shard in list(Path(scratch).glob("*zero_pp_rank_0_*optim_states.pt")):
+                for rank in set(range(dist.get_world_size())) - ranks:
+                    shard.with_name(shard.name.replace("pp_rank_0", f"pp_rank_{rank}")).touch()
+            yield Path(scratch)

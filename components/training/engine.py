@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 import deepspeed
 import torch
@@ -20,17 +21,35 @@ def start_engine(
     deepspeed.utils.logger.setLevel(logging.ERROR)
     # On a CPU, DeepSpeed would first compile a shared-memory operator, which needs a compiler and 40 s.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    config = {
+    config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": settings.micro_batch,
         "gradient_accumulation_steps": passes,
         "gradient_clipping": settings.max_grad_norm,  # DeepSpeed's own default is 1.0
         "zero_optimization": {"stage": settings.zero, "reduce_bucket_size": 25_000_000},
+        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own would need a compiler on each node
         "zero_allow_untested_optimizer": True,
         # With no module listed as safe, every gradient is reduced in fp32.
         "torch_autocast": {"enabled": hardware.bf16, "dtype": "bfloat16", "lower_precision_safe_modules": []},
     }
+    if settings.offload:
+        config["zero_optimization"]["offload_optimizer"] = {
+            "device": "cpu",
+            "pin_memory": hardware.device.type == "cuda",
+        }
     model.to(hardware.device)
     return deepspeed.initialize(model=model, optimizer=_optimizer(model, lr_scale, settings), config=config)[0]
+
+
+def whole_model(engine: Engine, build: Callable[[], nn.Module]) -> nn.Module:
+    """The model with all of its weights, for each worker to run by itself. Every worker calls this."""
+    if not engine.zero_optimization_partition_weights():
+        return engine.module
+    whole = build().to(engine.device)
+    ours = engine.module.state_dict(keep_vars=True)
+    for name, tensor in whole.state_dict().items():
+        with deepspeed.zero.GatheredParameters(ours[name], enabled=isinstance(ours[name], nn.Parameter)):
+            tensor.copy_(ours[name].detach())
+    return whole
 
 
 def set_learning_rate(engine: Engine, rate: float) -> None:

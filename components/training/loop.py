@@ -3,17 +3,18 @@
 import math
 import os
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from actorlab.components.hardware import Hardware
+from actorlab.components.places import Place, writing
 from actorlab.components.training.checkpoints import Checkpoints, Position
 from actorlab.components.training.divergence import divergence
-from actorlab.components.training.engine import Engine, set_learning_rate, start_engine
+from actorlab.components.training.engine import Engine, set_learning_rate, start_engine, whole_model
 from actorlab.components.training.meter import Meter
 from actorlab.components.training.sampling import Sampler
 from actorlab.components.training.schedule import learning_rate
@@ -28,8 +29,8 @@ class MicroBatch(NamedTuple):
 
 
 def train(
-    task: Task[Any], settings: TrainSettings, seed: int, folder: Path, reporter: Reporter, until: int | None = None
-) -> Path:
+    task: Task[Any], settings: TrainSettings, seed: int, folder: Place, reporter: Reporter, until: int | None = None
+) -> Place:
     """Train, going on from the checkpoint in `folder` if there is one. Returns the best model's folder.
 
     It pauses after `until` steps, if that is short of the end, and then returns the model as it is there.
@@ -79,8 +80,7 @@ def train(
             meter.restart()
     if until == settings.steps:
         return checkpoints.model_folder(position.best_step)
-    if rank == 0:
-        task.save(engine.module, folder / "paused")
+    _save(task, whole_model(engine, task.build_model), folder / "paused")
     return folder / "paused"
 
 
@@ -99,10 +99,16 @@ def _validate(
     task: Task[Any], engine: Engine, hardware: Hardware, position: Position, checkpoints: Checkpoints
 ) -> dict[str, float]:
     """Score the model, and keep it if it is the best so far. With no score, the latest is the best."""
-    score = task.validate(engine.module.eval(), hardware)
-    engine.module.train()
+    model = whole_model(engine, task.build_model)
+    score = task.validate(model.eval(), hardware)
+    model.train()
     if score is None or score >= position.best_score:
         position.best_score, position.best_step = score or 0.0, position.step
-        if dist.get_rank() == 0:
-            task.save(engine.module, checkpoints.model_folder(position.step))
+        _save(task, model, checkpoints.model_folder(position.step))
     return {} if score is None else {f"train/val_{task.score_name}": score}
+
+
+def _save(task: Task[Any], model: nn.Module, place: Place) -> None:
+    if dist.get_rank() == 0:
+        with writing(place) as draft:
+            task.save(model, draft)

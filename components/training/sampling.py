@@ -32,8 +32,11 @@ class Sampler:
         return math.ceil(self.batch / (self.workers * self.micro_batch))
 
     def global_batch(self, step: int) -> np.ndarray:
-        epochs, places = np.divmod(step * self.batch + np.arange(self.batch), self._epoch_length)
-        return np.concatenate([self._epoch(int(epoch))[places[epochs == epoch]] for epoch in np.unique(epochs)])
+        return self._samples(step * self.batch, self.batch)
+
+    def epoch_from(self, step: int) -> np.ndarray:
+        """As many samples as an epoch has, in the order in which they come from this step on."""
+        return self._samples(step * self.batch, self._epoch_length)
 
     def share(self, step: int, rank: int, forward_pass: int) -> np.ndarray:
         """One micro-batch. It is empty where the batch has fewer samples than there are passes to fill."""
@@ -44,6 +47,10 @@ class Sampler:
     def _epoch_length(self) -> int:
         count = len(self.pool.units)
         return count if self.pool.weights is None else math.ceil(count / self.batch) * self.batch
+
+    def _samples(self, first: int, count: int) -> np.ndarray:
+        epochs, places = np.divmod(first + np.arange(count), self._epoch_length)
+        return np.concatenate([self._epoch(int(epoch))[places[epochs == epoch]] for epoch in np.unique(epochs)])
 
     def _epoch(self, epoch: int) -> np.ndarray:
         if epoch not in self._recent:

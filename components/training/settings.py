@@ -1,17 +1,17 @@
 """What the training loop is told."""
 
 import json
-from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from actorlab.components.places import Place
 from actorlab.components.section import Section
 
 LATEST_CHECKPOINT = "latest.json"  # written last, so it marks a whole one
 
 
-def checkpointed_step(folder: Path) -> int:
+def checkpointed_step(folder: Place) -> int:
     latest = folder / LATEST_CHECKPOINT
     return json.loads(latest.read_bytes())["step"] if latest.exists() else 0
 
@@ -33,7 +33,8 @@ class TrainSettings(Section):
 
     workers: int | None = Field(None, ge=1, description="null: one for each GPU, or one on the CPU")
     loaders: int | None = Field(None, ge=0, description="Processes that read video for a worker; null fits its cores")
-    zero: Literal[0, 1, 2] = Field(0, description="DeepSpeed's ZeRO stage")
+    zero: Literal[0, 1, 2, 3] = Field(0, description="DeepSpeed's ZeRO stage")
+    offload: bool = Field(False, description="Keep the optimiser's state in the host's memory; needs ZeRO 1 or above")
     precision: Literal["auto", "bf16", "fp32"] = Field("auto", description="auto: bf16 on a GPU or CPU that has it")
 
     log_every: int = Field(10, ge=1, description="Steps between points on the curves")
@@ -45,6 +46,12 @@ class TrainSettings(Section):
     def _drops_need_their_schedule(self) -> Self:
         if self.drop_at and self.schedule != "steps":
             raise ValueError("drop_at works only with `schedule: steps`")
+        return self
+
+    @model_validator(mode="after")
+    def _offload_needs_zero(self) -> Self:
+        if self.offload and not self.zero:
+            raise ValueError("offload works only with `zero` at 1, 2 or 3")
         return self
 
     def essence(self) -> Self:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from actorlab.components.hardware import Hardware
+from actorlab.components.places import Place
 from actorlab.components.training.sampling import Pool
 
 Batch = TypeVar("Batch")
@@ -30,6 +31,9 @@ class Task(Protocol[Batch]):
 
     def describe(self, samples: np.ndarray) -> list[str]:
         """Where a user can find each."""
+
+    def reads(self, samples: np.ndarray) -> list[Place]:
+        """The files that loading them needs, in the order of their first use."""
 
     def summed_loss(self, model: Callable[..., Any], batch: Batch, device: torch.device) -> torch.Tensor:
         """The sum of the losses of the batch's units."""

@@ -1,6 +1,5 @@
 """Writing a source video into the clip store."""
 
-import hashlib
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 from av.video.frame import PictureType
 from pydantic import Field
 
-from actorlab.components.atomic import replacing
+from actorlab.components.places import Place, checksum, writing
 from actorlab.components.section import Section, fingerprint
 from actorlab.components.video import layout
 from actorlab.components.video.media import Media, UnreadableVideo
@@ -30,16 +29,17 @@ class StoreSettings(Section):
         return f"{content}{KEY_JOINT}{fingerprint(layout.FORMAT_VERSION, self)[:12]}"
 
 
-def is_stored(entry: Path) -> bool:
-    return entry.with_suffix(".index").exists() and entry.with_suffix(".mp4").exists()
+def is_stored(entry: Place) -> bool:
+    return all(file.exists() for file in layout.files_of(entry))
 
 
-def ingest(media: Media, entry: Path, settings: StoreSettings) -> None:
+def ingest(media: Media, entry: Place, settings: StoreSettings) -> None:
     """Store the video as `entry`.mp4 and `entry`.index. The index appears last."""
+    video, index = layout.files_of(entry)
     with (
         open_source(media) as (source, first, rest),
-        replacing(entry.with_suffix(".index")) as index_file,
-        replacing(entry.with_suffix(".mp4")) as video_file,
+        writing(index) as index_file,
+        writing(video) as video_file,
     ):
         upright = Upright(first, source.pixel_aspect, settings.max_short_side)
         numbers: list[int] = []
@@ -53,7 +53,7 @@ def stored_entry(media: Media, store: Path, settings: StoreSettings) -> Path:
     """One video's entry, made now if it is missing. `prepare` shares it."""
     if not media.path.exists():
         raise UnreadableVideo(media.path, "there is no such file")
-    entry = store / settings.key(media, list(map(_md5, media.files())))
+    entry = store / settings.key(media, list(map(checksum, media.files())))
     if not is_stored(entry):
         ingest(media, entry, settings)
     return entry
@@ -63,12 +63,6 @@ def _noting(frames: Iterator[Shown], numbers: list[int]) -> Iterator[av.VideoFra
     for shown in frames:
         numbers.append(shown.number)
         yield shown.frame
-
-
-def _md5(path: Path) -> str:
-    """The hash that DVC keeps for a file."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "md5").hexdigest()
 
 
 def _encode(frames: Iterator[av.VideoFrame], path: Path, size: Upright, quantizer: int) -> None:

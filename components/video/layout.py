@@ -11,11 +11,17 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from actorlab.components.places import Place
 from actorlab.components.video.timeline import Timeline
 
 FORMAT_VERSION = 1
 RUN = 16
 BLOCK = 2 * RUN
+
+
+def files_of(entry: Place) -> tuple[Place, Place]:
+    """Its frames, and its index."""
+    return entry.parent / f"{entry.name}.mp4", entry.parent / f"{entry.name}.index"
 
 
 def locate(frames: np.ndarray, frame_count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
-from pathlib import Path
 from typing import Protocol
 
 import av
 import numpy as np
 from numpy.typing import ArrayLike
 
+from actorlab.components.places import Place, on_disk
 from actorlab.components.video import layout
 from actorlab.components.video.pictures import Planes
 
@@ -29,9 +29,10 @@ class Video(Protocol):
 class StoredVideo:
     """Holds no open file and no decoder, so it is safe across threads and forks."""
 
-    def __init__(self, entry: Path) -> None:
-        self._path = entry.with_suffix(".mp4")
-        self._index = layout.Index.load(entry.with_suffix(".index"))
+    def __init__(self, entry: Place) -> None:
+        self._frames, index = layout.files_of(entry)
+        with on_disk(index) as path:
+            self._index = layout.Index.load(path)
         self.timeline, self.width, self.height = self._index.timeline, self._index.width, self._index.height
 
     def planes(self, seconds: ArrayLike) -> Iterator[tuple[int, Planes]]:
@@ -39,7 +40,7 @@ class StoredVideo:
         decoder = av.CodecContext.create("h264", "r")
         decoder.extradata, decoder.thread_count = self._index.decoder_setup, 1
         offsets = self._index.offsets
-        with self._path.open("rb") as file:
+        with on_disk(self._frames) as path, path.open("rb") as file:
             for run in np.unique(runs):
                 file.seek(offsets[run])
                 for position in range(run, positions[runs == run].max() + 1):
@@ -52,7 +53,8 @@ class StoredVideo:
     def pictures(self, seconds: ArrayLike) -> Iterator[np.ndarray]:
         import decord  # here, because it loads a second FFmpeg that training never needs
 
-        reader = decord.VideoReader(str(self._path), num_threads=1)
+        with on_disk(self._frames) as path:
+            reader = decord.VideoReader(str(path), num_threads=1)  # it keeps the file open
         for position in self._locate(seconds)[1]:
             picture = reader[int(position)].asnumpy()
             reader.seek(0)  # or it keeps decoding ahead
@@ -65,6 +67,6 @@ class StoredVideo:
 
 
 @lru_cache(maxsize=256)
-def open_stored(entry: Path) -> StoredVideo:
+def open_stored(entry: Place) -> StoredVideo:
     """Entries are named by their content, so a cached index cannot go stale."""
     return StoredVideo(entry)

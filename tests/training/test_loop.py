@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from tiny import Recorder, action_task
+from tiny import Recorder, action_task, save_random_image_model
 
 from actorlab.components.errors import UserError
 from actorlab.components.platform.workers import Training, train_on_cluster
@@ -60,31 +60,7 @@ def test_accumulation_is_plain_sgd_on_the_mean_over_boxes(prepared, trained, uni
     assert distance(weights, model.state_dict()) < 1e-5 < 0.1 < distance(weights, start)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("zero", "micro_batch"), [(0, 6), (1, 2), (2, 1)])
-def test_two_workers_match_one(prepared, trained, zero, micro_batch):
-    """Five clips do not divide between two workers, and with a micro-batch of one, one worker idles."""
-    assert len(set(action_task(prepared)[0].pool.units)) > 1
-    alone, alone_reports = trained(*SGD)
-    options = "train.workers=2", f"train.zero={zero}", f"train.micro_batch={micro_batch}"
-    together, reports = trained(*SGD, *options, runner=on_cluster)
-    assert distance(alone, together) < 1e-5
-    for metric in ("train/loss", "train/val_map"):
-        assert reports[10][metric] == pytest.approx(alone_reports[10][metric], abs=1e-3)
-
-
-@pytest.mark.slow
-def test_two_workers_fill_one_memory(trained, tmp_path):
-    """With a rate of nearly 0, the features that are remembered do not depend on each worker's dropout."""
-    overrides = (*SGD, "train.lr=1e-12", "train.checkpoint_every=4", "train.steps=5", MEMORY)
-    trained(*overrides, folder=tmp_path / "one")
-    trained(*overrides, "train.workers=2", folder=tmp_path / "two", runner=on_cluster)
-    alone, together = (load_file(tmp_path / name / "state-4/task.safetensors") for name in ("one", "two"))
-    assert (alone["losses"] > 0).float().mean() > 0.7
-    assert distance(alone, together) < 2e-3
-
-
-@pytest.mark.parametrize("setting", ["train.zero=0", "train.zero=2", MEMORY])
+@pytest.mark.parametrize("setting", ["train.zero=0", "train.zero=2", "train.zero=3", MEMORY])
 def test_an_interrupted_training_ends_with_the_same_weights(trained, tmp_path, setting):
     class Interrupting(Recorder):
         def report(self, step, metrics):
@@ -119,7 +95,7 @@ def test_loader_processes_change_nothing(trained):
     assert distance(trained(*SHORT, "train.loaders=2")[0], trained(*SHORT, "train.loaders=0")[0]) == 0
 
 
-@pytest.mark.parametrize("zero", [0, 1, 2])
+@pytest.mark.parametrize("zero", [0, 1, 2, 3])
 def test_bf16_computes_in_bf16_and_keeps_fp32_weights(trained, zero):
     weights, _ = trained(*SGD, "train.steps=2", "train.precision=bf16", f"train.zero={zero}")
     assert {tensor.dtype for tensor in weights.values()} == {torch.float32}
@@ -157,3 +133,21 @@ def test_a_loss_that_is_not_finite_names_its_step_and_keyframes(prepared, tmp_pa
         train(task, settings, 0, tmp_path, Recorder())
     named = "; ".join(dict.fromkeys(task.describe(Sampler(task.pool, 5, 2, 1, 0).share(3, 0, 1))))
     assert f"on {named}." in str(error.value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "backbone",
+    [
+        "kind: i3d, pretrained: false, non_local: true",
+        "kind: frames, pretrained: false, name: test_vit",
+        "kind: videomae, name: HUB",
+    ],
+)
+def test_zero_3_with_offload_trains_the_large_backbones(trained, tmp_path, backbone):
+    save_random_image_model(tmp_path, "videomae")
+    overrides = (
+        f"action.backbone={{checkpointing: true, {backbone.replace('HUB', str(tmp_path))}}}",
+        *(*SGD, "train.steps=2", "train.batch=1", "train.lr=1e-3", "train.validation_keyframes=1"),
+    )
+    assert distance(trained(*overrides)[0], trained(*overrides, "train.zero=3", "train.offload=true")[0]) < 1e-5

@@ -1,0 +1,1 @@
+"""S3, and each node's cache of it."""

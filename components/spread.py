@@ -1,0 +1,19 @@
+"""Work that can be shared among processes, here or on a cluster."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+from actorlab.components.places import Place
+
+
+class Work(Protocol):
+    """It is pickled to each process once, so it can keep a model between jobs. A job may be run again after a fault."""
+
+    def __call__(self, job: Any, /) -> Any: ...
+
+    def reads(self, job: Any, /) -> Iterable[Place]:
+        """What is worth fetching before the job starts."""
+
+
+# Yields each job's result once, in any order. `map` will do.
+Spread = Callable[[Work, Sequence[Any]], Iterable[Any]]

@@ -1,0 +1,95 @@
+import secrets
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+from servers import free_port
+from services import BUCKET, S3, Mlflow, Postgres, Process, RayNode, require_tools
+
+
+@pytest.fixture(scope="session")
+def s3(shell_in, tmp_path_factory):
+    require_tools()
+    server = S3(shell_in, tmp_path_factory.mktemp("s3")).start()
+    try:
+        yield server.wait()
+    finally:
+        server.kill()
+
+
+class Cluster:
+    """Two Ray nodes that see neither each other's files nor the laptop's workspace."""
+
+    def __init__(self, shell_in, laptop, folder, s3, running):
+        self.laptop, self.s3, self._folder, self._jobs = laptop, s3, folder, []
+        running.callback(lambda: [job.kill() for job in self._jobs])
+
+        def started(service):
+            running.callback(service.kill)
+            return service.start()
+
+        for name in ("postgres", "mlflow", "head", "worker"):
+            (folder / name).mkdir()
+        postgres = started(Postgres(shell_in, folder / "postgres")).wait()
+        self.mlflow = started(Mlflow(shell_in, folder / "mlflow", postgres, s3))
+        port, dashboard = free_port(), free_port()
+        self.address, self.dashboard = f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard}"
+        addresses = s3.environment | {
+            "ACTORLAB_STORAGE": f"s3://{BUCKET}/storage",
+            "MLFLOW_TRACKING_URI": self.mlflow.address,
+            "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(16),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which keeps it on loopback
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+        head = "--head", f"--port={port}", f"--dashboard-port={dashboard}", f"--temp-dir={folder}/head/ray"
+        head += (f"--ray-client-server-port={free_port()}",)
+        self.head = started(RayNode(shell_in, folder / "head", addresses, [laptop.root, folder / "worker"], *head))
+        self.head.wait()
+        worker = f"--address={self.address}", "--node-ip-address=127.0.0.2"
+        joining = addresses | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+        self.worker = started(RayNode(shell_in, folder / "worker", joining, [laptop.root, folder / "head"], *worker))
+        self.worker.wait()
+        self.mlflow.wait()
+        self.client = MlflowClient(self.mlflow.address)
+        laptop.environment |= addresses | {
+            "RAY_API_SERVER_ADDRESS": self.dashboard,
+            "ACTORLAB_CACHE": str(folder / "laptop-cache"),
+        }
+
+    def submit(self, *command):
+        log = self._folder / f"job-{len(self._jobs)}.log"
+        self._jobs.append(Process(self.laptop, log, "ray", "job", "submit", "--working-dir", ".", "--", *command))
+        return self._jobs[-1]
+
+    def job(self, *command, code=0):
+        return self.submit(*command).end(code)
+
+    def runs(self, flow):
+        """Latest first."""
+        experiment = self.client.get_experiment_by_name("actorlab").experiment_id
+        return self.client.search_runs([experiment], f"tags.`actorlab.flow` = '{flow}'")
+
+    def logs(self):
+        return [path for path in self._folder.rglob("*") if path.is_file() and "log" in str(path)]
+
+
+@pytest.fixture(scope="session")
+def cluster(shell_in, new_workspace, s3):
+    laptop = new_workspace(members=True)
+    laptop.edit("params.yaml", "    far:", "    # far:")
+    laptop.edit("params.yaml", "steps: 600", "steps: 40")
+    laptop.edit("params.yaml", "  boxes: detector", "  boxes: detector\n  threshold: 0.05\n  max_people: 3")
+    laptop.edit("params.yaml", "steps: 20", "steps: 200\n  workers: 2")
+    laptop.edit("params.yaml", "checkpoint_every: 250", "checkpoint_every: 20")
+    laptop.edit("params.yaml", "validate_every: 250", "validate_every: 100")
+    laptop.edit("params.yaml", "  dropout: 0\n", "  dropout: 0.1\n  interaction: {blocks: PM, reach: 2, width: 16}\n")
+    # Ray's socket paths must be short.
+    with tempfile.TemporaryDirectory(prefix="") as folder, ExitStack() as running:
+        cluster = Cluster(shell_in, laptop, Path(folder), s3, running)
+        laptop("dvc", "remote", "add", "--default", "storage", f"s3://{BUCKET}/dvc")
+        laptop("dvc", "push")
+        yield cluster
