@@ -19,6 +19,7 @@ docker:
   run_options:
     - --env ACTORLAB_STORAGE=s3://my-bucket/actorlab
     - --env MLFLOW_TRACKING_URI=https://mlflow.example.com
+    - --env ACTORLAB_AUTOSCALE=nodes=4,gpus=4,cores=48 # as the `gpu` type below
     - --env AWS_DEFAULT_REGION=us-east-1
     - --ulimit nofile=65536
   worker_run_options:

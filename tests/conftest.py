@@ -20,6 +20,9 @@ pytest_plugins = ["workspaces"]
 
 # Tests compare weights bit for bit and count cores, so they run on the CPU wherever they are.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Nor do they touch the cluster or the storage that this shell is set up for.
+for address in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "ACTORLAB_STORAGE", "ACTORLAB_AUTOSCALE"):
+    os.environ.pop(address, None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -1,8 +1,10 @@
 """Servers that a test starts, on loopback."""
 
 import socket
+import socketserver
+import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -12,6 +14,25 @@ import requests
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+@contextmanager
+def outward_requests():
+    """Yields variables that send HTTP clients to a proxy of ours, and the list of what they ask it. It passes none on."""
+    asked = []
+
+    class Noting(socketserver.StreamRequestHandler):
+        def handle(self):
+            asked.append(self.rfile.readline())
+
+    with socketserver.TCPServer(("127.0.0.1", 0), Noting) as proxy:
+        threading.Thread(target=proxy.serve_forever).start()
+        address = f"http://127.0.0.1:{proxy.server_address[1]}"
+        variables = {"http_proxy": address, "https_proxy": address, "no_proxy": "127.0.0.1,localhost"}
+        try:
+            yield variables | {name.upper(): value for name, value in variables.items()}, asked
+        finally:
+            proxy.shutdown()
 
 
 def wait_for(url, process):

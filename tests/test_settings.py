@@ -83,3 +83,17 @@ def test_every_setting_is_documented():
     page = (ROOT / "docs/settings.md").read_text()
     keys = Settings(propose={"members": {"NAME": {"file": "boxes.csv"}}}).flat()
     assert [key for key in keys if f"`{key.replace('detector.train.', 'train.')}`" not in page] == []
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "https://me:hunter2@example.com/weights.pt",
+        "https://bucket.s3.amazonaws.com/weights.pt?X-Amz-Expires=60&X-Amz-Signature=hunter2",
+        "https://example.blob.core.windows.net/weights.pt?sig=hunter2",
+    ],
+)
+def test_a_secret_is_refused_and_not_repeated(address):
+    with pytest.raises(UserError, match=r"action\.start_from has a password or a signature") as error:
+        sample_settings(f"action.start_from={address}")
+    assert "hunter2" not in str(error.value)

@@ -3,11 +3,16 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from servers import outward_requests
+
+# Addresses, and what importing actorlab or training in this process has set.
+NOT_INHERITED = "RAY_", "MLFLOW_", "ACTORLAB_", "AWS_", "DVC_", "GX_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "GLOO_"
 
 
 class Shell:
@@ -16,11 +21,7 @@ class Shell:
     def __init__(self, root, **environment):
         self.root = root
         self.environment = {
-            **{
-                name: value
-                for name, value in os.environ.items()
-                if not name.startswith(("RAY_", "MLFLOW_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "GLOO_"))
-            },
+            **{name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)},
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "HF_HUB_OFFLINE": "1",  # the demo downloads no weights
             "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -30,6 +31,7 @@ class Shell:
 
     def start(self, *command):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # pytest may be in the background
         return subprocess.Popen(list(map(str, command)), cwd=self.root, env=self.environment, **options)
 
     def __call__(self, *command, code=0):
@@ -89,6 +91,11 @@ def new_workspace(small_sample, tmp_path_factory):
 @pytest.fixture(scope="session")
 def demo(shell_in, tmp_path_factory):
     shell = shell_in(tmp_path_factory.mktemp("demo"))
-    shell.printed = shell("actorlab", "demo", ".")
+    with outward_requests() as (proxies, shell.calls_home):
+        user = shell_in(shell.root, **proxies)
+        # As on a user's machine: these libraries keep quiet when they see a test, or CI.
+        for name in ("MLFLOW_DISABLE_TELEMETRY", "RAY_USAGE_STATS_ENABLED", "PYTEST_CURRENT_TEST", "CI"):
+            user.environment.pop(name, None)
+        shell.printed = user("actorlab", "demo", ".")
     shell.metrics = json.loads((shell.root / "reports/val/metrics.json").read_text())
     return shell

@@ -1,4 +1,4 @@
-"""Ray, MLflow and DVC, and the workspace that they share."""
+"""Ray, MLflow, DVC and S3, and the workspace that they share."""
 
 import os
 

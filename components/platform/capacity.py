@@ -1,11 +1,11 @@
 """What the cluster can give, now or once its autoscaler has grown it."""
 
 import logging
+import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-from ray._private.state import state
 
 from actorlab.components.errors import UserError
 from actorlab.components.platform.addresses import number_from
@@ -13,24 +13,32 @@ from actorlab.components.platform.cluster import living_nodes
 from actorlab.components.platform.placement import Share, fits
 from actorlab.components.platform.watchdog import watchdog
 
-WAIT = "ACTORLAB_WAIT_MINUTES"
+WAIT, AUTOSCALE = "ACTORLAB_WAIT_MINUTES", "ACTORLAB_AUTOSCALE"
+AUTOSCALE_EXAMPLE = "nodes=8,gpus=1,cores=10"
 LOOK_SECONDS = 2
-MOST_OF_A_KIND = 1000  # for a kind of node that the autoscaler has no bound on
 
 log = logging.getLogger(__name__)
 
 
 def node_resources() -> list[dict[str, float]]:
     """What each node has, such as CPU and GPU, with the cluster at its largest."""
-    config = state.get_cluster_config()  # Ray's public view of it has only the totals
-    kinds = config.node_group_configs if config else ()
-    nodes = [
-        dict(kind.resources) for kind in kinds for _ in range(kind.max_count if kind.max_count >= 0 else MOST_OF_A_KIND)
-    ]
-    nodes = max(nodes, list(living_nodes().values()), key=lambda some: [_total(some, "GPU"), _total(some, "CPU")])
-    if not _total(nodes, "CPU"):
-        raise UserError("No node of the cluster has cores for Ray, and it has no autoscaler. Add a worker node.")
+    nodes = autoscaled_nodes() or list(living_nodes().values())
+    if not any(node.get("CPU") for node in nodes):
+        raise UserError(
+            "No node of the cluster has cores for Ray. Add a worker node or, if an autoscaler will, "
+            f"say what it may add, as in {AUTOSCALE}={AUTOSCALE_EXAMPLE}."
+        )
     return nodes
+
+
+def autoscaled_nodes() -> list[dict[str, float]]:
+    """Ray's autoscaler does not tell jobs how far it may go, so the environment does."""
+    if not (told := os.environ.get(AUTOSCALE)):
+        return []
+    if not (match := re.fullmatch(r"nodes=([1-9]\d{0,3}),gpus=(\d+),cores=([1-9]\d*)", told.replace(" ", "").lower())):
+        raise UserError(f"Write {AUTOSCALE} as {AUTOSCALE_EXAMPLE}, with each node's GPUs and cores, not as {told!r}.")
+    count, gpus, cores = map(int, match.groups())
+    return [{"GPU": gpus, "CPU": cores}] * count
 
 
 @contextmanager
@@ -53,7 +61,3 @@ def needing(share: Share) -> Iterator[None]:
 
     with watchdog(check, LOOK_SECONDS):
         yield
-
-
-def _total(nodes: list[dict[str, float]], resource: str) -> float:
-    return sum(node.get(resource, 0) for node in nodes)

@@ -6,6 +6,7 @@ metadata:
 data:
   ACTORLAB_STORAGE: s3://my-bucket/actorlab
   MLFLOW_TRACKING_URI: https://mlflow.example.com
+  ACTORLAB_AUTOSCALE: nodes=8,gpus=1,cores=10 # as the worker group's maxReplicas and limits
   AWS_DEFAULT_REGION: us-east-1
   # AWS_ENDPOINT_URL: https://s3.example.com
 ---

@@ -35,23 +35,23 @@ class Cluster:
         postgres = started(Postgres(shell_in, folder / "postgres")).wait()
         self.mlflow = started(Mlflow(shell_in, folder / "mlflow", postgres, s3))
         port, dashboard = free_port(), free_port()
-        self.address, self.dashboard = f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard}"
+        # Ray would take 127.0.0.1 to mean the machine's outward address.
+        self.address, self.dashboard = f"127.0.0.2:{port}", f"http://127.0.0.1:{dashboard}"
         addresses = s3.environment | {
             "ACTORLAB_STORAGE": f"s3://{BUCKET}/storage",
             "MLFLOW_TRACKING_URI": self.mlflow.address,
             "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which keeps it on loopback
             "GLOO_SOCKET_IFNAME": "lo",
         }
+        nodes = addresses | {"RAY_ADDRESS": self.address}  # or Ray would guess among the machine's clusters
         head = "--head", f"--port={port}", f"--dashboard-port={dashboard}", f"--temp-dir={folder}/head/ray"
-        head += (f"--ray-client-server-port={free_port()}",)
-        self.head = started(RayNode(shell_in, folder / "head", addresses, [laptop.root, folder / "worker"], *head))
+        head += (f"--ray-client-server-port={free_port()}", "--node-ip-address=127.0.0.2")
+        self.head = started(RayNode(shell_in, folder / "head", nodes, [laptop.root, folder / "worker"], *head))
         self.head.wait()
-        worker = f"--address={self.address}", "--node-ip-address=127.0.0.2"
-        joining = addresses | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
-        self.worker = started(RayNode(shell_in, folder / "worker", joining, [laptop.root, folder / "head"], *worker))
+        worker = f"--address={self.address}", "--node-ip-address=127.0.0.3"
+        self.worker = started(RayNode(shell_in, folder / "worker", nodes, [laptop.root, folder / "head"], *worker))
         self.worker.wait()
         self.mlflow.wait()
         self.client = MlflowClient(self.mlflow.address)

@@ -76,7 +76,7 @@ class Service:
         return self
 
     def wait(self):
-        until(self.answers, self.process)
+        until(self.answers, self.process, seconds=120)
         return self
 
     def kill(self):

@@ -9,6 +9,7 @@ import re
 from contextlib import suppress
 
 import pandas as pd
+import psutil
 import pytest
 import requests
 from botocore.exceptions import ClientError
@@ -22,6 +23,13 @@ TRAIN = *IN_OTHER_STORAGE, "actorlab", "train-action"
 
 def cached(node, suffix):
     return list(node.cache.glob(f"*/*/content/*{suffix}"))
+
+
+def open_ports(node):
+    for process in node.process.family():
+        with suppress(psutil.Error):
+            listening = [one.laddr for one in process.net_connections() if one.status == psutil.CONN_LISTEN]
+            yield from (address.port for address in listening if address.ip in ("0.0.0.0", "::"))
 
 
 def test_jobs_end_with_a_promoted_model(cluster):
@@ -151,9 +159,9 @@ def test_a_training_survives_every_fault_with_the_same_weights(cluster):
     for service in (cluster.s3, cluster.mlflow):
         service.kill()
     worker.resume()
-    until(lambda: all(f"{name} is not answering" in first.output for name in ("S3", "MLflow")), first)
-    for service in [service.start() for service in (cluster.s3, cluster.mlflow)]:
-        service.wait()
+    for name, service in {"S3": cluster.s3, "MLflow": cluster.mlflow}.items():
+        until(lambda name=name: f"{name} is not answering" in first.output, first)
+        service.start().wait()
 
     goes_on(first).kill()
     goes_on(first)
@@ -182,6 +190,10 @@ def test_nodes_that_share_nothing_need_storage(cluster):
 
 def test_the_cluster_wants_its_token_and_no_secret_is_written(cluster):
     assert requests.get(f"{cluster.dashboard}/api/jobs/", timeout=60).status_code == 401
+    for port in {port for node in (cluster.head, cluster.worker) for port in open_ports(node)}:
+        for path in ("metrics", "api/jobs/", "logs/"):
+            with suppress(requests.RequestException):  # most speak gRPC
+                assert not requests.get(f"http://127.0.0.1:{port}/{path}", timeout=10).ok, port
     written = [path.read_bytes() for path in cluster.logs()] + [repr(run).encode() for run in cluster.runs("prepare")]
     written += [
         cluster.s3.read(key) for prefix in ("mlflow/", "storage/results/") for key in cluster.s3.objects(prefix)

@@ -100,7 +100,7 @@ def test_the_network_policy_covers_every_pod():
         assert policy["spec"]["podSelector"]["matchLabels"].items() <= template["metadata"]["labels"].items()
 
 
-def assert_gpus_scale_from_zero(config):
+def assert_gpus_scale_from_zero(config, jobs_are_told):
     validate_config(config)
     workers = dict(config["available_node_types"])
     head = workers.pop(config["head_node_type"])["resources"]
@@ -109,13 +109,15 @@ def assert_gpus_scale_from_zero(config):
     for worker in workers.values():
         assert worker["min_workers"] == 0 < worker["max_workers"] <= config["max_workers"]
         assert worker["resources"]["GPU"] > 0
+        assert jobs_are_told == "nodes={},gpus={GPU},cores={CPU}".format(worker["max_workers"], **worker["resources"])
 
 
 def test_rays_autoscaler_reads_the_ray_cluster():
     cluster = load("kuberay/cluster.yaml")
     cluster["metadata"]["namespace"] = "default"  # these two are filled in by Kubernetes
     cluster["spec"]["workerGroupSpecs"][0]["numOfHosts"] = 1
-    assert_gpus_scale_from_zero(_derive_autoscaling_config_from_ray_cr(cluster))
+    settings, *_ = yaml.safe_load_all((INFRA / "kuberay/common.yaml").read_text())
+    assert_gpus_scale_from_zero(_derive_autoscaling_config_from_ray_cr(cluster), settings["data"]["ACTORLAB_AUTOSCALE"])
     assert cluster["spec"]["rayVersion"] == version("ray")
     assert cluster["spec"]["authOptions"] == {"mode": "token"}
     assert cluster["spec"]["enableInTreeAutoscaling"]
@@ -129,7 +131,8 @@ def test_the_ray_job_retries_on_the_same_kind_of_cluster():
 
 def test_the_vm_cluster_fits_rays_schema():
     config = prepare_config(load("aws.yaml"))
-    assert_gpus_scale_from_zero(config)
+    (told,) = (option for option in config["docker"]["run_options"] if "ACTORLAB_AUTOSCALE" in option)
+    assert_gpus_scale_from_zero(config, told.partition("=")[2])
     assert config["auth_mode"] == "token"
     assert config["head_setup_commands"] == config["worker_setup_commands"] == []
 

@@ -30,6 +30,10 @@ def test_it_learns_and_says_where_things_are(demo):
     assert "actorlab ui" in demo.printed
 
 
+def test_nothing_calls_home(demo):
+    assert demo.calls_home == []
+
+
 def test_a_second_repro_runs_nothing(demo):
     assert demo.repro() == []
 

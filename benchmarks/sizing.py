@@ -1,0 +1,80 @@
+"""The rates behind the sizing table in docs/cluster.md, on one core, for the crcnn-ava recipe. It has no peer."""
+
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pandas as pd
+
+from actorlab.components.action.backbones.contract import Blueprint
+from actorlab.components.action.batches import Batch, Keyframes, Pick, PixelReader, Seating
+from actorlab.components.action.card import ModelCard
+from actorlab.components.data.tables import BOX
+from actorlab.components.platform.scaffold import RECIPES
+from actorlab.components.settings import load_settings
+from actorlab.components.sweeps.cost import gflops
+from actorlab.components.video.clips import Look
+from actorlab.components.video.ingest import StoreSettings, ingest
+from actorlab.components.video.layout import files_of
+from actorlab.components.video.media import Media
+from actorlab.components.video.reader import open_stored
+from benchmarks.footage import videos
+from benchmarks.harness import processor
+
+CLIPS = 100
+
+
+def card_of(*overrides: str) -> ModelCard:
+    settings = load_settings(RECIPES / "crcnn-ava.yaml", ["action.bank={}", *overrides])
+    parts = {"store": settings.store, "clip": settings.clip, "action": settings.action}
+    return ModelCard(classes=tuple(map(str, range(80))), multi_label=True, blueprint=Blueprint(), **parts)
+
+
+def reader_of(entry: Path, card: ModelCard) -> PixelReader:
+    rng = np.random.default_rng(0)
+    boxes = np.hstack([rng.uniform(0, 0.3, (CLIPS, 2)), rng.uniform(0.7, 1, (CLIPS, 2))])
+    seconds = rng.uniform(1.5, open_stored(entry).timeline.duration - 1.5, CLIPS)
+    table = pd.DataFrame(boxes, columns=BOX).assign(video="video", seconds=seconds)
+    return PixelReader(Keyframes(table), {"video": entry}, card.sight)
+
+
+def pick(reader: PixelReader, number: int) -> list[Pick]:
+    return [Pick(number, reader.keyframes.rows_of(number), Look(224, False, (number,)))]
+
+
+def video_rates(source: Path, entry: Path) -> dict[str, float]:
+    began = time.process_time()
+    ingest(Media(source), entry, StoreSettings(max_short_side=480))
+    storing, video, reader = time.process_time() - began, open_stored(entry), reader_of(entry, card_of())
+    began = time.process_time()
+    for number in range(CLIPS):
+        reader.read(pick(reader, number))
+    pixels = video.width * video.height * len(video.timeline.starts)
+    return {
+        "stored_megapixels_per_second": round(pixels / storing / 1e6, 1),
+        "bytes_per_pixel": round(sum(file.stat().st_size for file in files_of(entry)) / pixels, 4),
+        "box_and_scene_ms": round(1000 * (time.process_time() - began) / CLIPS, 1),
+    }
+
+
+def training_gflops(entry: Path, card: ModelCard) -> int:
+    """Of one box, forwards and backwards."""
+    reader, network = reader_of(entry, card), card.build()
+    batch = Batch(reader.read(pick(reader, 0)), Seating.of(pick(reader, 0)))
+    return round(gflops(lambda: network(batch)[0].sum().backward()))
+
+
+def main() -> None:
+    cv2.setNumThreads(1)
+    with tempfile.TemporaryDirectory() as scratch:
+        rates = {name: video_rates(path, Path(scratch, name)) for name, path in videos(Path(scratch)).items()}
+        stages = {"first_stage_gflops": card_of("action.scene=none"), "second_stage_gflops": card_of()}
+        work = {name: training_gflops(Path(scratch, "generated"), card) for name, card in stages.items()}
+    print(json.dumps({"name": "sizing", "cpu": processor(), **rates, **work}))
+
+
+if __name__ == "__main__":
+    main()

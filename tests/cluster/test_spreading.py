@@ -1,0 +1,77 @@
+"""Sharing out jobs on a real Ray cluster, whose workers die; and what the cluster is taken to have."""
+
+import os
+import time
+from collections import Counter
+
+import pytest
+import ray
+
+from actorlab.components.errors import UserError
+from actorlab.components.platform.capacity import autoscaled_nodes, needing, node_resources
+from actorlab.components.platform.cluster import ray_cluster
+from actorlab.components.platform.placement import Share, fits
+from actorlab.components.platform.spreading import spread_on_cluster
+
+
+@pytest.fixture(scope="module")
+def private_cluster():
+    with ray_cluster():
+        yield
+
+
+def work_that_dies(folder, deaths):
+    """On job 3, that many times. The class is local, so that Ray sends it by value."""
+
+    class Work:
+        def reads(self, job):
+            return []
+
+        def __call__(self, job):
+            if job == 3 and len(list(folder.iterdir())) < deaths:
+                (folder / str(os.getpid())).touch()
+                os._exit(1)
+            if job == "mistake":
+                raise UserError("A mistake.")
+            return job
+
+    return Work()
+
+
+@pytest.mark.slow
+def test_each_job_is_answered_once_though_a_worker_dies(private_cluster, tmp_path):
+    assert Counter(spread_on_cluster(work_that_dies(tmp_path, 1), range(30))) == Counter(range(30))
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.mark.slow
+def test_a_job_that_kills_every_worker_or_is_a_mistake_ends_the_work(private_cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("actorlab.components.platform.spreading.DEATHS", 2)
+    with pytest.raises(UserError, match="2 workers died on the same videos"):
+        list(spread_on_cluster(work_that_dies(tmp_path, 99), [3]))
+    with pytest.raises(UserError, match=r"^A mistake\.$"):
+        list(spread_on_cluster(work_that_dies(tmp_path, 0), ["mistake"]))
+
+
+@pytest.mark.slow
+def test_nodes_that_never_come_are_not_waited_for_for_ever(private_cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACTORLAB_AUTOSCALE", "nodes=2,gpus=1,cores=4")
+    monkeypatch.setenv("ACTORLAB_WAIT_MINUTES", "0.001")
+    monkeypatch.setattr("actorlab.components.platform.capacity.LOOK_SECONDS", 0.1)
+    assert node_resources() == [{"GPU": 1, "CPU": 4}] * 2
+    with pytest.raises(UserError, match="has not had 1 x GPU"):
+        list(spread_on_cluster(work_that_dies(tmp_path, 0), [1, 2]))
+    with needing(Share(1, False, 1)):  # a busy node is not a missing one
+        ray.get(ray.remote(num_cpus=ray.cluster_resources()["CPU"])(lambda: time.sleep(1)).remote())
+
+
+def test_a_share_fits_only_whole_workers_on_a_node():
+    nodes = [{"CPU": 6, "GPU": 2}, {"CPU": 3, "GPU": 2}, {"CPU": 64}]
+    assert [fits(Share(workers, True, 3), nodes) for workers in (3, 4)] == [True, False]
+
+
+@pytest.mark.parametrize("told", ["8", "nodes=0,gpus=1,cores=4", "nodes=8,gpus=1"])
+def test_what_an_autoscaler_may_add_must_be_clear(monkeypatch, told):
+    monkeypatch.setenv("ACTORLAB_AUTOSCALE", told)
+    with pytest.raises(UserError, match="Write ACTORLAB_AUTOSCALE as"):
+        autoscaled_nodes()
