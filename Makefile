@@ -4,7 +4,7 @@ READY := $(VENV)/installed
 # Puts the environment's programs first, as activating it would.
 RUN := env PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
 # Two at a time, since most slow tests wait on a single core. Idle threads must then sleep, and not spin.
-PYTEST := $(RUN) OMP_WAIT_POLICY=PASSIVE pytest --numprocesses 2 --dist loadgroup
+PYTEST := $(RUN) OMP_WAIT_POLICY=PASSIVE pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: install demo test test-quick test-cluster lint bench lock
 

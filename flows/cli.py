@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 import typer
 
+from actorlab.components.garbage import collect_rarely
 from actorlab.flows.launch import launch
 
 # The command, the name of its file and function, and what it does.
@@ -38,6 +39,7 @@ FLOWS = {
 def main() -> None:
     command, *arguments = sys.argv[1:] or ["--help"]
     if command in FLOWS:
+        collect_rarely()
         flow = FLOWS[command][0]
         launch(getattr(import_module(f"actorlab.flows.{flow}"), flow), arguments, f"actorlab {command}")
     elif command == "--version":

@@ -27,14 +27,22 @@ for address in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "ACTORLAB_STORAGE", "ACTOR
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
+# So that neither process is left with a long group when the other has finished.
+LONGEST_FIRST = "test_cluster", "demo", "test_pipeline", "test_training_faults", "test_two_stages", "test_sweep"
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if "shared" in item.fixturenames:
             item.add_marker("slow")
-        # Tests that share a costly fixture run in one process, in their order.
-        item.add_marker(pytest.mark.xdist_group("demo" if "demo" in item.fixturenames else item.path.stem))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    items.sort(key=lambda item: (*LONGEST_FIRST, group_of(item)).index(group_of(item)))
+
+
+def group_of(item):
+    """Tests that share a costly fixture run in one process, in their order."""
+    return "demo" if "demo" in item.fixturenames else item.path.stem
 
 
 @pytest.fixture(scope="session")

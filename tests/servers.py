@@ -18,7 +18,7 @@ def free_port():
 
 @contextmanager
 def outward_requests():
-    """Yields variables that send HTTP clients to a proxy of ours, and the list of what they ask it. It passes none on."""
+    """Yields variables that send HTTP clients to a proxy that passes nothing on, and the list of what they ask it."""
     asked = []
 
     class Noting(socketserver.StreamRequestHandler):

@@ -2,6 +2,11 @@
 
 import os
 
+from actorlab.components.garbage import collect_rarely
+
+if "RAY_RAYLET_PID" in os.environ:  # one of Ray's workers
+    collect_rarely()
+
 # These libraries decide whether to phone home when they are imported.
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")

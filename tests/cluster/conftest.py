@@ -83,9 +83,9 @@ def cluster(shell_in, new_workspace, s3):
     laptop.edit("params.yaml", "    far:", "    # far:")
     laptop.edit("params.yaml", "steps: 600", "steps: 40")
     laptop.edit("params.yaml", "  boxes: detector", "  boxes: detector\n  threshold: 0.05\n  max_people: 3")
-    laptop.edit("params.yaml", "steps: 20", "steps: 200\n  workers: 2")
-    laptop.edit("params.yaml", "checkpoint_every: 250", "checkpoint_every: 20")
-    laptop.edit("params.yaml", "validate_every: 250", "validate_every: 100")
+    laptop.edit("params.yaml", "steps: 20", "steps: 120\n  workers: 2")
+    laptop.edit("params.yaml", "checkpoint_every: 250", "checkpoint_every: 10")
+    laptop.edit("params.yaml", "validate_every: 250", "validate_every: 40\n  log_every: 5")
     laptop.edit("params.yaml", "  dropout: 0\n", "  dropout: 0.1\n  interaction: {blocks: PM, reach: 2, width: 16}\n")
     # Ray's socket paths must be short.
     with tempfile.TemporaryDirectory(prefix="") as folder, ExitStack() as running:

@@ -179,7 +179,7 @@ def test_a_training_survives_every_fault_with_the_same_weights(cluster):
     assert survivor.data.tags["actorlab.model_hash"] == undisturbed.data.tags["actorlab.model_hash"]
     assert (survivor.info.status, survivor.data.metrics["train/restarts"]) == ("FINISHED", 2)
     curve = cluster.client.get_metric_history(survivor.info.run_id, "train/loss")
-    assert {point.step for point in curve} >= set(range(10, 101, 10))
+    assert {point.step for point in curve} >= set(range(5, 51, 5))
     assert not any(node.process.descendants("ray::RayTrainWorker") for node in (cluster.head, cluster.worker))
 
 

@@ -12,7 +12,7 @@ from servers import free_port, stop, wait_for
 
 pytestmark = pytest.mark.slow
 
-STEPS = 240
+STEPS = 160
 TRAIN = "actorlab", "train-action", f"train.steps={STEPS}", "train.checkpoint_every=20", "train.validate_every=60"
 MEMORY = "action.interaction={blocks: PM, reach: 2, width: 16}"
 

@@ -1,0 +1,10 @@
+"""Python's garbage collector, in processes that are ours alone."""
+
+import atexit
+import gc
+
+
+def collect_rarely() -> None:
+    """Our libraries make a million lasting objects. Searching them took a third of a flow's start and exit."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
