@@ -6,5 +6,5 @@ import gc
 
 def collect_rarely() -> None:
     """Our libraries make a million lasting objects. Searching them took a third of a flow's start and exit."""
-    gc.set_threshold(100_000)
+    gc.set_threshold(5000, 10, 100)  # short-lived cycles still go soon
     atexit.register(gc.freeze)

@@ -12,12 +12,13 @@ import typer
 
 from actorlab.components.errors import REJECTED, UserError
 from actorlab.components.inference.latency import keyframe_milliseconds
-from actorlab.components.inference.predictor import Predictor
 from actorlab.components.metrics.comparison import Comparison
 from actorlab.components.metrics.gate import Check, first_model_checks, latency_check, successor_checks
+from actorlab.components.places import carried
 from actorlab.components.platform.champions import CHAMPION, Succession
 from actorlab.components.platform.locating import located
 from actorlab.components.platform.mlflow_store import connected
+from actorlab.components.platform.spreading import spread_on_cluster
 from actorlab.components.platform.tracking import TrackedRun, tracked
 from actorlab.components.platform.workspace import Workspace
 from actorlab.flows.contest import Entrant, report_on, score_all
@@ -112,7 +113,8 @@ def _checks(workspace: Workspace, entrants: list[Entrant], run: TrackedRun) -> l
                 run.attach(Path(scratch, "report"), "report")
     if settings.max_latency_ms:
         keyframes, entries = answers[-1].truth.keyframes, prepared_data(workspace).entries
-        milliseconds = keyframe_milliseconds(Predictor(candidate.folder), keyframes, entries)
+        model = carried(candidate.folder, workspace.kept / "timed")
+        milliseconds = keyframe_milliseconds(model, keyframes, entries, spread_on_cluster)
         checks.append(latency_check(milliseconds, settings.max_latency_ms))
     return checks
 

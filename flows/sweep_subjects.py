@@ -128,7 +128,7 @@ class SweptDetector(Swept):
     def task(self, point: Point) -> tuple[Task[Any], TrainSettings, int]:
         member = train_detector.member_of(trial := self.at(point), self.member)
         (task,) = train_detector.detector_tasks(trial, [member])
-        return task, member.settings.train, member.settings.seed_of(member.name)
+        return task, member.settings.train, member.seed
 
     def assess(self, point: Point, weights: Path, model: Path) -> tuple[float, float]:
         shutil.copytree(weights, model)

@@ -5,7 +5,6 @@ import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -69,11 +68,15 @@ def train_model(
         tracked(workspace, flow, attempt(folder)) as run,
         tempfile.TemporaryDirectory() as scratch,
     ):
-        keep = partial(assemble, bank_folder=bank_folder, model=(model := Path(scratch)))
+        model = Path(scratch)
+
+        def keep(best: Path) -> None:  # before the wait for MLflow, if that is down
+            assemble(best, bank_folder, model)
+            for output in outputs:
+                with output as draft:
+                    copy_model(model, draft)
+
         train_on_cluster([Training(settings.name, task, settings.train, settings.seed, folder, run, keep)])
-        for output in outputs:
-            with output as draft:
-                copy_model(model, draft)
         run.tag(MODEL_HASH, model_hash(model))
         run.attach(model, "model")
 

@@ -36,6 +36,10 @@ class Member:
     start: Path | None
     key: str  # of everything that decides its weights
 
+    @property
+    def seed(self) -> int:
+        return self.settings.seed_of(self.name)
+
 
 def train_detector(overrides: Overrides = None) -> Path:
     """Train the members that have changed, side by side, and register every member."""
@@ -84,7 +88,9 @@ def detector_tasks(workspace: Workspace, members: list[Member]) -> list[Detector
         log.warning("Tube datasets label only the actors, so the detector will learn to overlook everyone else.")
     names = {name for member in members for name in member.settings.extra_data}
     extras = {name: extra_data(workspace, name) for name in sorted(names)}
-    return [DetectorTask(one.settings, prepared, workspace.settings.store, extras, one.start) for one in members]
+    return [
+        DetectorTask(one.settings, prepared, workspace.settings.store, extras, one.start, one.seed) for one in members
+    ]
 
 
 def _train(workspace: Workspace, members: list[Member]) -> None:
@@ -111,8 +117,7 @@ def _training(workspace: Workspace, member: Member, task: DetectorTask, parent: 
         run.tag(MODEL_HASH, content_hash(best))
         own.close()
 
-    seed = member.settings.seed_of(member.name)
-    return Training(member.name, task, member.settings.train, seed, checkpoints, run, finish)
+    return Training(member.name, task, member.settings.train, member.seed, checkpoints, run, finish)
 
 
 def _register(workspace: Workspace, name: str, folder: Path) -> str:

@@ -35,7 +35,8 @@ available_node_types:
       IamInstanceProfile: {Name: actorlab-head}
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
-          Ebs: {VolumeSize: 350, VolumeType: gp3, Encrypted: true} # the AMI, the image and 200 GB of cache
+          # For the AMI, the image and 200 GB of cache. At gp3's default rate, filling that would take half an hour.
+          Ebs: {VolumeSize: 350, VolumeType: gp3, Throughput: 1000, Iops: 4000, Encrypted: true}
   gpu:
     min_workers: 0
     max_workers: 4

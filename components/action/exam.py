@@ -45,7 +45,7 @@ class Exam:
         placed = self.people.assign(video=self.people.video.map(lambda video: self.entries[video].name))
         asked = pd.util.hash_pandas_object(placed.join(pd.DataFrame(self._labelled, placed.index)), index=False)
         card = ModelCard.load(model)
-        surroundings = installed_source(card.action.backbone, card.blueprint.code), card.hardware().bf16
+        surroundings = installed_source(card.action.backbone, card.blueprint.code), card.full_precision
         place = kept / f"{fingerprint(model_hash(model), surroundings, asked.tolist())}.npy"
         if not place.exists():
             chances = self.chances(ActionModel.load(model), features, spread)

@@ -137,5 +137,5 @@ def _identity(card: ModelCard, weights: Tensors) -> str:
         card.blueprint,
         clip,
         installed_source(card.action.backbone, card.blueprint.code),
-        card.hardware().bf16,
+        card.full_precision,
     )

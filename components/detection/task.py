@@ -47,14 +47,14 @@ class DetectorTask(Task[Batch]):
         store: StoreSettings,
         extras: Mapping[str, Prepared] = {},
         start: Path | None = None,
+        seed: int = 0,
     ) -> None:
         """`extras` has the datasets that `settings.extra_data` names, and `start` is where `start_from` is."""
-        # Read here, as a worker's node may not have the file.
-        self._settings, self._start = settings, (start, *read_detector(start)) if start else None
+        self._settings = settings
         extras = {name: extras[name] for name in settings.extra_data}
         self._keyframes = TrainingKeyframes(prepared, extras, settings.extra_data)
         self.pool = self._keyframes.pool
-        earlier = self._start[2].training_videos if self._start else ()
+        earlier = read_detector(start)[1].training_videos if start else ()
         seen = prepared.seen_after_training(["train"], extras.values(), earlier, f"The detector in {start}")
         self.card = DetectorCard(
             network=settings.network,
@@ -67,10 +67,12 @@ class DetectorTask(Task[Batch]):
         if self._validation.boxes.empty:
             raise UserError("Nobody is labelled on the validation keyframes. Import more, or change data.split_seed.")
         self._entries = prepared.entries
-        self._build(download=False)  # so that bad settings are refused before any worker starts
+        self._first_weights = _first_network(settings, start, seed).state_dict()  # so no worker needs a file or a hub
 
     def build_model(self) -> nn.Module:
-        return self._build(download=self._start is None)
+        network = CascadeRCNN(self._settings.network, download=False)
+        network.load_state_dict(self._first_weights)
+        return network
 
     def lr_scale(self, parameter_name: str) -> float:
         return self._settings.backbone_lr if parameter_name.startswith("backbone.") else 1.0
@@ -109,9 +111,11 @@ class DetectorTask(Task[Batch]):
     def save(self, model: nn.Module, folder: Path) -> None:
         save_model(model, self.card, DETECTOR_CARD, folder)
 
-    def _build(self, download: bool) -> CascadeRCNN:
-        network = CascadeRCNN(self._settings.network, download)
-        if self._start:
-            path, tensors, source = self._start
-            start_from(network, dict(tensors), source.network, path)
-        return network
+
+def _first_network(settings: MemberSettings, start: Path | None, seed: int) -> CascadeRCNN:
+    torch.manual_seed(seed)
+    network = CascadeRCNN(settings.network, download=start is None)
+    if start:
+        tensors, source = read_detector(start)
+        start_from(network, tensors, source.network, start)
+    return network

@@ -4,6 +4,7 @@ import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -11,17 +12,35 @@ import pandas as pd
 
 from actorlab.components.inference.predictor import Predictor
 from actorlab.components.places import Place, on_disk
+from actorlab.components.spread import Spread
 from actorlab.components.video.layout import files_of
 
 TIMED_KEYFRAMES = 50
 
 
-def keyframe_milliseconds(predictor: Predictor, keyframes: pd.DataFrame, entries: Mapping[str, Place]) -> float:
-    """The mean, from stored video to actions, over a sample of these keyframes."""
+Run = tuple[Place, np.ndarray]  # a video in the store, and the times of its keyframes
+
+
+def keyframe_milliseconds(model: Place, keyframes: pd.DataFrame, entries: Mapping[str, Place], spread: Spread) -> float:
+    """The mean, from stored video to actions, over a sample of these keyframes. One worker is timed."""
     sample = keyframes.sample(min(len(keyframes), TIMED_KEYFRAMES), random_state=0)
     runs = [(entries[video], seconds.to_numpy()) for video, seconds in sample.groupby("video").seconds]
-    _seconds_over(predictor, *runs[0])  # the first call sets up kernels
-    return 1000 * sum(_seconds_over(predictor, *run) for run in runs) / len(sample)
+    (seconds,) = spread(_Timing(model), [runs])
+    return 1000 * seconds / len(sample)
+
+
+@dataclass(frozen=True)
+class _Timing:
+    model: Place
+
+    def reads(self, runs: list[Run]) -> list[Place]:
+        return []  # fetching would share the cores with what is timed
+
+    def __call__(self, runs: list[Run]) -> float:
+        with on_disk(self.model) as folder:
+            predictor = Predictor(folder)
+        _seconds_over(predictor, *runs[0])  # the first call sets up kernels
+        return sum(_seconds_over(predictor, *run) for run in runs)
 
 
 def _seconds_over(predictor: Predictor, entry: Place, keyframes: np.ndarray) -> float:

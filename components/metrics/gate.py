@@ -13,7 +13,7 @@ class PromoteSettings(Section):
     error_rate: float = Field(0.05, gt=0, le=0.5, description="How often a model that is no better may pass by luck")
     max_class_drop: float = Field(0.1, ge=0, description="The most AP that any class may lose")
     minimum: float = Field(0.1, ge=0, le=1, description="The mAP of a first model, and the AP of each new class")
-    max_latency_ms: float | None = Field(None, gt=0, description="For a keyframe, on the machine that promotes")
+    max_latency_ms: float | None = Field(None, gt=0, description="For a keyframe, on this machine or a worker")
 
 
 class Check(NamedTuple):

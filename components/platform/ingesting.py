@@ -1,5 +1,6 @@
 """Filling the clip store, with a Ray task for each video."""
 
+import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -68,7 +69,9 @@ class _Origin:
             return cls(None)
         from actorlab.components.platform.storage.dvc_remote import DvcRemote
 
-        return cls(this_node(), DvcRemote.of(root))
+        if (remote := DvcRemote.of(root)) and "RAY_ADDRESS" in os.environ:
+            remote.place.require_access()
+        return cls(this_node(), remote)
 
     @contextmanager
     def opened(self, source: Source) -> Iterator[Media]:

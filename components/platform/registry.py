@@ -1,5 +1,6 @@
 """The model registry: a version holds an action model, its detectors, or both, and the code to run them."""
 
+import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -68,7 +69,8 @@ def downloaded(uri: str) -> Iterator[Path]:
     root = find_workspace(Path.cwd())
     if root is None and not mlflow.is_tracking_uri_set():
         raise UserError(f"To load {uri}, go to its workspace or set MLFLOW_TRACKING_URI.")
-    with connected(root or Path.cwd()), tempfile.TemporaryDirectory() as scratch:
+    beside = Path.cwd() if "RAY_ADDRESS" in os.environ else None  # nodes that share a disk do not share /tmp
+    with connected(root or Path.cwd()), tempfile.TemporaryDirectory(dir=beside, prefix=".partial-") as scratch:
         yield Path(mlflow.artifacts.download_artifacts(uri, dst_path=scratch), "artifacts", BUNDLE)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ray.util.queue import Queue
 
+from actorlab.components.errors import without_secrets
 from actorlab.components.platform.cluster import on_node
 from actorlab.components.progress import progress_bar
 from actorlab.components.training.task import Reporter
@@ -67,4 +68,4 @@ def _send(unsent: list[tuple[int, dict[str, float]]], reporter: Reporter) -> Non
             reporter.report(*unsent[0])
             unsent.pop(0)
     except Exception as error:
-        log.warning("%d reports are not logged yet: %s", len(unsent), error)
+        log.warning("%d reports are not logged yet: %s", len(unsent), without_secrets(str(error)))

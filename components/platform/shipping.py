@@ -37,6 +37,7 @@ def pull_inputs(root: Path) -> None:
             return
         if (remote := DvcRemote.of(root)) is None:
             raise UserError(NO_REMOTE)
+        remote.place.require_access()
         if (data_hash := tracked_hash(root)) is None or (files := remote.listing(data_hash)) is None:
             raise UserError(f"The data is not in {remote.place}. Run `dvc add data` and `dvc push`.")
         remote.pull({name: md5 for name, md5 in files.items() if not _is_footage(Path(name))}, root / DATA)

@@ -97,8 +97,7 @@ class _Pool:
 
     def _hire(self, share: Share) -> None:
         remote = ray.remote(_Worker).options(num_gpus=int(share.gpu), num_cpus=share.cores)
-        actor: Any = remote.remote(self._work, share.cores)
-        self._busy[actor.__ray_ready__.remote()] = _Hand(actor, share)
+        self._await(_Hand(remote.remote(self._work, share.cores), share))
 
     def _replace(self, hand: _Hand, error: ray.exceptions.RayError) -> None:
         if getattr(error, "actor_init_failed", False):
@@ -110,6 +109,11 @@ class _Pool:
         ray.kill(hand.actor)
         self._waiting.extendleft(reversed(hand.numbers))
         self._hire(hand.share)
+        while self._idle:  # they may have been on the same node, and their deaths are no job's fault
+            self._await(self._idle.pop())
+
+    def _await(self, hand: _Hand) -> None:
+        self._busy[hand.actor.__ray_ready__.remote()] = hand
 
     def _deal(self) -> None:
         for hand in [hand for hand in self._idle if hand.numbers or self._waiting]:

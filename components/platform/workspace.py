@@ -8,14 +8,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from actorlab.components.action.backbones.custom import workspace_code
 from actorlab.components.atomic import replacing
 from actorlab.components.data.dataset import MANIFEST
 from actorlab.components.detection.lineup import Lineup
 from actorlab.components.errors import UserError
 from actorlab.components.places import Place, Remote, remove, writing
-from actorlab.components.platform.addresses import STORAGE, job_has_own_folder, storage
+from actorlab.components.platform.addresses import job_has_own_folder, storage
 from actorlab.components.platform.shipping import pack, pull_inputs, unpacked
 from actorlab.components.platform.spreading import spread_on_cluster
 from actorlab.components.platform.stages import KEY_FILE, READ_LATER, TRAIN_ACTION, TRAIN_DETECTOR, Stage
@@ -33,6 +34,10 @@ from actorlab.components.platform.versioning import (
 from actorlab.components.section import fingerprint
 from actorlab.components.settings import Settings, read_params, settings_from
 from actorlab.components.training.settings import LATEST_CHECKPOINT
+from actorlab.components.weights import content_hash
+
+if TYPE_CHECKING:
+    from actorlab.components.platform.storage.s3 import S3Place
 
 FEATURE_CODE = (
     "video",
@@ -43,6 +48,7 @@ FEATURE_CODE = (
     "hub_models.py",
     "timm_models.py",
 )
+NAMES_OF_FILES = ".start_from", ".model", ".file", "backbone.name"
 ALREADY_RUNNING = "The very same training or sweep is already running."
 
 log = logging.getLogger(__name__)
@@ -51,20 +57,28 @@ log = logging.getLogger(__name__)
 class Workspace:
     """A result is named by a key of its data and settings, so a flow never picks up another's by mistake."""
 
-    def __init__(self, overrides: Sequence[str] | None = None, start: Path | None = None) -> None:
-        """The workspace that holds `start`, or the current folder."""
-        root = find_workspace(start or Path.cwd())
+    def __init__(self, overrides: Sequence[str] | None = None) -> None:
+        """The workspace that holds the current folder."""
+        root = find_workspace(Path.cwd())
         if root is None:
             raise UserError(f"{Path.cwd()} is not in a workspace. Make one with `actorlab init DIR`, and go there.")
         note_code_version(root)
-        self.root = root
         # Read once, so that editing the file does not change a flow that is running.
-        self._params, self._overrides = read_params(root / "params.yaml"), tuple(overrides or ())
-        self.settings = settings_from(self._params, self._overrides)
-        self.storage = storage()
-        self._packed: Remote | None = None
+        self._open(root, storage(), read_params(root / "params.yaml"), tuple(overrides or ()))
         if job_has_own_folder():
             pull_inputs(root)
+
+    def _open(
+        self,
+        root: Path,
+        shared: "S3Place | None",
+        params: dict[str, Any],
+        overrides: tuple[str, ...],
+        packed: Remote | None = None,
+    ) -> None:
+        self.root, self.storage, self._packed = root, shared, packed
+        self._params, self._overrides = params, overrides
+        self.settings = settings_from(params, overrides)
         self.kept: Place = self.storage or root / CACHE  # what is costly to make, and is named by its content
         self.store: Place = self.kept / STORE.name
         self.features = self.kept / "features" / source_hash(*FEATURE_CODE)
@@ -89,11 +103,9 @@ class Workspace:
             pack(self.root, self.data_version, self._packed)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return (
-            (_arrived, (self._packed, str(self.storage), self._overrides))
-            if self._packed
-            else super().__reduce_ex__(protocol)
-        )
+        if self._packed is None:
+            return super().__reduce_ex__(protocol)
+        return _arrived, (self._packed, self.storage, self._params, self._overrides)
 
     @cached_property
     def dataset_folder(self) -> Path:
@@ -222,7 +234,13 @@ class Workspace:
         return self._side_folder(stage)
 
     def _published_name(self, stage: Stage) -> str:
-        return f"results/{stage.name}-{self.key(stage)}"
+        """Others use the same storage, so this also has the code, and the files that the settings name."""
+        sections = stage.sections_for(self.settings.trains_on_proposals)
+        own = {key: value for key, value in self.settings.flat().items() if key.partition(".")[0] in sections}
+        named = [self.root / value for key, value in own.items() if value and key.endswith(NAMES_OF_FILES)]
+        backbone = workspace_code(own.get("action.backbone.name", ""), self.root)
+        files = [content_hash(path) for path in named if path.exists()]
+        return f"results/{stage.name}-{fingerprint(self.key(stage), code_version(), backbone, files)}"
 
     def _side_folder(self, stage: Stage) -> Path:
         return self.root / "runs" / f"{stage.name}-{self.key(stage)[:10]}"
@@ -271,8 +289,7 @@ def _date(folder: Path, made_at: float | None) -> None:
     os.utime(folder / KEY_FILE, (made_at, made_at) if made_at else None)
 
 
-def _arrived(packed: Remote, storage_address: str, overrides: Sequence[str]) -> Workspace:
-    os.environ[STORAGE] = storage_address
-    workspace = Workspace(overrides, unpacked(packed))
-    workspace._packed = packed
+def _arrived(packed: Remote, shared: "S3Place", params: dict[str, Any], overrides: tuple[str, ...]) -> Workspace:
+    workspace = object.__new__(Workspace)
+    workspace._open(unpacked(packed), shared, params, overrides, packed)
     return workspace

@@ -1,5 +1,6 @@
 """DeepSpeed, set up from the training settings."""
 
+import gc
 import logging
 from collections import defaultdict
 from collections.abc import Callable
@@ -44,6 +45,7 @@ def whole_model(engine: Engine, build: Callable[[], nn.Module]) -> nn.Module:
     """The model with all of its weights, for each worker to run by itself. Every worker calls this."""
     if not engine.zero_optimization_partition_weights():
         return engine.module
+    gc.collect()  # the last such copy may be held by a cycle
     whole = build().to(engine.device)
     ours = engine.module.state_dict(keep_vars=True)
     for name, tensor in whole.state_dict().items():

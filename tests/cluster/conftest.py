@@ -60,13 +60,15 @@ class Cluster:
             "ACTORLAB_CACHE": str(folder / "laptop-cache"),
         }
 
-    def submit(self, *command):
+    def submit(self, *command, own_folder=True):
+        if own_folder:  # Ray would give jobs with the same files one folder, with the last job's results in it
+            (self.laptop.root / "job.txt").write_text(str(len(self._jobs)))
         log = self._folder / f"job-{len(self._jobs)}.log"
         self._jobs.append(Process(self.laptop, log, "ray", "job", "submit", "--working-dir", ".", "--", *command))
         return self._jobs[-1]
 
-    def job(self, *command, code=0):
-        return self.submit(*command).end(code)
+    def job(self, *command, code=0, **options):
+        return self.submit(*command, **options).end(code)
 
     def runs(self, flow):
         """Latest first."""
@@ -83,7 +85,7 @@ def cluster(shell_in, new_workspace, s3):
     laptop.edit("params.yaml", "    far:", "    # far:")
     laptop.edit("params.yaml", "steps: 600", "steps: 40")
     laptop.edit("params.yaml", "  boxes: detector", "  boxes: detector\n  threshold: 0.05\n  max_people: 3")
-    laptop.edit("params.yaml", "steps: 20", "steps: 120\n  workers: 2")
+    laptop.edit("params.yaml", "steps: 20", "steps: 160\n  workers: 2")
     laptop.edit("params.yaml", "checkpoint_every: 250", "checkpoint_every: 10")
     laptop.edit("params.yaml", "validate_every: 250", "validate_every: 40\n  log_every: 5")
     laptop.edit("params.yaml", "  dropout: 0\n", "  dropout: 0.1\n  interaction: {blocks: PM, reach: 2, width: 16}\n")

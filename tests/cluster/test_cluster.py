@@ -42,7 +42,7 @@ def test_jobs_end_with_a_promoted_model(cluster):
     assert cached(cluster.head, ".mp4") and cached(cluster.worker, ".mp4")
     cluster.job("actorlab", "evaluate")
     cluster.job("actorlab", "register")
-    cluster.job("actorlab", "promote", "promote.minimum=0")
+    cluster.job("actorlab", "promote", "promote.minimum=0", "promote.max_latency_ms=1e6")
 
     champion, (trained,) = cluster.client.get_model_version_by_alias("action", "champion"), cluster.runs("train-action")
     assert champion.tags["actorlab.training_run"] == trained.info.run_id
@@ -71,8 +71,9 @@ def test_predict_reads_and_writes_s3(cluster, tmp_path):
     pd.testing.assert_frame_equal(ours, theirs, atol=1e-3)
 
 
-def test_a_sweep_runs_on_both_nodes_and_is_applied_at_home(cluster):
+def test_a_sweep_with_a_bank_runs_on_both_nodes_and_is_applied_at_home(cluster):
     sweep = "actorlab", "sweep", "train.steps=4", "train.workers=1", "sweep.space={clip.size: [16, 24]}"
+    sweep += "action.bank={block: average, seconds: 3, threshold: 0.05}", "action.backbone.frozen_stages=all"
     printed = cluster.job(*sweep)
     assert "Running 2 trials at a time" in printed and "0 failed" in printed
     params = (cluster.laptop.root / "params.yaml").read_text()
@@ -102,19 +103,19 @@ def test_a_killed_prepare_keeps_what_it_finished_and_a_job_reads_dvc_lock(cluste
         return cluster.s3.objects("other/store/")
 
     killed = cluster.submit(*IN_OTHER_STORAGE, "actorlab", "prepare")
-    until(lambda: any(key.endswith(".index") for key in stored()), killed)
+    until(lambda: sum(key.endswith(".index") for key in stored()) >= 2, killed)
     for driver in cluster.head.process.descendants("bin/actorlab prepare"):
         driver.kill()
     killed.end(code=1)
-    *finished, half = [key.removesuffix(".index") for key in stored() if key.endswith(".index")] * 2
+    *finished, half = [key.removesuffix(".index") for key in stored() if key.endswith(".index")]
     cluster.s3.client.delete_object(Bucket=BUCKET, Key=f"{half}.index")  # whichever moment the kill met
     cluster.s3.client.put_object(Bucket=BUCKET, Key=f"{half}.mp4", Body=b"cut short")
-    before = {key: at for key, at in stored().items() if key.partition(".")[0] in set(finished) - {half}}
+    before = {key: at for key, at in stored().items() if key.partition(".")[0] in finished}
 
     cluster.worker.kill()  # so that one worker scores what two did
     printed = cluster.job(*IN_OTHER_STORAGE, "actorlab", "evaluate")
     assert "/models/action" in printed and "Proposed" not in printed and "Prepared" not in printed
-    assert before.items() <= stored().items()
+    assert before and before.items() <= stored().items()
     assert cluster.s3.read(f"{half}.mp4") == cluster.s3.read(f"{half}.mp4".replace("other", "storage"))
     (alone,), (together,) = (list(cluster.s3.objects(f"{one}/chances/")) for one in ("other", "storage"))
     assert cluster.s3.read(alone) == cluster.s3.read(together)
@@ -133,9 +134,9 @@ def test_a_training_survives_every_fault_with_the_same_weights(cluster):
                     return json.loads(cluster.s3.read(key))["step"]
         return 0
 
-    def goes_on(job):
+    def goes_on(job, skipping=0):
         """Returns the second node's worker, held still so that the training cannot end before the next fault."""
-        reached = checkpointed()
+        reached = checkpointed() + skipping
         until(lambda: checkpointed() > reached, job)
         (worker,) = cluster.worker.process.descendants("ray::RayTrainWorker")
         worker.suspend()
@@ -143,7 +144,7 @@ def test_a_training_survives_every_fault_with_the_same_weights(cluster):
 
     first = cluster.submit(*TRAIN)
     worker = goes_on(first)
-    assert "already running" in cluster.job(*TRAIN, code=1)
+    assert "already running" in cluster.job(*TRAIN, code=1, own_folder=False)
 
     damaged = {video: video.read_bytes() for video in cached(cluster.worker, ".mp4")}
     for video, content in damaged.items():
@@ -159,11 +160,13 @@ def test_a_training_survives_every_fault_with_the_same_weights(cluster):
     for service in (cluster.s3, cluster.mlflow):
         service.kill()
     worker.resume()
-    for name, service in {"S3": cluster.s3, "MLflow": cluster.mlflow}.items():
-        until(lambda name=name: f"{name} is not answering" in first.output, first)
-        service.start().wait()
+    until(lambda: "S3 is not answering" in first.output, first)
+    cluster.s3.start().wait()
+    worker = goes_on(first, skipping=10)  # past a report
+    until(lambda: "MLflow is not answering" in first.output, first)
+    cluster.mlflow.start().wait()
 
-    goes_on(first).kill()
+    worker.kill()
     goes_on(first)
     cluster.worker.kill()
     cluster.worker.start().wait()
@@ -179,7 +182,7 @@ def test_a_training_survives_every_fault_with_the_same_weights(cluster):
     assert survivor.data.tags["actorlab.model_hash"] == undisturbed.data.tags["actorlab.model_hash"]
     assert (survivor.info.status, survivor.data.metrics["train/restarts"]) == ("FINISHED", 2)
     curve = cluster.client.get_metric_history(survivor.info.run_id, "train/loss")
-    assert {point.step for point in curve} >= set(range(5, 51, 5))
+    assert {point.step for point in curve} >= set(range(5, 31, 5))
     assert not any(node.process.descendants("ray::RayTrainWorker") for node in (cluster.head, cluster.worker))
 
 

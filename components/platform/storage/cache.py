@@ -18,7 +18,7 @@ from actorlab.components.places import checksum
 from actorlab.components.platform.addresses import number_from
 from actorlab.components.section import fingerprint
 
-RECHECK_SECONDS = 3600  # a file that the disk itself spoils shows no other sign of change
+RECHECK_SECONDS = 24 * 3600  # a file that the disk itself spoils shows no other sign of change
 LEFT_FREE, MOST_LEFT_FREE = 0.05, 2e9  # of the disk, and in bytes
 AFTER_EVICTION = 0.9  # of the bound, so that the next files need no search for the oldest
 # In each slot. A reader holds PIN, which keeps the slot from eviction; its time is that of the last use.

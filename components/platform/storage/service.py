@@ -10,13 +10,15 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import boto3
 from botocore import exceptions
 from botocore.config import Config
+from botocore.session import get_session
+from urllib3.exceptions import HTTPError as BrokenStream
 
 from actorlab.components.errors import UserError
 from actorlab.components.platform.patience import Patience
 
 # The standard mode backs off with jitter from throttling and brief faults. AWS_MAX_ATTEMPTS still counts.
 CONFIG = Config(retries={"mode": "standard"}, connect_timeout=10, max_pool_connections=32)
-LOST_CONNECTIONS = exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError
+LOST_CONNECTIONS = exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError, BrokenStream
 CREDENTIALS = "Give every node credentials for it, as for the AWS CLI: a role, a profile or the AWS_* variables."
 FIXES = {
     "NoSuchBucket": "Create the bucket, or correct its name.",
@@ -47,7 +49,10 @@ class Service:
 @cache
 def _client(service: Service, _process: int) -> Any:
     """Threads may share a client. A forked process may not, as it would share its sockets."""
-    session = boto3.Session(profile_name=service.profile, region_name=service.region)
+    core = get_session()
+    # A node's loaders all ask for its role at once, and by default one slow answer means "no credentials".
+    core.set_config_variable("metadata_service_num_attempts", 5)
+    session = boto3.Session(botocore_session=core, profile_name=service.profile, region_name=service.region)
     return session.client("s3", endpoint_url=service.endpoint, config=CONFIG)
 
 
@@ -73,7 +78,7 @@ def explained(
     def explaining(address: Address, /, *arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         try:
             return call(address, *arguments, **options)
-        except (exceptions.BotoCoreError, exceptions.ClientError) as error:
+        except (exceptions.BotoCoreError, exceptions.ClientError, BrokenStream) as error:
             raise UserError(f"Cannot use {address}: {str(error).rstrip('.')}. {_fix(error)}".strip()) from None
 
     return explaining
