@@ -1,9 +1,9 @@
 """Files and folders that appear whole or not at all."""
 
-import shutil
+import errno
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -14,6 +14,16 @@ def replacing(path: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
         draft = Path(scratch) / path.name
         yield draft
-        if draft.is_dir() and path.is_dir():
-            shutil.rmtree(path)
+        while not _renamed(draft, path):  # another process may be putting its own there
+            with suppress(FileNotFoundError):
+                path.replace(tempfile.mkdtemp(dir=scratch))  # moved aside whole, so that no reader finds a part of it
+
+
+def _renamed(draft: Path, path: Path) -> bool:
+    try:
         draft.replace(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        return False
+    return True

@@ -11,6 +11,7 @@ from actorlab.components.errors import UserError
 from actorlab.components.places import Remote, remove
 from actorlab.components.platform.addresses import job_has_own_folder
 from actorlab.components.platform.params_file import write_params
+from actorlab.components.platform.resuming import checkpoints_of
 from actorlab.components.platform.sweep_runs import SweepRuns
 from actorlab.components.platform.tracking import tracked
 from actorlab.components.platform.tuning import run_sweep
@@ -43,7 +44,7 @@ def sweep(
     for point in subject.shared_points():
         subject.prepare(point)
 
-    with workspace.checkpoints(key) as checkpoints, tracked(workspace, "sweep", resuming=key) as run:
+    with checkpoints_of(workspace, key) as checkpoints, tracked(workspace, "sweep", resuming=key) as run:
         ledger = Ledger(workspace.storage / "sweeps" / folder.name if workspace.storage else folder)
         if not ledger.trials:  # its folder may have been deleted, to start afresh
             remove(checkpoints / TRIALS)

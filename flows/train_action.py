@@ -18,12 +18,13 @@ from actorlab.components.action.task import ActionTask, Supplies
 from actorlab.components.errors import UserError
 from actorlab.components.places import as_it_is_now, carried, remove, writing
 from actorlab.components.platform.registry import local_copy
+from actorlab.components.platform.resuming import attempt, checkpoints_of
 from actorlab.components.platform.spreading import spread_on_cluster
 from actorlab.components.platform.stages import BANK, TRAIN_ACTION
 from actorlab.components.platform.tracking import MODEL_HASH, tracked
 from actorlab.components.platform.versioning import CACHE, code_version
 from actorlab.components.platform.workers import Training, train_on_cluster
-from actorlab.components.platform.workspace import Workspace, attempt
+from actorlab.components.platform.workspace import Workspace
 from actorlab.components.section import fingerprint
 from actorlab.components.spread import Spread
 from actorlab.components.weights import content_hash, fetch
@@ -64,7 +65,7 @@ def train_model(
     """Each of `outputs` yields a folder to make, which gets the model."""
     settings, task = workspace.settings, action_task(workspace, bank_folder, spread_on_cluster)
     with (
-        workspace.checkpoints(training_key(workspace)) as folder,
+        checkpoints_of(workspace, training_key(workspace)) as folder,
         tracked(workspace, flow, attempt(folder)) as run,
         tempfile.TemporaryDirectory() as scratch,
     ):

@@ -15,11 +15,13 @@ from actorlab.components.errors import UserError
 from actorlab.components.inference.bundle import make_bundle
 from actorlab.components.places import Place, as_it_is_now, writing
 from actorlab.components.platform.registry import register_once
+from actorlab.components.platform.results import is_made_from, mark
+from actorlab.components.platform.resuming import attempt, checkpoints_of
 from actorlab.components.platform.stages import TRAIN_DETECTOR
 from actorlab.components.platform.tracking import MODEL_HASH, TrackedRun, tracked
 from actorlab.components.platform.versioning import code_version
 from actorlab.components.platform.workers import Training, train_on_cluster
-from actorlab.components.platform.workspace import Workspace, attempt, is_made_from, mark
+from actorlab.components.platform.workspace import Workspace
 from actorlab.components.section import fingerprint
 from actorlab.components.settings import flatten
 from actorlab.components.weights import content_hash, fetch
@@ -106,7 +108,7 @@ def _train(workspace: Workspace, members: list[Member]) -> None:
 
 def _training(workspace: Workspace, member: Member, task: DetectorTask, parent: TrackedRun, own: ExitStack) -> Training:
     """Its run and its checkpoints end with `own`, as soon as it is done, whatever becomes of the others."""
-    checkpoints = own.enter_context(workspace.checkpoints(member.key))
+    checkpoints = own.enter_context(checkpoints_of(workspace, member.key))
     params = flatten({"detector": member.settings.model_dump(mode="json")})
     run = own.enter_context(parent.child(member.name, params, attempt(checkpoints)))
 

@@ -18,7 +18,8 @@ from actorlab.components.atomic import replacing
 from actorlab.components.errors import UserError
 from actorlab.components.places import Remote
 from actorlab.components.platform.addresses import NAME_STORAGE, storage
-from actorlab.components.platform.stages import KEY_FILE, READ_LATER
+from actorlab.components.platform.results import date
+from actorlab.components.platform.stages import READ_LATER
 from actorlab.components.platform.versioning import DATA, EXTERNAL, SHIPPED, DataVersion, tracked_hash
 from actorlab.components.video.media import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
 
@@ -47,7 +48,7 @@ def pull_inputs(root: Path) -> None:
                 continue
             with replacing(root / output) as draft:
                 remote.pull(listing, draft)
-                os.utime(draft / KEY_FILE, (0, 0))  # so that a later job's result counts as the newer
+                date(draft, 0)  # so that a later job's result counts as the newer
         _note(root, data_hash, files)
 
 

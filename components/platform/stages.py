@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-KEY_FILE = "made-from.txt"  # in each result
-
 
 @dataclass(frozen=True)
 class Stage:

@@ -138,7 +138,12 @@ def _experiment_id(client: MlflowClient, root: Path) -> str:
         if experiment.lifecycle_stage == "deleted":
             raise UserError(f"MLflow's experiment {name} was deleted. Restore it, or set MLFLOW_EXPERIMENT_NAME.")
         return experiment.experiment_id
-    return client.create_experiment(name, _artefact_location(tracking_uri(root)), FOR_TRAINING)
+    try:
+        return client.create_experiment(name, _artefact_location(tracking_uri(root)), FOR_TRAINING)
+    except MlflowException:
+        if experiment := client.get_experiment_by_name(name):  # another flow has just made it
+            return experiment.experiment_id
+        raise
 
 
 def _artefact_location(uri: str) -> str | None:

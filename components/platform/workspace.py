@@ -1,25 +1,24 @@
 """A workspace: its settings, its data, and where each result goes."""
 
-import fcntl
-import logging
 import os
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from actorlab.components.action.backbones.custom import workspace_code
 from actorlab.components.atomic import replacing
 from actorlab.components.data.dataset import MANIFEST
 from actorlab.components.detection.lineup import Lineup
 from actorlab.components.errors import UserError
-from actorlab.components.places import Place, Remote, remove, writing
+from actorlab.components.places import Place, Remote
 from actorlab.components.platform.addresses import job_has_own_folder, storage
+from actorlab.components.platform.results import fetch_if_newer, is_made_from, made_at, mark, publish
 from actorlab.components.platform.shipping import pack, pull_inputs, unpacked
 from actorlab.components.platform.spreading import spread_on_cluster
-from actorlab.components.platform.stages import KEY_FILE, READ_LATER, TRAIN_ACTION, TRAIN_DETECTOR, Stage
+from actorlab.components.platform.stages import READ_LATER, TRAIN_ACTION, TRAIN_DETECTOR, Stage
 from actorlab.components.platform.versioning import (
     CACHE,
     DATA,
@@ -33,11 +32,7 @@ from actorlab.components.platform.versioning import (
 )
 from actorlab.components.section import fingerprint
 from actorlab.components.settings import Settings, read_params, settings_from
-from actorlab.components.training.settings import LATEST_CHECKPOINT
 from actorlab.components.weights import content_hash
-
-if TYPE_CHECKING:
-    from actorlab.components.platform.storage.s3 import S3Place
 
 FEATURE_CODE = (
     "video",
@@ -49,9 +44,6 @@ FEATURE_CODE = (
     "timm_models.py",
 )
 NAMES_OF_FILES = ".start_from", ".model", ".file", "backbone.name"
-ALREADY_RUNNING = "The very same training or sweep is already running."
-
-log = logging.getLogger(__name__)
 
 
 class Workspace:
@@ -71,7 +63,7 @@ class Workspace:
     def _open(
         self,
         root: Path,
-        shared: "S3Place | None",
+        shared: Remote | None,
         params: dict[str, Any],
         overrides: tuple[str, ...],
         packed: Remote | None = None,
@@ -149,8 +141,10 @@ class Workspace:
         fitting = [folder for folder in places if is_made_from(folder, self.key(stage))]
         if "DVC_STAGE" in os.environ and fitting:  # its own output is what dvc.lock records
             return fitting[0]
-        latest = max(fitting, key=_made_at, default=None)
-        return self._fetch_newer(stage, than=latest) or latest
+        latest = max(fitting, key=made_at, default=None)
+        if self.storage:  # a flow on another machine may have made it
+            return fetch_if_newer(self.storage / self._published_name(stage), places[1], than=latest) or latest
+        return latest
 
     @cached_property
     def lineup(self) -> Lineup:
@@ -192,46 +186,7 @@ class Workspace:
             yield draft
             mark(draft, self.key(stage))
             if self.storage and stage in READ_LATER:
-                (published := self.storage / self._published_name(stage)).upload(draft)
-                _date(draft, published.written_at())
-
-    @contextmanager
-    def checkpoints(self, key: str) -> Iterator[Place]:
-        """A folder that only the same key and code come back to, until the training ends well."""
-        folder = self.kept / "checkpoints" / fingerprint(key, code_version())
-        with self._claimed(folder.name):
-            if (folder / LATEST_CHECKPOINT).exists():
-                log.info("Going on from the checkpoint in %s.", folder)
-            yield folder
-            remove(folder)
-
-    @contextmanager
-    def _claimed(self, name: str) -> Iterator[None]:
-        if self.storage:
-            from actorlab.components.platform.storage.lease import leased
-
-            with leased(self.storage / "locks" / name, ALREADY_RUNNING):
-                yield
-            return
-        (locks := self.root / CACHE / "locks").mkdir(parents=True, exist_ok=True)
-        with (locks / name).open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(ALREADY_RUNNING) from None
-            yield
-
-    def _fetch_newer(self, stage: Stage, than: Path | None) -> Path | None:
-        """What a flow on another machine has made."""
-        if self.storage is None:
-            return None
-        published = self.storage / self._published_name(stage)
-        if (made_at := published.written_at()) is None or (than and made_at <= _made_at(than)):
-            return None
-        with replacing(self._side_folder(stage)) as draft:
-            published.download(draft)
-            _date(draft, made_at)
-        return self._side_folder(stage)
+                publish(draft, self.storage / self._published_name(stage))
 
     def _published_name(self, stage: Stage) -> str:
         """Others use the same storage, so this also has the code, and the files that the settings name."""
@@ -263,33 +218,7 @@ class Workspace:
         return {self.root / DATA / name: fingerprint(hashes) for name, hashes in files.items()}
 
 
-def attempt(checkpoints: Place) -> str:
-    """Names one training from its first start to its end, however often it is picked up in between."""
-    place = checkpoints / "attempt.txt"
-    if not place.exists():
-        with writing(place) as draft:
-            draft.write_text(uuid.uuid4().hex)
-    return place.read_bytes().decode()
-
-
-def mark(folder: Path, key: str) -> None:
-    (folder / KEY_FILE).write_text(key + "\n")
-
-
-def is_made_from(folder: Path, key: str) -> bool:
-    return (folder / KEY_FILE).is_file() and (folder / KEY_FILE).read_text().strip() == key
-
-
-def _made_at(folder: Path) -> float:
-    return (folder / KEY_FILE).stat().st_mtime
-
-
-def _date(folder: Path, made_at: float | None) -> None:
-    """By the storage's clock, so that a result is never taken for older than its own copy there."""
-    os.utime(folder / KEY_FILE, (made_at, made_at) if made_at else None)
-
-
-def _arrived(packed: Remote, shared: "S3Place", params: dict[str, Any], overrides: tuple[str, ...]) -> Workspace:
+def _arrived(packed: Remote, shared: Remote, params: dict[str, Any], overrides: tuple[str, ...]) -> Workspace:
     workspace = object.__new__(Workspace)
     workspace._open(unpacked(packed), shared, params, overrides, packed)
     return workspace

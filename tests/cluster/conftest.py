@@ -32,8 +32,8 @@ class Cluster:
 
         for name in ("postgres", "mlflow", "head", "worker"):
             (folder / name).mkdir()
-        postgres = started(Postgres(shell_in, folder / "postgres")).wait()
-        self.mlflow = started(Mlflow(shell_in, folder / "mlflow", postgres, s3))
+        self.postgres = started(Postgres(shell_in, folder / "postgres")).wait()
+        self.mlflow = started(Mlflow(shell_in, folder / "mlflow", self.postgres, s3))
         port, dashboard = free_port(), free_port()
         # Ray would take 127.0.0.1 to mean the machine's outward address.
         self.address, self.dashboard = f"127.0.0.2:{port}", f"http://127.0.0.1:{dashboard}"

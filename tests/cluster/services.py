@@ -129,6 +129,7 @@ class S3(Service):
 class Postgres(Service):
     def __init__(self, shell_in, folder):
         self.port, shell = free_port(), shell_in(folder)
+        self.address = f"postgresql+psycopg2://mlflow@127.0.0.1:{self.port}/postgres"
         as_user = "unshare", "--user", "--map-user=1000"  # it refuses to run as root
         shell(*as_user, TOOLS / "initdb", "--pgdata=data", "--username=mlflow", "--auth=trust", "--no-sync")
         options = "-D", "data", "-h", "127.0.0.1", "-p", self.port, "-k", "", "-F"
@@ -146,7 +147,7 @@ class Mlflow(Service):
             shell_in(folder, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false", **s3.environment),
             folder,
             *("mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"),
-            f"--backend-store-uri=postgresql+psycopg2://mlflow@127.0.0.1:{postgres.port}/postgres",
+            f"--backend-store-uri={postgres.address}",
             f"--artifacts-destination=s3://{BUCKET}/mlflow",
         )
 

@@ -186,6 +186,12 @@ def test_a_training_survives_every_fault_with_the_same_weights(cluster):
     assert not any(node.process.descendants("ray::RayTrainWorker") for node in (cluster.head, cluster.worker))
 
 
+def test_with_no_mlflow_server_artefacts_go_to_the_storage(cluster):
+    bare = f"MLFLOW_TRACKING_URI={cluster.postgres.address}", "MLFLOW_EXPERIMENT_NAME=bare"
+    cluster.laptop("env", *bare, "actorlab", "prepare")
+    assert any(key.endswith("report/index.html") for key in cluster.s3.objects("storage/mlflow/"))
+
+
 def test_nodes_that_share_nothing_need_storage(cluster):
     alone = "env", "--unset=ACTORLAB_STORAGE", f"RAY_ADDRESS={cluster.address}"
     assert "do not all see this machine's files" in cluster.laptop(*alone, "actorlab", "prepare", code=2)

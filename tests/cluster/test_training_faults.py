@@ -122,3 +122,12 @@ def test_a_lost_worker_a_lost_driver_and_sigterm_cost_nothing(new_workspace, out
     assert weights(shell) == weights(outage)
     (run,) = shell.runs("train-action")
     assert (run.info.status, run.data.metrics["train/restarts"]) == ("FINISHED", 1)
+
+
+def test_two_flows_start_at_once_in_a_new_workspace(new_workspace):
+    shell = new_workspace()
+    with shell.start("actorlab", "prepare") as first, shell.start("actorlab", "prepare") as second:
+        printed = [flow.communicate(timeout=600)[0] for flow in (first, second)]
+    assert (first.returncode, second.returncode) == (0, 0), printed
+    assert [run.info.status for run in shell.runs("prepare")] == ["FINISHED"] * 2
+    assert len(list((shell.root / ".actorlab/store").iterdir())) == 2 * 8

@@ -55,9 +55,6 @@ class S3Place(Remote):
         """With no patience: at the first contact, silence is more often a wrong address than an outage."""
         self.service.client.list_objects_v2(Bucket=self.bucket, Prefix=self._prefix, MaxKeys=1)
 
-    def exists(self) -> bool:
-        return self.written_at() is not None
-
     @request
     def written_at(self) -> float | None:
         try:
