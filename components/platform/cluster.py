@@ -100,6 +100,9 @@ def _start_private_cluster(gpus: bool) -> None:
         patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         # Even with the dashboard and usage statistics off, this process asks three clouds' metadata services.
         patch("ray._private.node.Node.start_api_server"),
+        # With no autoscaling and no logs to pass on, these two would only slow the start.
+        patch("ray._private.node.Node.start_monitor"),
+        patch("ray._private.node.Node.start_log_monitor"),
     ):
         # Workers' errors reach us as exceptions; their chatter stays in Ray's log files.
         ray.init(

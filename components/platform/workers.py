@@ -1,4 +1,4 @@
-"""Running the training loop on Ray Train's workers."""
+"""Running the training loop on Ray's workers."""
 
 import logging
 import os
@@ -123,9 +123,9 @@ def fit(job: Job) -> Place:
     setbacks: list[int] = []  # the step from which each restart went on
     while True:
         try:
-            return _fit_once(job)
-        except ray.train.TrainingFailedError as error:
-            for failure in getattr(error, "worker_failures", {}).values():
+            return _fit_alone(job) if job.private and job.share.workers == 1 else _fit_group(job)
+        except (ray.train.TrainingFailedError, ray.exceptions.RayError) as error:
+            for failure in (getattr(error, "cause", None), *getattr(error, "worker_failures", {}).values()):
                 if isinstance(failure, UserError):
                     raise UserError(str(failure)) from None
             setbacks.append(step := checkpointed_step(job.checkpoints))
@@ -135,7 +135,13 @@ def fit(job: Job) -> Place:
             job.reporter.report(step, {"train/restarts": len(setbacks)})
 
 
-def _fit_once(job: Job) -> Place:
+def _fit_alone(job: Job) -> Place:
+    """One worker on this machine needs no controller, and Ray Train's six processes take longer to start than it."""
+    options = {"num_cpus": job.share.cores, "num_gpus": int(job.share.gpu), "max_retries": 0, "max_calls": 1}
+    return ray.get(ray.remote(**options)(fit_here).remote(job))
+
+
+def _fit_group(job: Job) -> Place:
     share = job.share
     with tempfile.TemporaryDirectory() as ray_files:
         by_file = FileRendezvous("nccl" if share.gpu else "gloo", Path(ray_files, "rendezvous").as_uri())

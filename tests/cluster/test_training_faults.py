@@ -43,7 +43,7 @@ def family_of(process):
 def worker_of(process):
     for child in family_of(process):
         with suppress(psutil.Error):
-            if child.cmdline()[0].startswith("ray::RayTrainWorker"):
+            if child.cmdline()[0].startswith("ray::fit_here"):
                 return child
     pytest.fail("No worker is running")
 
