@@ -28,7 +28,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 # So that neither process is left with a long group when the other has finished.
-LONGEST_FIRST = "test_cluster", "demo", "test_pipeline", "test_training_faults", "test_two_stages", "test_sweep"
+LONGEST_FIRST = (
+    "test_cluster",
+    "demo",
+    "test_pipeline",
+    "test_training_faults",
+    "test_two_stages",
+    "test_ensemble",
+    "test_sweep",
+    "test_ways_in",
+)
 
 
 @pytest.hookimpl(tryfirst=True)

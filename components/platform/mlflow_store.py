@@ -1,5 +1,6 @@
 """Which MLflow store to talk to."""
 
+import fcntl
 import logging
 import os
 from collections.abc import Iterator
@@ -30,9 +31,16 @@ def connected(root: Path) -> Iterator[MlflowClient]:
     if ours:
         mlflow.set_tracking_uri(tracking_uri(root))
     try:
-        yield MlflowClient()
+        yield _local_client(root) if ours else MlflowClient()
     except MlflowException as error:
         raise UserError(f"MLflow says: {error.message}") from error
     finally:
         if ours:
             mlflow.set_tracking_uri(None)  # type: ignore[arg-type]
+
+
+def _local_client(root: Path) -> MlflowClient:
+    """A client makes the database's tables if they are missing, which two cannot do at once."""
+    with (root / "mlflow.db.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return MlflowClient()

@@ -19,13 +19,13 @@ TOOLS = Path(sys.prefix) / "tools/bin"
 BUCKET = "actorlab"
 
 
-def until(condition, process=None, seconds=300):
+def until(condition, process=None, seconds=600, pause=0.25):
     """The condition's first true answer."""
     deadline = time.monotonic() + seconds
     while not (answer := condition()):
         assert process is None or process.popen.poll() is None, process.output
         assert time.monotonic() < deadline, process and process.output
-        time.sleep(0.05)
+        time.sleep(pause)
     return answer
 
 

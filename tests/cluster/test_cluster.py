@@ -103,7 +103,7 @@ def test_a_killed_prepare_keeps_what_it_finished_and_a_job_reads_dvc_lock(cluste
         return cluster.s3.objects("other/store/")
 
     killed = cluster.submit(*IN_OTHER_STORAGE, "actorlab", "prepare")
-    until(lambda: sum(key.endswith(".index") for key in stored()) >= 2, killed)
+    until(lambda: sum(key.endswith(".index") for key in stored()) >= 2, killed, pause=0.1)
     for driver in cluster.head.process.descendants("bin/actorlab prepare"):
         driver.kill()
     killed.end(code=1)

@@ -12,7 +12,7 @@ from servers import free_port, stop, wait_for
 
 pytestmark = pytest.mark.slow
 
-STEPS = 160
+STEPS = 200
 TRAIN = "actorlab", "train-action", f"train.steps={STEPS}", "train.checkpoint_every=20", "train.validate_every=60"
 MEMORY = "action.interaction={blocks: PM, reach: 2, width: 16}"
 
@@ -30,10 +30,10 @@ def checkpoint_files(shell, pattern):
     return list(shell.root.glob(f".actorlab/checkpoints/*/{pattern}"))
 
 
-def until(condition, process):
+def until(condition, process, pause=0.1):
     while not condition():
         assert process.poll() is None, process.stdout.read()
-        time.sleep(0.002)
+        time.sleep(pause)
 
 
 def family_of(process):
@@ -103,7 +103,7 @@ def test_a_lost_worker_a_lost_driver_and_sigterm_cost_nothing(new_workspace, out
     with shell.start(*TRAIN, MEMORY) as first:
         until(lambda: checkpointed(shell), first)
         worker = worker_of(first)
-        until(lambda: checkpoint_files(shell, "state-40"), first)  # which is now being written
+        until(lambda: checkpoint_files(shell, "state-40"), first, pause=0.005)  # which is now being written
         worker.kill()
         until(lambda: checkpointed(shell) >= 80, first)
         family = family_of(first)
@@ -119,7 +119,7 @@ def test_a_lost_worker_a_lost_driver_and_sigterm_cost_nothing(new_workspace, out
     assert (second.returncode != 0, survivors(family)) == (True, [])
 
     assert "Going on from the checkpoint" in shell(*TRAIN, MEMORY)
-    assert weights(shell) == weights(outage)
+    assert weights(shell) == weights(outage)  # which is in another workspace, with the same seed
     (run,) = shell.runs("train-action")
     assert (run.info.status, run.data.metrics["train/restarts"]) == ("FINISHED", 1)
 

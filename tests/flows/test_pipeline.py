@@ -27,7 +27,6 @@ assert len(direct) == 6 * 3 * 7 and direct.score.equals(served.score)
 def shell(new_workspace):
     shell = new_workspace()
     assert shell.repro() == ["prepare", "train-detector", "propose", "bank", "train-action", "evaluate", "register"]
-    shell.first = results(shell)
     return shell
 
 
@@ -35,12 +34,6 @@ def results(shell):
     return [
         (shell.root / name).read_bytes() for name in ("reports/val/metrics.json", "models/action/model.safetensors")
     ]
-
-
-def test_the_same_seed_gives_the_same_results_in_another_workspace(shell, new_workspace):
-    other = new_workspace()
-    other.repro()
-    assert results(other) == shell.first
 
 
 def test_a_flow_outside_dvc_keeps_to_runs_and_rebuilds_the_store(shell):

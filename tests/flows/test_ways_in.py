@@ -94,7 +94,7 @@ def test_a_private_cluster_keeps_to_loopback(shell):
                 for child in psutil.Process(process.pid).children(recursive=True):
                     programs.update(child.cmdline())
                     hosts.update(end.ip for link in child.net_connections() for end in (link.laddr, link.raddr) if end)
-            time.sleep(0.3)
+            time.sleep(1)
         assert process.returncode == 0, process.stdout.read()
     assert {ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback for host in hosts} == {True}
     assert any(program.endswith("gcs_server") for program in programs)

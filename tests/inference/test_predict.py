@@ -127,10 +127,9 @@ def test_a_folder_that_is_no_model(tmp_path):
 def test_a_folder_predicts_without_the_training_libraries(bundle, small_sample, tmp_path):
     program = """
 import sys, actorlab
-from pathlib import Path
 from actorlab.flows.predict import predict
 assert len(actorlab.load(sys.argv[1]).predict(sys.argv[2]))
-predict(sys.argv[1], [Path(sys.argv[2])], Path(sys.argv[3]), render=True)
+predict(sys.argv[1], [sys.argv[2]], sys.argv[3], render=True)
 print(sorted({"ray", "deepspeed", "dvc", "mlflow", "onnx", "torch"} & sys.modules.keys()))
 """
     command = [sys.executable, "-c", program, bundle, small_sample / "videos/test-00.mkv", tmp_path]
