@@ -57,7 +57,6 @@ def test_a_first_model_needs_the_minimum(model):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 @pytest.mark.parametrize(("videos", "error_rate", "least", "most"), [(8, 0.05, 0.02, 0.1), (30, 0.2, 0.13, 0.27)])
 def test_an_equal_model_passes_at_about_the_stated_rate(videos, error_rate, least, most):
     """Out of 300, the share that passes has a deviation of 0.013 at the first rate, and 0.023 at the second."""
