@@ -137,8 +137,8 @@ def fit(job: Job) -> Place:
 
 def _fit_alone(job: Job) -> Place:
     """One worker on this machine needs no controller, and Ray Train's six processes take longer to start than it."""
-    options = {"num_cpus": job.share.cores, "num_gpus": int(job.share.gpu), "max_retries": 0, "max_calls": 1}
-    return ray.get(ray.remote(**options)(fit_here).remote(job))
+    task = ray.remote(num_cpus=job.share.cores, num_gpus=int(job.share.gpu), max_retries=0, max_calls=1)(fit_here)
+    return ray.get(task.remote(job))
 
 
 def _fit_group(job: Job) -> Place:
