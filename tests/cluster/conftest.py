@@ -79,7 +79,7 @@ class Cluster:
         return [path for path in self._folder.rglob("*") if path.is_file() and "log" in str(path)]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def cluster(shell_in, new_workspace, s3):
     laptop = new_workspace(members=True)
     laptop.edit("params.yaml", "    far:", "    # far:")
