@@ -6,7 +6,7 @@ data:
   validation: 0.2
 
 store:
-  quantizer: 21
+  quantizer: 3
 
 detector:
   members:

@@ -72,7 +72,7 @@ def measure(source: Path, folder: Path) -> dict[str, float]:
         frames=FRAMES, stride=STRIDE, size=SIZE, expand=1, fps=len(starts) / video.timeline.duration
     )
     people, sight = Keyframes(table), Sight(settings, whole_frames=False, scene=False, own_slow_frames=False)
-    reader, pipeline = PixelReader(people, {"video": entry}, sight), PeerPipeline(folder)
+    reader, pipeline = PixelReader(people, {"video": entry}, sight, False), PeerPipeline(folder)
     rectangles = to_pixels(boxes, video.width, video.height)
 
     def ours(clip: int) -> np.ndarray:

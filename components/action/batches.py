@@ -1,6 +1,7 @@
 """People on keyframes, as batches for the model."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
@@ -114,42 +115,66 @@ class Sight(NamedTuple):
 
 
 class PixelReader:
-    """Each clip is decoded once, for everyone in it."""
+    """Each clip is decoded once, for everyone in it. Clips that come `in_order` of time share their frames too."""
 
-    def __init__(self, keyframes: Keyframes, entries: Mapping[str, Place], sight: Sight) -> None:
-        self.keyframes, self.sight = keyframes, sight
+    def __init__(self, keyframes: Keyframes, entries: Mapping[str, Place], sight: Sight, in_order: bool = True) -> None:
+        self.keyframes, self.sight, self._in_order = keyframes, sight, in_order
         self.entries = [entries[name] for name in keyframes.videos]
 
     def read(self, picks: Sequence[Pick]) -> Crops | Frames:
-        return read_clips(self.keyframes, picks, self.sight, lambda video: open_stored(self.entries[video]))
+        return read_clips(self.keyframes, picks, self.sight, self._open)
 
     def files_of(self, video: int) -> Sequence[Place]:
         return files_of(self.entries[video])
+
+    def _open(self, video: int) -> Video:
+        return open_stored(self.entries[video], self._in_order)
 
 
 def read_clips(
     keyframes: Keyframes, picks: Sequence[Pick], sight: Sight, open_video: Callable[[int], Video]
 ) -> Crops | Frames:
-    clips = [_read_clip(keyframes, pick, sight, open_video(keyframes.video_of[pick.keyframe])) for pick in picks]
-    if not sight.whole_frames:
-        parts = [np.split(clip, [len(pick.rows)]) for pick, clip in zip(picks, clips, strict=True)]
-        return Crops(torch.from_numpy(np.concatenate([part[kind] for kind in (0, 1) for part in parts])))
+    clips = [
+        _Clip(
+            view_of(keyframes, pick, sight.clip),
+            open_video(keyframes.video_of[pick.keyframe]),
+            sight.clip.times(keyframes.seconds[pick.keyframe], sight.own_slow_frames),
+        )
+        for pick in picks
+    ]
+    return _whole_frames(clips) if sight.whole_frames else _crops(clips, sight.scene)
+
+
+def view_of(keyframes: Keyframes, pick: Pick, settings: ClipSettings) -> View:
+    """It is drawn for the whole keyframe, so it is the same however its people are shared out."""
+    everyone = keyframes.rows_of(pick.keyframe)
+    view = View.of(settings, pick.look, keyframes.boxes[everyone])
+    return replace(view, people=view.people[np.searchsorted(everyone, pick.rows)])
+
+
+class _Clip(NamedTuple):
+    view: View
+    video: Video
+    times: np.ndarray
+
+
+def _crops(clips: list[_Clip], scene: bool) -> Crops:
+    counts, size = [len(clip.view.people) for clip in clips], clips[0].view.look.size
+    batch = np.empty((sum(counts) + scene * len(clips), len(clips[0].times), size, size, 3), np.uint8)
+    *people, scenes = np.split(batch, np.cumsum(counts))
+    for number, (view, video, times) in enumerate(clips):
+        view.crop_into([*people[number], *scenes[number : number + 1]], video, times)
+    return Crops(torch.from_numpy(batch))
+
+
+def _whole_frames(clips: list[_Clip]) -> Frames:
     frames = Frames([], [])
-    for _, run in groupby(clips, lambda clip: clip[0].shape):
+    for _, run in groupby((view.whole(video, times) for view, video, times in clips), lambda clip: clip[0].shape):
         pixels, boxes = zip(*run, strict=True)
         rois = np.concatenate([np.insert(one, 0, place, axis=1) for place, one in enumerate(boxes)])
         frames.clips.append(torch.from_numpy(np.concatenate(pixels)))
         frames.rois.append(torch.from_numpy(rois).float())
     return frames
-
-
-def _read_clip(keyframes: Keyframes, pick: Pick, sight: Sight, video: Video) -> Any:
-    times = sight.clip.times(keyframes.seconds[pick.keyframe], sight.own_slow_frames)
-    # The view is drawn for the whole keyframe, so it is the same however its people are shared out.
-    everyone = keyframes.rows_of(pick.keyframe)
-    view = View.of(sight.clip, pick.look, keyframes.boxes[everyone])
-    view = View(pick.look, view.people[np.searchsorted(everyone, pick.rows)], view.scene_zoom, view.scene_shift)
-    return view.whole(video, times) if sight.whole_frames else view.crops(video, times, sight.scene)
 
 
 def _moved(value: Any, device: torch.device) -> Any:

@@ -77,8 +77,8 @@ class ActionTask(Task[LabelledBatch]):
         network = _first_network(card, supplies, seed)  # here, so that no worker needs the workspace or a hub
         self._actor_width, self._rates = network.actor_width, _rates(network, card.action)
 
-        def reader(keyframes: Keyframes, looks: Looks) -> PixelReader | FeatureReader:
-            pixels = PixelReader(keyframes, examples.entries, card.sight)
+        def reader(keyframes: Keyframes, looks: Looks, in_order: bool = True) -> PixelReader | FeatureReader:
+            pixels = PixelReader(keyframes, examples.entries, card.sight, in_order or card.action.frozen)
             if not card.action.frozen:
                 return pixels
             return FeatureReader(pixels, looks, card, network, supplies.kept, supplies.spread, train.loaders)
@@ -86,7 +86,7 @@ class ActionTask(Task[LabelledBatch]):
         self._validation = None
         if not train.final:
             self._validation = Validation(prepared.dataset, card, train.validation_keyframes, reader)
-        self._reader = reader(keyframes, partial(_kept_looks, card.clip, train.views))
+        self._reader = reader(keyframes, partial(_kept_looks, card.clip, train.views), in_order=False)
         self._standardise(network)
         self._first_weights = network.state_dict()
 

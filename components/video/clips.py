@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field
 
 from actorlab.components.section import Section
-from actorlab.components.video.crops import WHOLE, cut, even, expand, mirrored, scaled_size
+from actorlab.components.video.crops import WHOLE, cut, cut_into, even, expand, mirrored, scaled_size
 from actorlab.components.video.reader import Video
 
 LONGEST_SIDE = 2.5  # of a whole frame, in short sides
@@ -76,10 +76,10 @@ class View:
         corner = (1 - extent) * self.scene_shift
         return np.concatenate([corner, corner + extent])
 
-    def crops(self, video: Video, times: np.ndarray, scene: bool) -> np.ndarray:
-        """A crop of each person and then, if asked, of the scene: uint8 (crops, frames, size, size, 3)."""
-        boxes = np.vstack([self.people, self.scene_box(video.width, video.height)]) if scene else self.people
-        return cut(video, times, boxes, (self.look.size, self.look.size), self.look.flip)
+    def crop_into(self, crops: list[np.ndarray], video: Video, times: np.ndarray) -> None:
+        """A crop of each person and then, if there is one more to fill, of the scene."""
+        boxes = np.vstack([self.people, self.scene_box(video.width, video.height)])
+        cut_into(crops, video, times, boxes[: len(crops)], self.look.flip)
 
     def whole(self, video: Video, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The whole frames, as uint8 (1, frames, height, width, 3), and the people in their pixels."""

@@ -1,11 +1,14 @@
 """Cutting rectangles out of a run of frames."""
 
+from typing import Any
+
 import cv2
 import numpy as np
 
 from actorlab.components.video.reader import Video
 
 WHOLE = np.array([0.0, 0.0, 1.0, 1.0])
+BILINEAR = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
 
 
 def expand(boxes: np.ndarray, factors: np.ndarray) -> np.ndarray:
@@ -44,28 +47,40 @@ def cut(video: Video, seconds: np.ndarray, boxes: np.ndarray, size: tuple[int, i
     """Crop each box from the frames shown at `seconds`, as uint8 RGB of (boxes, frames, height, width, 3).
 
     `size` is the crops' width and height, both even.
+    """
+    crops = np.empty((len(boxes), len(seconds), size[1], size[0], 3), np.uint8)
+    cut_into(list(crops), video, seconds, boxes, flip)
+    return crops
+
+
+def cut_into(crops: list[np.ndarray], video: Video, seconds: np.ndarray, boxes: np.ndarray, flip: bool) -> None:
+    """Fill each box's (frames, height, width, 3), which may be its place in a batch.
 
     Frames are decoded once for all boxes. Turning whole frames into RGB would cost as much as
     decoding them, so the planes are cropped and resized first.
     """
+    frames, height, width, _ = crops[0].shape
     rectangles = to_pixels(boxes, video.width, video.height)
-    windows = [[np.s_[y1:y2, x1:x2] for x1, y1, x2, y2 in (rectangles // step).tolist()] for step in (1, 2, 2)]
+    luma, chroma = (_samplings(rectangles // step, width // step, height // step, flip) for step in (1, 2))
     # The crops of a box are stacked into one tall I420 picture, to be converted in one call.
-    width, height = size
-    count, rows = len(boxes), len(seconds) * height
-    stacked = np.empty((count, 6, rows * width // 4), np.uint8)
+    stacked = np.empty((len(crops), 6, frames * height * width // 4), np.uint8)
     resized = [
-        part.reshape(count, len(seconds), height // step, width // step, copy=False)
+        part.reshape(len(crops), frames, height // step, width // step, copy=False)
         for part, step in zip(np.split(stacked, [4, 5], axis=1), (1, 2, 2), strict=True)
     ]
     for i, planes in video.planes(seconds):
-        for plane, plane_windows, targets in zip(planes, windows, resized, strict=True):
-            for window, target in zip(plane_windows, targets[:, i], strict=True):
-                cv2.resize(plane[window], target.shape[::-1], dst=target, interpolation=cv2.INTER_LINEAR)
-                if flip:
-                    cv2.flip(target, 1, dst=target)
-
-    crops = np.empty((count, rows, width, 3), np.uint8)
+        for plane, samplings, targets in zip(planes, (luma, chroma, chroma), resized, strict=True):
+            for (window, matrix), target in zip(samplings, targets[:, i], strict=True):
+                cv2.warpAffine(plane[window], matrix, target.shape[::-1], target, BILINEAR, cv2.BORDER_REPLICATE)
     for picture, crop in zip(stacked, crops, strict=True):
-        cv2.cvtColor(picture.reshape(-1, width), cv2.COLOR_YUV2RGB_I420, dst=crop)
-    return crops.reshape(count, len(seconds), height, width, 3)
+        cv2.cvtColor(picture.reshape(-1, width), cv2.COLOR_YUV2RGB_I420, dst=crop.reshape(-1, width, 3, copy=False))
+
+
+def _samplings(rectangles: np.ndarray, width: int, height: int, flip: bool) -> list[tuple[Any, np.ndarray]]:
+    """Each one's window, and where in it a crop's pixels lie: as `cv2.resize` has them, in half of its time."""
+    samplings = []
+    for x1, y1, x2, y2 in rectangles.tolist():
+        across, down = (x2 - x1) / width, (y2 - y1) / height
+        columns = [-across, 0, x2 - x1 - (across + 1) / 2] if flip else [across, 0, (across - 1) / 2]
+        samplings.append((np.s_[y1:y2, x1:x2], np.array([columns, [0, down, (down - 1) / 2]])))
+    return samplings

@@ -17,10 +17,11 @@ from actorlab.components.video.pictures import Upright
 from actorlab.components.video.source import Shown, open_source, shown_frames
 
 KEY_JOINT = "+"
+LAMBDA_PER_QUANTIZER = 118  # FFmpeg's FF_QP2LAMBDA
 
 
 class StoreSettings(Section):
-    quantizer: int = Field(21, ge=1, le=51, description="x264's QP: lower is closer to the source, and larger")
+    quantizer: int = Field(3, ge=1, le=31, description="MPEG-4's: lower is closer to the source, larger and slower")
     max_short_side: int | None = Field(None, ge=16, description="Shrink larger videos; null keeps their size")
 
     def key(self, media: Media, hashes: list[str]) -> str:
@@ -41,7 +42,7 @@ def ingest(media: Media, entry: Place, settings: StoreSettings) -> None:
         writing(index) as index_file,
         writing(video) as video_file,
     ):
-        upright = Upright(first, source.pixel_aspect, settings.max_short_side)
+        upright = Upright(first, source.pixel_aspect, settings.max_short_side, layout.LARGEST_SIDE)
         numbers: list[int] = []
         frames = _noting(shown_frames(media, source, chain([first], rest)), numbers)
         _encode(map(upright, frames), video_file, upright, settings.quantizer)
@@ -67,18 +68,20 @@ def _noting(frames: Iterator[Shown], numbers: list[int]) -> Iterator[av.VideoFra
 
 def _encode(frames: Iterator[av.VideoFrame], path: Path, size: Upright, quantizer: int) -> None:
     options = {
-        "preset": "superfast",
-        "tune": "fastdecode,psnr",
-        "qp": str(quantizer),
-        "forced-idr": "1",
-        "x264-params": "bframes=0:scenecut=0:colormatrix=smpte170m",
+        # Pinning the rate control fixes the quantizer. A run's first frame gets a finer one, as the rest build on it.
+        **dict.fromkeys(("lmin", "lmax"), str(quantizer * LAMBDA_PER_QUANTIZER)),
+        "qmin": "1",
+        "i_qfactor": "-0.67",
+        "g": str(layout.BLOCK),
+        "sc_threshold": str(2**30),  # no keyframes but ours
+        "flags": "+bitexact",  # the same bytes from every processor
     }
     with av.open(path, "w") as container:
         # The rate is nominal: real times are in the index.
-        stream = container.add_stream("libx264", rate=30, options=options)
+        stream = container.add_stream(layout.CODEC, rate=30, options=options)
         assert isinstance(stream, av.VideoStream)
         stream.width, stream.height = size.width + size.width % 2, size.height + size.height % 2
-        stream.thread_count = 1  # x264's output depends on the thread count
+        stream.thread_count = 1  # the output depends on the thread count
         for position, frame in enumerate(_in_runs(frames)):
             frame.pts = position
             container.mux(stream.encode(frame))

@@ -1,6 +1,6 @@
 """How one video lies in the clip store.
 
-`KEY.mp4` holds every frame as H.264, in runs that each begin with a keyframe. Each block of
+`KEY.mp4` holds every frame as MPEG-4 part 2, in runs that each begin with a keyframe. Each block of
 2 x RUN frames is stored as its even frames and then its odd frames, so a clip with an even stride
 never decodes the other half. `KEY.index` says when each frame is shown and where its bytes are.
 """
@@ -14,7 +14,9 @@ from safetensors.numpy import load_file, save_file
 from actorlab.components.places import Place
 from actorlab.components.video.timeline import Timeline
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+CODEC = "mpeg4"  # at a like size and quality, it decodes in about 0.6 of H.264's time
+LARGEST_SIDE = 8190  # that it can hold
 RUN = 16
 BLOCK = 2 * RUN
 
@@ -30,6 +32,13 @@ def locate(frames: np.ndarray, frame_count: int) -> tuple[np.ndarray, np.ndarray
     even_frames = (np.minimum(BLOCK, frame_count - block) + 1) // 2
     run = block + frames % 2 * even_frames
     return run, run + (frames - block) // 2
+
+
+def run_end(run: int, frame_count: int) -> int:
+    """The position after the last frame of the run that begins at `run`."""
+    block = run // BLOCK * BLOCK
+    frames = min(BLOCK, frame_count - block)
+    return block + ((frames + 1) // 2 if run == block else frames)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Decoded frames as upright YUV planes, in the one colour system that the store uses."""
 
+import math
 from typing import NamedTuple
 
 import av
@@ -25,7 +26,7 @@ class Planes(NamedTuple):
         )
 
     def to_frame(self) -> av.VideoFrame:
-        """A yuv420p frame. H.264 needs even sides, so an odd side repeats its last pixel."""
+        """A yuv420p frame. Encoders need even sides, so an odd side repeats its last pixel."""
         height, width = self.y.shape
         luma = np.pad(self.y, ((0, height % 2), (0, width % 2)), "edge") if height % 2 or width % 2 else self.y
         frame = av.VideoFrame(luma.shape[1], luma.shape[0], "yuv420p")
@@ -37,9 +38,11 @@ class Planes(NamedTuple):
 class Upright:
     """Turns a video's frames as a player does, with square pixels, all at the size of the first."""
 
-    def __init__(self, first: av.VideoFrame, pixel_aspect: float, max_short_side: int | None) -> None:
+    def __init__(
+        self, first: av.VideoFrame, pixel_aspect: float, max_short_side: int | None, max_side: float = math.inf
+    ) -> None:
         width, height = first.width * pixel_aspect, first.height
-        shrink = min(1.0, max_short_side / min(width, height)) if max_short_side else 1.0
+        shrink = min(1.0, (max_short_side or math.inf) / min(width, height), max_side / max(width, height))
         self._coded_size = round(width * shrink), round(height * shrink)
         self._reformatter = VideoReformatter()
 

@@ -1,7 +1,9 @@
 """Reading frames from the clip store, by time."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import chain
 from typing import Protocol
 
 import av
@@ -11,6 +13,9 @@ from numpy.typing import ArrayLike
 from actorlab.components.places import Place, on_disk
 from actorlab.components.video import layout
 from actorlab.components.video.pictures import Planes
+
+KEPT_RUNS = 8  # a clip of two seconds touches up to six
+KEPT_PIXELS = 1920 * 1088  # of a frame; those runs then take 400 MB
 
 
 class Video(Protocol):
@@ -30,25 +35,20 @@ class StoredVideo:
     """Holds no open file and no decoder, so it is safe across threads and forks."""
 
     def __init__(self, entry: Place) -> None:
-        self._frames, index = layout.files_of(entry)
+        self.entry, (self._frames, index) = entry, layout.files_of(entry)
         with on_disk(index) as path:
             self._index = layout.Index.load(path)
         self.timeline, self.width, self.height = self._index.timeline, self._index.width, self._index.height
 
     def planes(self, seconds: ArrayLike) -> Iterator[tuple[int, Planes]]:
         runs, positions = self._locate(seconds)
-        decoder = av.CodecContext.create("h264", "r")
-        decoder.extradata, decoder.thread_count = self._index.decoder_setup, 1
-        offsets = self._index.offsets
-        with on_disk(self._frames) as path, path.open("rb") as file:
-            for run in np.unique(runs):
-                file.seek(offsets[run])
-                for position in range(run, positions[runs == run].max() + 1):
-                    packet = av.Packet(int(offsets[position + 1] - offsets[position]))
-                    file.readinto(packet)
-                    (frame,) = decoder.decode(packet)
-                    for i in np.flatnonzero(positions == position):
-                        yield int(i), Planes.of(frame)
+        askers = defaultdict(list)
+        for i, position in enumerate(positions.tolist()):
+            askers[position].append(i)
+        stretches = [range(run, positions[runs == run].max() + 1) for run in np.unique(runs).tolist()]
+        for position, frame in zip(chain(*stretches), self._frames_in(stretches), strict=True):
+            for i in askers[position]:
+                yield i, Planes.of(frame)
 
     def pictures(self, seconds: ArrayLike) -> Iterator[np.ndarray]:
         import decord  # here, because it loads a second FFmpeg that training never needs
@@ -65,8 +65,39 @@ class StoredVideo:
     def _locate(self, seconds: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         return layout.locate(self.timeline.frame_at(seconds), len(self.timeline.starts))
 
+    def _frames_in(self, stretches: list[range]) -> Iterator[av.VideoFrame]:
+        """Each stretch of positions begins a run."""
+        decoder = av.CodecContext.create(layout.CODEC, "r")
+        decoder.extradata, decoder.thread_count = self._index.decoder_setup, 1
+        decoder.options = {"flags": "+bitexact", "ec": "0"}  # concealing errors costs time even where there are none
+        with on_disk(self._frames) as path, path.open("rb", buffering=0) as file:
+            for stretch in stretches:
+                offsets = self._index.offsets[stretch.start : stretch.stop + 1]
+                file.seek(offsets[0])
+                for size in np.diff(offsets).tolist():
+                    file.readinto(packet := av.Packet(size))
+                    (frame,) = decoder.decode(packet)
+                    yield frame
+
+    def whole_run(self, run: int) -> list[av.VideoFrame]:
+        return list(self._frames_in([range(run, layout.run_end(run, len(self.timeline.starts)))]))
+
+
+class OrderedVideo(StoredVideo):
+    """For clips that are read in order of time. Neighbours share frames, so this process keeps its latest runs."""
+
+    def _frames_in(self, stretches: list[range]) -> Iterator[av.VideoFrame]:
+        if len(stretches) > KEPT_RUNS or self.width * self.height > KEPT_PIXELS:
+            return super()._frames_in(stretches)
+        return chain.from_iterable(_kept_run(self.entry, one.start)[: len(one)] for one in stretches)
+
 
 @lru_cache(maxsize=256)
-def open_stored(entry: Place) -> StoredVideo:
-    """Entries are named by their content, so a cached index cannot go stale."""
-    return StoredVideo(entry)
+def open_stored(entry: Place, in_order: bool = False) -> StoredVideo:
+    """Entries are named by their content, so what is cached cannot go stale."""
+    return OrderedVideo(entry) if in_order else StoredVideo(entry)
+
+
+@lru_cache(maxsize=KEPT_RUNS)
+def _kept_run(entry: Place, run: int) -> list[av.VideoFrame]:
+    return open_stored(entry).whole_run(run)

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from actorlab.components.video.media import Media
 from actorlab.components.video.pictures import Planes, Upright
-from actorlab.components.video.reader import StoredVideo, Video
+from actorlab.components.video.reader import OrderedVideo, Video
 from actorlab.components.video.source import Shown, Source, open_source, shown_frames
 from actorlab.components.video.timeline import TOLERANCE
 
@@ -28,7 +28,7 @@ class Reel(Video, Protocol):
     def frame_numbers(self, seconds: ArrayLike) -> np.ndarray: ...
 
 
-class StoredReel(StoredVideo):
+class StoredReel(OrderedVideo):
     def __init__(self, entry: Path, start: float | None = None) -> None:
         super().__init__(entry)
         # A first frame may be a little late, behind its sound.

@@ -40,7 +40,8 @@ def test_crops_match_cropping_the_whole_picture(tmp_path, store, flip):
 def test_a_clip_spans_the_same_time_at_any_rate(tmp_path, store, rate, numbers):
     video = store(write_video(tmp_path / "bars.mkv", rate=rate))
     times = ClipSettings(frames=4, stride=4, fps=30).times(1.0)
-    (clip,) = View(Look(64), np.array([[0, 0, 1, 1]])).crops(video, times, scene=False)
+    clip = np.empty((4, 64, 64, 3), np.uint8)
+    View(Look(64), np.array([[0, 0, 1, 1]])).crop_into([clip], video, times)
     assert [number_in(frame) for frame in clip] == numbers
 
 

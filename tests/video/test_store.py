@@ -150,7 +150,7 @@ def test_the_two_readers_give_the_same_pixels(tmp_path, store, side):
     fast = cut(video, seconds, WHOLE, (side, side), flip=False)[0].astype(int)
     difference = np.abs(fast - np.stack(list(video.pictures(seconds))))
     assert difference.mean() < 1.5  # OpenCV and FFmpeg round and clip colours differently
-    assert difference.max() < 16
+    assert difference.max() < 24
     assert np.abs(fast - np.stack([paint(n, side, side) for n in range(40)])).mean() < 3
 
 
