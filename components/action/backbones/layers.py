@@ -68,4 +68,6 @@ class InflatedConv(nn.Module):
 
 class PoolTime(nn.Module):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return torch.maximum(images[0::2], images[1::2])
+        # Sliced in their memory's order, so that the gradient comes back in channels-last order too.
+        early, late = images.permute(0, 2, 3, 1).unflatten(0, (-1, 2)).unbind(1)
+        return torch.maximum(early, late).permute(0, 3, 1, 2)

@@ -60,12 +60,12 @@ class Bottleneck(nn.Module):
         self.non_local: nn.Module = nn.Identity()
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.non_local((self.c(self.b(self.a(images).relu_()).relu_()) + self.shortcut(images)).relu_())
+        return self.non_local(self.c(self.b(self.a(images).relu_()).relu_()).add_(self.shortcut(images)).relu_())
 
 
 def stem(width: int, frames: int, span: int, blueprint: Blueprint) -> nn.Sequential:
     pool = nn.MaxPool2d(3, 2, blueprint.stem_pool_padding)
-    return nn.Sequential(conv(3, width, frames, span, side=7, stride=2), pool, nn.ReLU())  # ReLU commutes with the pool
+    return nn.Sequential(conv(3, width, frames, span, side=7, stride=2), pool, nn.ReLU(True))  # which commutes with the pool
 
 
 def res_stage(number: int, inputs: int, base: int, frames: int, spans: list[int], dilate: bool) -> nn.Sequential:
