@@ -1,7 +1,8 @@
 """Where a model runs, and how it is fed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeVar
 
 import cv2
@@ -31,6 +32,12 @@ class Hardware:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
 
+    def seed(self, seed: int) -> None:
+        """`torch.manual_seed` would also note a traceback for each kind of device that is absent."""
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
     def prefetch(self, load: Callable[[Key], Loaded], keys: Sequence[Key]) -> Iterator[Loaded]:
         """`load(key)` for each key in order, made ahead of use by the loader processes."""
         cv2.setNumThreads(1)  # crops are too small to gain from threads, and its pool does not survive a fork
@@ -43,6 +50,29 @@ class Hardware:
             pin_memory=self.device.type == "cuda",
         )
         return iter(loader)
+
+    def copied_ahead(self, batches: Iterable[Loaded]) -> Iterator[Loaded]:
+        """Each on the device. While the model works on one, a side stream copies the next."""
+        streams = torch.get_device_module(self.device)
+        side, ready = streams.Stream(), None
+        for batch in chain(batches, [None]):
+            main = streams.current_stream()
+            main.wait_stream(side)  # for the batch that is ready
+            side.wait_stream(main)  # as the copy may reuse the memory of an earlier one
+            with streams.stream(side):
+                following = moved(batch, self.device)
+            if ready is not None:
+                yield ready
+            ready = following
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """With the tensors in its lists and named tuples on the device. From pinned memory, the host does not wait."""
+    if isinstance(value, torch.Tensor):
+        return value.to(device, non_blocking=True)
+    if isinstance(value, list):
+        return [moved(one, device) for one in value]
+    return type(value)(*(moved(one, device) for one in value)) if isinstance(value, tuple) else value
 
 
 def _cpu_has_bf16() -> bool:

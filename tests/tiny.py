@@ -90,6 +90,12 @@ def detector_task(prepared, *overrides, **options):
     return DetectorTask(settings, prepared, StoreSettings(), **options), settings.train
 
 
+def distance(first, second):
+    """The largest difference between two models' weights."""
+    assert first.keys() == second.keys()
+    return max((first[name] - second[name]).abs().max().item() for name in first)
+
+
 class Recorder(dict):
     """A reporter that keeps each step's metrics."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from actorlab.components.data.tables import BOX, KEYFRAME
+from actorlab.components.hardware import moved
 from actorlab.components.places import Place
 from actorlab.components.video.clips import ClipSettings, Look, View
 from actorlab.components.video.layout import files_of
@@ -72,7 +73,7 @@ class Batch(NamedTuple):
     memory: Tensor | None = None  # (clips, seconds, people, width)
 
     def to(self, device: torch.device) -> "Batch":
-        return _moved(self, device)
+        return moved(self, device)
 
 
 class Keyframes:
@@ -175,11 +176,3 @@ def _whole_frames(clips: list[_Clip]) -> Frames:
         frames.clips.append(torch.from_numpy(np.concatenate(pixels)))
         frames.rois.append(torch.from_numpy(rois).float())
     return frames
-
-
-def _moved(value: Any, device: torch.device) -> Any:
-    if isinstance(value, Tensor):
-        return value.to(device, non_blocking=True)
-    if isinstance(value, list):
-        return [_moved(one, device) for one in value]
-    return type(value)(*(_moved(one, device) for one in value)) if isinstance(value, tuple) else value

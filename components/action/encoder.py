@@ -1,5 +1,6 @@
 """From pixels to a feature for each actor and each scene."""
 
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import torch
@@ -13,8 +14,9 @@ from actorlab.components.action.context import GRID
 from actorlab.components.action.settings import ActionSettings
 from actorlab.components.errors import UserError
 
-# A crowd's crops go through the backbone in parts, which bounds memory when no gradients are kept.
-CROPS_AT_ONCE = 32
+# A crowd's crops go through the backbone in parts. That bounds memory, and a CPU's parts then stay in its cache.
+PIXELS_AT_ONCE = {"cpu": 500_000, "cuda": 50_000_000}
+COMPILED_PART = 16  # crops; smaller parts are powers of two as well, so five shapes serve any number of people
 
 
 class Encoder(nn.Module):
@@ -24,7 +26,12 @@ class Encoder(nn.Module):
         super().__init__()
         self.backbone, self._settings = backbone, settings
         self.width = backbone.width * (1 + settings.centre)
+        self._compiled: Callable[[Tensor], Tensor] | None = None
         self.train()
+
+    def compile_for_training(self) -> None:
+        """Validation, whose batches have many shapes, still runs the backbone as it is written."""
+        self._compiled = torch.compile(self.backbone.forward, dynamic=False)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode and not self._settings.frozen)
@@ -36,11 +43,10 @@ class Encoder(nn.Module):
     def forward(self, inputs: Crops | Frames, people: int) -> Features:
         actors, scenes = [], []
         if isinstance(inputs, Crops):
-            # An exported graph cannot loop over a number of parts that depends on its input, nor can ZeRO 3's workers.
-            at_once = torch.compiler.is_exporting() or (self.training and torch.is_grad_enabled())
-            parts = [inputs.clips] if at_once else inputs.clips.split(CROPS_AT_ONCE)
-            for number, clips in enumerate(parts):
-                maps, among = self._maps(clips), max(0, people - number * CROPS_AT_ONCE)
+            done = 0
+            for clips in self._in_parts(inputs.clips):
+                maps, among = self._maps(clips), max(0, people - done)
+                done += clips.shape[0]
                 actors.append(self._with_centre(maps[:among].mean((2, 3)), maps[:among]))
                 scenes.append(self._scene_of(maps[among:]))
         else:
@@ -53,8 +59,18 @@ class Encoder(nn.Module):
                 scenes.append(self._scene_of(maps))
         return Features(torch.cat(actors), torch.cat(scenes))
 
+    def _in_parts(self, crops: Tensor) -> Sequence[Tensor]:
+        if torch.compiler.is_exporting():  # a graph cannot loop over a number of parts that depends on its input
+            return [crops]
+        if not (self.training and torch.is_grad_enabled()):
+            return crops.split(max(1, PIXELS_AT_ONCE[crops.device.type] // crops.shape[1:4].numel()))
+        if not self._compiled:  # nor can ZeRO 3's workers
+            return [crops]
+        whole, rest = divmod(len(crops), COMPILED_PART)
+        return crops.split([COMPILED_PART] * whole + [1 << bit for bit in range(rest.bit_length()) if rest >> bit & 1])
+
     def _maps(self, clips: Tensor) -> Tensor:
-        maps = self.backbone(clips)
+        maps = self._compiled(clips) if self._compiled and self.training else self.backbone(clips)
         return maps.float() if self._settings.temporal == "motion" else maps.mean(1, keepdim=True, dtype=torch.float32)
 
     def _pooled(self, maps: Tensor, rois: Tensor) -> Tensor:

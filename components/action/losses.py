@@ -1,6 +1,7 @@
 """From logits to a loss, and to probabilities."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -21,10 +22,12 @@ class Objective:
     def loss(self, logits: Tensor, actions: Tensor, labelled: Tensor) -> Tensor:
         """Summed over people. Plain sigmoid losses are averaged over classes, and focal ones added up."""
         total = logits.new_zeros(())
-        if columns := list(self.independent):
+        if self.independent:
+            columns = _on_device(self.independent, logits.device)
             losses = functional.binary_cross_entropy_with_logits(logits, actions.float(), reduction="none")
             total = total + (self._focused(losses) * labelled)[:, columns].sum() / (1 if self.focal else len(columns))
-        if columns := list(self.exclusive):
+        if self.exclusive:
+            columns = _on_device(self.exclusive, logits.device)
             losses = -logits.masked_fill(~labelled, UNLIKELY)[:, columns].log_softmax(1)
             chosen = torch.where((actions & labelled)[:, columns], losses, 0)
             total = total + self._focused(chosen).sum() * (FOCAL_SOFTMAX_WEIGHT if self.focal else 1)
@@ -43,3 +46,9 @@ class Objective:
 
     def _focused(self, losses: Tensor) -> Tensor:
         return losses * (-losses).expm1() ** FOCUS if self.focal else losses
+
+
+@cache
+def _on_device(columns: tuple[int, ...], device: torch.device) -> Tensor:
+    """Indexing by a list would copy it there at every step, and make the host wait."""
+    return torch.tensor(columns, device=device)

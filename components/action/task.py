@@ -95,6 +95,13 @@ class ActionTask(Task[LabelledBatch]):
         network.load_state_dict(self._first_weights)
         return network
 
+    def compile(self, model: nn.Module) -> bool:
+        assert isinstance(model, ActionNetwork)
+        action = self.card.action
+        if fits := action.backbone.kind in ("inflated", "i3d", "slowfast") and not action.frozen:
+            model.encoder.compile_for_training()
+        return fits
+
     def lr_scale(self, parameter_name: str) -> float:
         return self._rates.get(parameter_name, 1.0)
 
@@ -121,15 +128,15 @@ class ActionTask(Task[LabelledBatch]):
         videos = pd.unique(self._reader.keyframes.video_of[self._keyframes_of(samples)])
         return [file for video in videos for file in self._reader.files_of(video)]
 
-    def summed_loss(self, model: Callable[..., Any], batch: LabelledBatch, device: torch.device) -> torch.Tensor:
-        # The memory changes at every step, so a loader, which works ahead, cannot read it.
-        inputs = batch.inputs._replace(memory=self._memory.read(batch.keyframes) if self._memory else None)
-        logits, actors = model(inputs.to(device))
+    def summed_loss(self, model: Callable[..., Any], batch: LabelledBatch) -> torch.Tensor:
+        inputs = batch.inputs
+        if self._memory:  # it changes at every step, so a loader, which works ahead, cannot read it
+            inputs = inputs._replace(memory=self._memory.read(batch.keyframes)).to(batch.actions.device)
+        logits, actors = model(inputs)
         if self._memory:
             for keyframe, people in zip(batch.keyframes, actors.split(inputs.seating.counts.tolist()), strict=True):
                 self._memory.note(keyframe, people)
-        actions, labelled = (matrix.to(device, non_blocking=True) for matrix in (batch.actions, batch.labelled))
-        return self._objective.loss(logits, actions, labelled)
+        return self._objective.loss(logits, batch.actions, batch.labelled)
 
     def end_step(self, loss_share: torch.Tensor) -> None:
         if self._memory:

@@ -94,8 +94,8 @@ class DetectorTask(Task[Batch]):
     def reads(self, samples: np.ndarray) -> list[Place]:
         return [file for entry in self._keyframes.entries_of(samples) for file in files_of(entry)]
 
-    def summed_loss(self, model: Callable[..., Any], batch: Batch, device: torch.device) -> torch.Tensor:
-        return model(batch.pictures.to(device, non_blocking=True), [truth.to(device) for truth in batch.truths])
+    def summed_loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
+        return model(batch.pictures, batch.truths)
 
     def validate(self, model: nn.Module, hardware: Hardware) -> float:
         """AP. It also chooses the threshold that is saved with these weights."""

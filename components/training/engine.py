@@ -4,6 +4,7 @@ import gc
 import logging
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import deepspeed
@@ -25,7 +26,8 @@ def start_engine(
     config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": settings.micro_batch,
         "gradient_accumulation_steps": passes,
-        "gradient_clipping": settings.max_grad_norm,  # DeepSpeed's own default is 1.0
+        "gradient_clipping": settings.max_grad_norm if settings.zero else 0,  # DeepSpeed's own default is 1.0
+        "timers": {"throughput": {"enabled": False}},  # it would make the host wait for the device
         "zero_optimization": {"stage": settings.zero, "reduce_bucket_size": 25_000_000},
         "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own would need a compiler on each node
         "zero_allow_untested_optimizer": True,
@@ -38,7 +40,10 @@ def start_engine(
             "pin_memory": hardware.device.type == "cuda",
         }
     model.to(hardware.device)
-    return deepspeed.initialize(model=model, optimizer=_optimizer(model, lr_scale, settings), config=config)[0]
+    optimizer = _optimizer(model, lr_scale, settings)
+    if settings.max_grad_norm and not settings.zero:  # so would DeepSpeed's clipping of whole gradients
+        optimizer.register_step_pre_hook(partial(_clip, list(model.parameters()), settings.max_grad_norm))
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
 def whole_model(engine: Engine, build: Callable[[], nn.Module]) -> nn.Module:
@@ -57,6 +62,10 @@ def whole_model(engine: Engine, build: Callable[[], nn.Module]) -> nn.Module:
 def set_learning_rate(engine: Engine, rate: float) -> None:
     for group in engine.optimizer.param_groups:
         group["lr"] = rate * group["lr_scale"]
+
+
+def _clip(parameters: list[nn.Parameter], norm: float, *step: Any) -> None:
+    nn.utils.clip_grad_norm_(parameters, norm, foreach=True)
 
 
 def _optimizer(model: nn.Module, lr_scale: Callable[[str], float], settings: TrainSettings) -> torch.optim.Optimizer:

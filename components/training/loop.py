@@ -41,21 +41,24 @@ def train(
     hardware = Hardware.find(settings.precision, settings.loaders)
     sampler = Sampler(task.pool, settings.batch, settings.micro_batch, dist.get_world_size(), seed)
     torch.manual_seed(seed)
-    engine = start_engine(task.build_model(), task.lr_scale, settings, sampler.passes, hardware)
+    model = task.build_model()
+    if settings.compiles(hardware.device.type):
+        torch.backends.cudnn.benchmark = task.compile(model)
+    engine = start_engine(model, task.lr_scale, settings, sampler.passes, hardware)
     checkpoints = Checkpoints(folder, task.state())
     position = checkpoints.restore(engine)
     remaining = range(position.step * sampler.passes, until * sampler.passes)
-    micro_batches = hardware.prefetch(partial(_load, task, sampler, rank), remaining)
+    micro_batches = hardware.copied_ahead(hardware.prefetch(partial(_load, task, sampler, rank), remaining))
     meter = Meter(hardware.device, task.unit)
 
     for step in range(position.step, until):
-        torch.manual_seed(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0])
+        hardware.seed(int(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0]))
         rate = learning_rate(settings, step)
         set_learning_rate(engine, rate)
         loss_share = torch.zeros((), device=hardware.device)
         for _ in range(sampler.passes):
             batch, units, weight = meter.wait_for(micro_batches)
-            loss = task.summed_loss(engine, batch, hardware.device)
+            loss = task.summed_loss(engine, batch)
             engine.backward(loss * weight)
             engine.step()
             meter.add(loss * bool(units), units)

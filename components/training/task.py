@@ -24,6 +24,10 @@ class Task(Protocol[Batch]):
 
     def build_model(self) -> nn.Module: ...
 
+    def compile(self, model: nn.Module) -> bool:
+        """Hand the parts that train on few shapes to `torch.compile`, and say whether there are any."""
+        return False
+
     def lr_scale(self, parameter_name: str) -> float: ...
 
     def load(self, samples: np.ndarray, seed: list[int]) -> Batch:
@@ -35,8 +39,8 @@ class Task(Protocol[Batch]):
     def reads(self, samples: np.ndarray) -> list[Place]:
         """The files that loading them needs, in the order of their first use."""
 
-    def summed_loss(self, model: Callable[..., Any], batch: Batch, device: torch.device) -> torch.Tensor:
-        """The sum of the losses of the batch's units."""
+    def summed_loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
+        """The sum of the losses of the batch's units. The batch is on the model's device."""
 
     def end_step(self, loss_share: torch.Tensor) -> None:
         """Every worker calls this after each step, with its part of the step's mean loss."""

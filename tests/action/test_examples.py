@@ -149,7 +149,7 @@ def test_a_frozen_backbone_runs_once_and_gives_the_same_answers(prepared, tmp_pa
     another_head, _ = action_task(prepared, FROZEN, *parts, "action.hidden=[8]", "train.lr=1", root=tmp_path)
     network = another_head.build_model()
     network.encoder.forward = None
-    assert another_head.summed_loss(network, another_head.load(np.arange(3), [0]), torch.device("cpu")) > 0
+    assert another_head.summed_loss(network, another_head.load(np.arange(3), [0])) > 0
     with pytest.raises(NameError, match="_Encoding"):
         action_task(prepared, FROZEN, *parts, "clip.expand=2", root=tmp_path)
 

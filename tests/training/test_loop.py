@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from tiny import Recorder, action_task, save_random_image_model
+from tiny import Recorder, action_task, distance, save_random_image_model
 
 from actorlab.components.errors import UserError
 from actorlab.components.platform.workers import Training, train_on_cluster
@@ -38,11 +38,6 @@ def trained(prepared, tmp_path_factory):
     return trained
 
 
-def distance(first, second):
-    assert first.keys() == second.keys()
-    return max((first[name] - second[name]).abs().max().item() for name in first)
-
-
 @pytest.mark.parametrize("unit", ["clips", "boxes"])
 def test_accumulation_is_plain_sgd_on_the_mean_over_boxes(prepared, trained, unit):
     overrides = (*SGD, f"train.batch_of={unit}", "train.schedule=steps", "train.weight_decay=0", "train.micro_batch=2")
@@ -54,7 +49,7 @@ def test_accumulation_is_plain_sgd_on_the_mean_over_boxes(prepared, trained, uni
     for step in range(10):
         batch = task.load(Sampler(task.pool, 5, 5, 1, 0).global_batch(step), [0, step])
         optimizer.zero_grad()
-        (task.summed_loss(model, batch, torch.device("cpu")) / len(batch.actions)).backward()
+        (task.summed_loss(model, batch) / len(batch.actions)).backward()
         optimizer.step()
     weights, _ = trained(*overrides)
     assert distance(weights, model.state_dict()) < 1e-5 < 0.1 < distance(weights, start)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from painted import write_video
 from safetensors.torch import load_file
-from tiny import Recorder, action_task, detector_task
+from tiny import Recorder, action_task, detector_task, distance
 
 from actorlab.components.errors import UserError
 from actorlab.components.training.loop import train
@@ -82,11 +82,6 @@ def two(mixed, tmp_path_factory):
 def weights(folder):
     (path,) = folder.glob("model-*/model.safetensors")
     return load_file(path)
-
-
-def distance(first, second):
-    assert {name: one.shape for name, one in first.items()} == {name: one.shape for name, one in second.items()}
-    return max((first[name] - second[name]).abs().max().item() for name in first)
 
 
 @pytest.fixture(scope="module")

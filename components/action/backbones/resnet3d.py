@@ -65,7 +65,9 @@ class Bottleneck(nn.Module):
 
 def stem(width: int, frames: int, span: int, blueprint: Blueprint) -> nn.Sequential:
     pool = nn.MaxPool2d(3, 2, blueprint.stem_pool_padding)
-    return nn.Sequential(conv(3, width, frames, span, side=7, stride=2), pool, nn.ReLU(True))  # which commutes with the pool
+    return nn.Sequential(
+        conv(3, width, frames, span, side=7, stride=2), pool, nn.ReLU(True)
+    )  # which commutes with the pool
 
 
 def res_stage(number: int, inputs: int, base: int, frames: int, spans: list[int], dilate: bool) -> nn.Sequential:
@@ -129,6 +131,7 @@ class TwoPaths(nn.Module):
 
 class SlowFast(ResNet3D):
     width = 2048 + 256
+    slow_frames: Tensor
 
     def __init__(self, settings: BackboneSettings, blueprint: Blueprint, frames: int) -> None:
         super().__init__()
@@ -138,7 +141,7 @@ class SlowFast(ResNet3D):
         self._frames = frames
         # AlphAction's slow frames lie between the fast ones, and are read after them.
         own, spread = range(frames, frames + few), torch.linspace(0, frames - 1, few).long().tolist()
-        self._slow_frames = list(own) if blueprint.own_slow_frames else spread
+        self.register_buffer("slow_frames", torch.tensor(own if blueprint.own_slow_frames else spread), False)
 
         def lateral(width: int) -> InflatedConv:
             if blueprint.lateral_norm:
@@ -158,6 +161,6 @@ class SlowFast(ResNet3D):
         self.finish(settings, blueprint, list(stages))
 
     def forward(self, clips: Tensor) -> Tensor:
-        paths = self.normalise(clips[:, self._slow_frames]), self.normalise(clips[:, : self._frames])
+        paths = self.normalise(clips[:, self.slow_frames]), self.normalise(clips[:, : self._frames])
         slow, fast = (as_maps(path, clips.shape[0]) for path in self.body(paths))
         return torch.cat([slow, fast.unflatten(1, (-1, SLOWNESS)).mean(2)], dim=4)

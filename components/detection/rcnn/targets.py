@@ -16,9 +16,6 @@ class Truth(NamedTuple):
     people: Tensor
     ignored: Tensor
 
-    def to(self, device: torch.device) -> "Truth":
-        return Truth(*(boxes.to(device, non_blocking=True) for boxes in self))
-
     def hides(self, boxes: Tensor) -> Tensor:
         """Which boxes lie mostly in an ignore region."""
         corners = torch.maximum(boxes[:, None, :2], self.ignored[:, :2])
