@@ -6,7 +6,6 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torchvision.ops import roi_align
 
 from actorlab.components.action.backbones.contract import Backbone
 from actorlab.components.action.batches import Crops, Features, Frames
@@ -74,6 +73,8 @@ class Encoder(nn.Module):
         return maps.float() if self._settings.temporal == "motion" else maps.mean(1, keepdim=True, dtype=torch.float32)
 
     def _pooled(self, maps: Tensor, rois: Tensor) -> Tensor:
+        from torchvision.ops import roi_align  # here, so that flows that run no network do not wait for it
+
         planes = maps.permute(0, 1, 4, 2, 3).flatten(1, 2)
         pooled = roi_align(planes, rois, GRID, 1 / self.backbone.stride, aligned=self._settings.roi_aligned)
         pooled = pooled.unflatten(1, (maps.shape[1], -1))

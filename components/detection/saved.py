@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -9,8 +10,6 @@ from torch import Tensor
 
 from actorlab.components.detection.finder import PICTURES_PER_BATCH, SCORE_FLOOR
 from actorlab.components.detection.pictures import PictureSettings
-from actorlab.components.detection.rcnn.network import CascadeRCNN
-from actorlab.components.detection.rcnn.released import read_released, start_from
 from actorlab.components.detection.rcnn.settings import NetworkSettings
 from actorlab.components.errors import UserError
 from actorlab.components.hardware import Hardware
@@ -18,6 +17,9 @@ from actorlab.components.section import Section
 from actorlab.components.video.ingest import StoreSettings
 from actorlab.components.video.reader import Video
 from actorlab.components.weights import Tensors, read_card, read_weights, save_model
+
+if TYPE_CHECKING:  # torchvision takes two seconds to import, so it waits until a network is wanted
+    from actorlab.components.detection.rcnn.network import CascadeRCNN
 
 DETECTOR_CARD = "detector.json"
 
@@ -34,6 +36,8 @@ class DetectorCard(Section):
 
 def read_detector(path: Path) -> tuple[Tensors, DetectorCard]:
     """From a folder of ours, or a file that CrowdDet or torchvision released."""
+    from actorlab.components.detection.rcnn.released import read_released
+
     if path.is_dir():
         if not (path / DETECTOR_CARD).is_file():
             raise UserError(f"{path} is not one member's folder: it lacks {DETECTOR_CARD}.")
@@ -52,11 +56,14 @@ def in_picture(pixels: Tensor, height: int, width: int) -> Tensor:
 @dataclass(frozen=True)
 class CrowdDetector:
     card: DetectorCard
-    network: CascadeRCNN
+    network: "CascadeRCNN"
     hardware: Hardware
 
     @classmethod
     def load(cls, path: Path, short_side: int | None = None) -> "CrowdDetector":
+        from actorlab.components.detection.rcnn.network import CascadeRCNN
+        from actorlab.components.detection.rcnn.released import start_from
+
         tensors, card = read_detector(path)
         if short_side:
             longest = card.pictures.max_long_side * short_side // card.pictures.test_short_side

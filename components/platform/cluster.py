@@ -48,6 +48,14 @@ def ray_cluster(gpus: bool = False) -> Iterator[bool]:
         ray.shutdown()
 
 
+def result_of(reference: ray.ObjectRef) -> Any:
+    """A user's mistake in the task comes back without the traceback that Ray wraps it in."""
+    try:
+        return ray.get(reference)
+    except UserError as error:
+        raise UserError(str(getattr(error, "cause", error))) from None
+
+
 def living_nodes() -> dict[str, dict[str, float]]:
     """What each has, such as CPU and GPU, by its id."""
     return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}

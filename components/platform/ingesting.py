@@ -1,10 +1,12 @@
-"""Filling the clip store, with a Ray task for each video."""
+"""Filling the clip store, with a Ray task for each video unless there is little to do."""
 
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +16,7 @@ from actorlab.components.errors import UserError
 from actorlab.components.places import Place, present
 from actorlab.components.platform.addresses import storage
 from actorlab.components.platform.capacity import needing, node_resources
-from actorlab.components.platform.cluster import NO_SHARED_DISK, ray_cluster, this_node
+from actorlab.components.platform.cluster import NO_SHARED_DISK, has_cluster, ray_cluster, result_of, this_node
 from actorlab.components.platform.placement import Share
 from actorlab.components.progress import progress_bar
 from actorlab.components.video.ingest import StoreSettings, ingest
@@ -25,6 +27,9 @@ if TYPE_CHECKING:
     from actorlab.components.platform.storage.dvc_remote import DvcRemote
 
 TASKS_IN_FLIGHT = 1024
+FEW_VIDEOS, FEW_BYTES = 500, 30_000_000  # threads store so little sooner than a private cluster starts
+
+Outcome = tuple[Place, UnreadableVideo | None]
 
 
 @dataclass(frozen=True)
@@ -39,21 +44,40 @@ def fill_store(sources: Mapping[Place, Source], settings: StoreSettings, root: P
     waiting = [(source, entry) for entry, source in sources.items() if not stored.issuperset(files_of(entry))]
     if not waiting:
         return {}
-    failures: dict[Place, UnreadableVideo] = {}
-    running: list[ray.ObjectRef] = []
-    with ray_cluster(), needing(Share(1, False, 1)), progress_bar("Storing videos", len(waiting), "video") as bar:
+    ingesting = _in_threads if _is_little([source for source, _ in waiting]) else partial(_on_cluster, root)
+    failures = {}
+    with progress_bar("Storing videos", len(waiting), "video") as bar:
+        for entry, failure in ingesting(waiting, settings):
+            failures |= {entry: failure} if failure else {}
+            bar.update()
+    return failures
+
+
+def _is_little(sources: list[Source]) -> bool:
+    files = [path for source in sources for path in source.hashes]
+    if has_cluster() or len(sources) > FEW_VIDEOS or not all(map(Path.exists, files)):
+        return False
+    return sum(path.stat().st_size for path in files) <= FEW_BYTES
+
+
+def _in_threads(waiting: list[tuple[Source, Place]], settings: StoreSettings) -> Iterator[Outcome]:
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        yield from pool.map(lambda job: _ingest(*job, settings, _Origin(None)), waiting)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _on_cluster(root: Path, waiting: list[tuple[Source, Place]], settings: StoreSettings) -> Iterator[Outcome]:
+    with ray_cluster(), needing(Share(1, False, 1)):
         node_resources()  # refuses a cluster that has no cores
-        origin = _Origin.of(root)
+        task, origin = ray.remote(num_cpus=1)(_ingest), _Origin.of(root)
+        running: list[ray.ObjectRef] = []
         while waiting or running:
             while waiting and len(running) < TASKS_IN_FLIGHT:
-                running.append(_ingest.remote(*waiting.pop(), settings, origin))
-            done, running = ray.wait(running)
-            try:
-                failures.update(filter(None, ray.get(done)))
-            except UserError as error:
-                raise UserError(str(getattr(error, "cause", error))) from None
-            bar.update(len(done))
-    return failures
+                running.append(task.remote(*waiting.pop(), settings, origin))
+            (done,), running = ray.wait(running)
+            yield result_of(done)
 
 
 @dataclass(frozen=True)
@@ -88,13 +112,10 @@ class _Origin:
             yield replace(source.media, path=Path(scratch, source.media.path.name))
 
 
-@ray.remote(num_cpus=1)
-def _ingest(
-    source: Source, entry: Place, settings: StoreSettings, origin: _Origin
-) -> tuple[Place, UnreadableVideo] | None:
+def _ingest(source: Source, entry: Place, settings: StoreSettings, origin: _Origin) -> Outcome:
     try:
         with origin.opened(source) as media:
             ingest(media, entry, settings)
     except UnreadableVideo as error:
         return entry, error
-    return None
+    return entry, None

@@ -12,11 +12,11 @@ import torch
 from actorlab.components.errors import UserError
 from actorlab.components.places import Place, Remote, fetch_ahead
 from actorlab.components.platform.capacity import needing, node_resources
-from actorlab.components.platform.cluster import has_cluster, on_node, ray_cluster
+from actorlab.components.platform.cluster import has_cluster, on_node, ray_cluster, result_of
 from actorlab.components.platform.placement import Share, model_places
 from actorlab.components.spread import Work
 
-MANY_JOBS = 16  # with fewer, starting a private cluster on the CPU tends to cost more than it saves
+WORTH_A_CLUSTER = 512  # jobs times cores; with less, starting one on the CPU tends to cost more than it saves
 DEATHS = 4  # of workers on one job; a fault that comes back more often is no accident
 
 log = logging.getLogger(__name__)
@@ -24,15 +24,21 @@ log = logging.getLogger(__name__)
 
 def spread_on_cluster(work: Work, jobs: Sequence[Any]) -> Iterator[Any]:
     """Results come in any order, one for each job. A lost worker's jobs go to the others."""
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if not jobs or not (has_cluster() or (min(gpus, len(jobs)) > 1 if gpus else len(jobs) >= MANY_JOBS)):
+    if not jobs or not (has_cluster() or is_worth_a_cluster(len(jobs))):
         yield from map(work, jobs)
         torch.cuda.empty_cache()  # a training's worker may need this GPU next
         return
-    with ray_cluster(gpus=bool(gpus)):
+    with ray_cluster(gpus=torch.cuda.is_available()):
         shares = model_places(node_resources())[: len(jobs)]
         with needing(min(shares)):
             yield from _Pool(work, jobs).results(shares)
+
+
+def is_worth_a_cluster(jobs: int) -> bool:
+    """It goes by no clock, so that one machine always computes a result in the same way."""
+    if torch.cuda.is_available():
+        return min(torch.cuda.device_count(), jobs) > 1
+    return jobs > 1 and jobs * torch.get_num_threads() >= WORTH_A_CLUSTER
 
 
 def start_fetching(places: Iterable[Place]) -> ray.ObjectRef | None:
@@ -80,9 +86,7 @@ class _Pool:
                 (done,), _ = ray.wait(list(self._busy))
                 hand = self._busy.pop(done)
                 try:
-                    result = ray.get(done)
-                except UserError as error:
-                    raise UserError(str(getattr(error, "cause", error))) from None
+                    result = result_of(done)
                 except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
                     self._replace(hand, error)
                 else:

@@ -14,6 +14,7 @@ from ray.util.queue import Queue
 
 from actorlab.components.errors import UserError
 from actorlab.components.places import Place, as_it_is_now, writing
+from actorlab.components.platform.cluster import result_of
 from actorlab.components.platform.placement import Share
 from actorlab.components.platform.relay import QueueReporter
 from actorlab.components.platform.workers import Job, fit, fit_here
@@ -62,7 +63,7 @@ class TrialRunner(tune.Trainable):
         try:
             return self._advance().model_dump() | {"done": True}
         except UserError as error:  # raised, it would cost this process, and come back inside a traceback
-            return {MISTAKE: str(getattr(error, "cause", error)), "done": True}
+            return {MISTAKE: str(error), "done": True}
 
     def _advance(self) -> Reading:
         plan, trial = self._plan, self._trial
@@ -81,7 +82,7 @@ class TrialRunner(tune.Trainable):
         if share.workers == 1:
             return _with_cores(share.cores, work, *arguments)
         options = {"num_cpus": share.cores, "num_gpus": int(share.gpu), "scheduling_strategy": "DEFAULT"}
-        return ray.get(ray.remote(_with_cores).options(**options).remote(share.cores, work, *arguments))
+        return result_of(ray.remote(_with_cores).options(**options).remote(share.cores, work, *arguments))
 
 
 def resources(share: Share) -> dict[str, float]:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,18 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import ray
-import ray.train
 import torch
 import torch.distributed as dist
-from ray.train.torch import TorchTrainer
 
 from actorlab.components.errors import UserError
 from actorlab.components.places import Place, as_it_is_now
 from actorlab.components.platform.capacity import needing, node_resources
-from actorlab.components.platform.cluster import on_node, ray_cluster
+from actorlab.components.platform.cluster import on_node, ray_cluster, result_of
 from actorlab.components.platform.placement import Share, share_out
 from actorlab.components.platform.relay import relay
-from actorlab.components.platform.rendezvous import FileRendezvous
 from actorlab.components.platform.spreading import start_fetching
 from actorlab.components.training.sampling import Sampler
 from actorlab.components.training.settings import TrainSettings, checkpointed_step
@@ -74,6 +70,11 @@ class Job:
     reporter: Reporter  # it is pickled to the workers
     until: int | None = None
 
+    @property
+    def is_alone(self) -> bool:
+        """One worker on this machine needs no controller, and Ray Train's six processes start later than it."""
+        return self.private and self.share.workers == 1
+
 
 def _job(training: Training, share: Share, private: bool, relays: ExitStack) -> Job:
     name, settings = training.name, training.settings
@@ -86,20 +87,26 @@ def _job(training: Training, share: Share, private: bool, relays: ExitStack) -> 
 
 def _fit_together(waiting: list[tuple[Training, Job]], at_once: int) -> None:
     fit_remotely = ray.remote(max_retries=0, **on_node())(fit)
-    running: dict[ray.ObjectRef, Training] = {}
+    running: dict[ray.ObjectRef, tuple[Training, Job | None]] = {}  # with its job, if nothing would restart that
     failures: dict[str, Exception] = {}
     try:
         while waiting or running:
             while waiting and len(running) < at_once:
                 training, job = waiting.pop(0)
-                running[fit_remotely.remote(job)] = training
+                if job.is_alone:  # a process to watch over it can wait until it is lost
+                    running[_start_alone(job)] = training, job
+                else:
+                    running[fit_remotely.remote(job)] = training, None
             (done,), _ = ray.wait(list(running))
-            training = running.pop(done)
+            training, unwatched = running.pop(done)
             try:
-                training.end_with(ray.get(done))
-            except (ray.exceptions.RayError, OSError) as error:
-                failures[training.name] = getattr(error, "cause", error)
-                log.error("%s failed: %s", training.name, failures[training.name])
+                training.end_with(result_of(done))
+            except (UserError, ray.exceptions.RayError, OSError) as error:
+                if unwatched and isinstance(error, ray.exceptions.RayError):
+                    running[fit_remotely.remote(unwatched)] = training, None
+                else:
+                    failures[training.name] = getattr(error, "cause", error)
+                    log.error("%s failed: %s", training.name, failures[training.name])
     finally:
         for unfinished in running:
             ray.cancel(unfinished, force=True)
@@ -110,11 +117,6 @@ def _fit_together(waiting: list[tuple[Training, Job]], at_once: int) -> None:
         raise UserError("\n".join(f"{name}: {failure}" for name, failure in failures.items()))
 
 
-class _Trainer(TorchTrainer):
-    def _register_sigint_handler(self, controller: object) -> None:
-        """Ray's handler exits with 0, which DVC would record as a success, and it outlives the cluster."""
-
-
 def fit(job: Job) -> Place:
     """Workers that are lost start again from the latest checkpoint.
 
@@ -123,11 +125,8 @@ def fit(job: Job) -> Place:
     setbacks: list[int] = []  # the step from which each restart went on
     while True:
         try:
-            return _fit_alone(job) if job.private and job.share.workers == 1 else _fit_group(job)
-        except (ray.train.TrainingFailedError, ray.exceptions.RayError) as error:
-            for failure in (getattr(error, "cause", None), *getattr(error, "worker_failures", {}).values()):
-                if isinstance(failure, UserError):
-                    raise UserError(str(failure)) from None
+            return result_of(_start_alone(job)) if job.is_alone else _fit_group(job)
+        except ray.exceptions.RayError as error:
             setbacks.append(step := checkpointed_step(job.checkpoints))
             if setbacks.count(step) > RESTARTS:
                 raise
@@ -135,27 +134,15 @@ def fit(job: Job) -> Place:
             job.reporter.report(step, {"train/restarts": len(setbacks)})
 
 
-def _fit_alone(job: Job) -> Place:
-    """One worker on this machine needs no controller, and Ray Train's six processes take longer to start than it."""
+def _start_alone(job: Job) -> ray.ObjectRef:
     task = ray.remote(num_cpus=job.share.cores, num_gpus=int(job.share.gpu), max_retries=0, max_calls=1)(fit_here)
-    return ray.get(task.remote(job))
+    return task.remote(job)
 
 
 def _fit_group(job: Job) -> Place:
-    share = job.share
-    with tempfile.TemporaryDirectory() as ray_files:
-        by_file = FileRendezvous("nccl" if share.gpu else "gloo", Path(ray_files, "rendezvous").as_uri())
-        trainer = _Trainer(
-            _work,  # type: ignore[arg-type]  # Ray's hints are those of its first Train API
-            train_loop_config={"job": job},
-            scaling_config=ray.train.ScalingConfig(
-                num_workers=share.workers, use_gpu=share.gpu, resources_per_worker={"CPU": share.cores}
-            ),
-            torch_config=by_file if job.private else None,
-            # A fresh place and name, or Ray would resume whichever run last had them.
-            run_config=ray.train.RunConfig(name=f"actorlab-{Path(ray_files).name}", storage_path=ray_files),
-        )
-        return trainer.fit().return_value  # type: ignore[attr-defined]
+    from actorlab.components.platform.worker_group import run_group  # here, as Ray Train is slow to import
+
+    return run_group(_work, {"job": job}, job.share, job.private)
 
 
 def fit_here(job: Job) -> Place:

@@ -22,7 +22,8 @@ def start_engine(
     """The process group must exist already."""
     deepspeed.utils.logger.setLevel(logging.ERROR)
     # On a CPU, DeepSpeed would first compile a shared-memory operator, which needs a compiler and 40 s.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Left to fill this table, it would also spend a second on operators that we never use.
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
     config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": settings.micro_batch,
         "gradient_accumulation_steps": passes,

@@ -1,4 +1,7 @@
-"""From settings to a backbone that is frozen, rated and recomputed as they say."""
+"""From settings to a backbone that is frozen, rated and recomputed as they say.
+
+timm takes two seconds to import, so it waits until a backbone is wanted.
+"""
 
 from functools import partial
 from pathlib import Path
@@ -6,16 +9,16 @@ from pathlib import Path
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from actorlab.components.action.backbones.borrowed import HubFrames, TimmFrames, VideoMAE, hub_blueprint, is_timm
 from actorlab.components.action.backbones.contract import Backbone, BackboneSettings, Blueprint
 from actorlab.components.action.backbones.custom import find_class, workspace_code
-from actorlab.components.action.backbones.inflated import InflatedResNet
 from actorlab.components.action.backbones.resnet3d import I3D, SlowFast
 from actorlab.components.errors import UserError
 
 
 def find_blueprint(settings: BackboneSettings, root: Path) -> Blueprint:
     """For a backbone that does not start from another model. Paths start at `root`."""
+    from actorlab.components.action.backbones.borrowed import hub_blueprint, is_timm
+
     if settings.kind == "custom":
         return Blueprint(code=workspace_code(settings.name, root))
     if settings.kind in ("videomae", "frames") and not is_timm(settings):
@@ -54,6 +57,9 @@ def stage_numbers(backbone: Backbone) -> dict[str, int]:
 
 
 def _of_kind(settings: BackboneSettings, blueprint: Blueprint, frames: int, root: Path | None) -> Backbone:
+    from actorlab.components.action.backbones.borrowed import HubFrames, TimmFrames, VideoMAE, is_timm
+    from actorlab.components.action.backbones.inflated import InflatedResNet
+
     download, source = root is not None, _hub_source(settings, root) if root else None
     match settings.kind:
         case "inflated":
