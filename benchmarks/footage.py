@@ -8,9 +8,9 @@ import cv2
 import numpy as np
 
 
-def videos(scratch: Path) -> dict[str, Path]:
+def videos(scratch: Path, frames: int = 800) -> dict[str, Path]:
     """A generated one always, and PETS 2009 where ACTORLAB_TEST_DATA holds it."""
-    found = {"generated": generated(scratch / "generated.mp4")}
+    found = {"generated": generated(scratch / "generated.mp4", frames=frames)}
     if "ACTORLAB_TEST_DATA" in os.environ:
         found["pets2009"] = Path(os.environ["ACTORLAB_TEST_DATA"], "data/pets2009/S2L1.avi")
     return found
@@ -35,4 +35,18 @@ def generated(path: Path, width: int = 854, height: int = 480, frames: int = 300
                 picture[top : top + 160, left : left + 60] = canvas[top : top + 160, start : start + 60, ::-1]
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
         container.mux(stream.encode())
+    return path
+
+
+def looped(source: Path, minutes: int, path: Path) -> Path:
+    """The source over and over, with no new encoding."""
+    with av.open(source) as reading, av.open(path, "w") as writing:
+        stream = writing.add_stream_from_template(original := reading.streams.video[0])
+        packets = [(bytes(one), one.pts, one.dts, one.is_keyframe) for one in reading.demux(original) if one.size]
+        for shift in range(0, int(60 * minutes / original.time_base), original.duration):
+            for content, pts, dts, is_keyframe in packets:
+                packet = av.Packet(content)
+                packet.pts, packet.dts, packet.is_keyframe = pts + shift, dts + shift, is_keyframe
+                packet.stream, packet.time_base = stream, original.time_base
+                writing.mux(packet)
     return path

@@ -11,11 +11,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 PEERS = Path(__file__).with_name(".peers")
 MMACTION2 = [
     *("mmaction2==1.2.0", "mmcv-lite==2.1.0", "mmengine==0.10.7"),
     *("addict", "importlib-metadata", "termcolor", "yapf", "zipp"),
 ]
+PYTORCHVIDEO = ["pytorchvideo==0.1.5", "fvcore", "iopath", "portalocker", "tabulate", "termcolor", "yacs"]
 
 
 def use_peer(name: str, packages: list[str]) -> Path:
@@ -26,6 +29,10 @@ def use_peer(name: str, packages: list[str]) -> Path:
         subprocess.run([*install, str(folder), *packages], check=True, stdout=sys.stderr)
         (folder / "ready").touch()
     return folder
+
+
+def import_peer(name: str, packages: list[str]) -> None:
+    sys.path.append(str(use_peer(name, packages)))
 
 
 def race(ours: Callable[[], object], peer: Callable[[], object], items: int, repeats: int = 7) -> dict[str, float]:
@@ -40,6 +47,23 @@ def race(ours: Callable[[], object], peer: Callable[[], object], items: int, rep
         "ratio_max": max(ratios),
     }
     return {name: round(value, 2) for name, value in figures.items()}
+
+
+def conclude(name: str, peer: str, inputs: dict[str, dict], **facts: object) -> None:
+    """The last line. Its `ratio` is that of the input on which we do worst."""
+    for source, figures in inputs.items():
+        print(source, *(f"{key}={value}" for key, value in figures.items()), file=sys.stderr)
+    worst = min(figures["ratio"] for figures in inputs.values())
+    print(json.dumps({"name": name, "ratio": worst, "peer": peer, "cpu": processor(), **facts, **inputs}))
+
+
+def require_same(what: str, ours: object, peers: object, tolerance: float) -> float:
+    """The norm of their difference over the peer's."""
+    ours, peers = (np.asarray(one, float) for one in (ours, peers))
+    error = float(np.linalg.norm(ours - peers) / np.linalg.norm(peers))
+    if not error <= tolerance:
+        sys.exit(f"We and the peer give different {what}: they are {error:.2g} apart, and may be {tolerance:g}.")
+    return float(f"{error:.2g}")
 
 
 def processor() -> str:

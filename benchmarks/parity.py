@@ -4,40 +4,20 @@
 """
 
 import json
-import sys
-import tempfile
-from pathlib import Path
 
 import torch
 from torch import nn
 
 from actorlab.components.action.batches import Batch, Frames, Pick, Seating
-from actorlab.components.action.released.reading import read_released
-from benchmarks.harness import use_peer
+from benchmarks.twins import imported, peer_model
 
 TOLERANCE = 1e-4
-PYTORCHVIDEO = ["pytorchvideo==0.1.5", "fvcore", "iopath", "portalocker", "tabulate", "termcolor", "yacs"]
 BOXES = torch.tensor([[0, 10.0, 20, 120, 200], [0, 90, 5, 220, 150]])
-
-
-def with_random_norms(model: nn.Module) -> nn.Module:
-    """Scaled so that the features neither vanish nor explode, and an absolute tolerance means something."""
-    for name, module in model.named_modules():
-        if isinstance(module, nn.BatchNorm3d):
-            module.weight.data.uniform_(*((0.1, 0.3) if name.endswith("norm_c") else (0.7, 1.1)))
-            module.running_var.uniform_(0.7, 1.3)
-            module.bias.data.normal_(0, 0.1)
-            module.running_mean.normal_(0, 0.1)
-        elif isinstance(module, nn.Conv3d):
-            nn.init.kaiming_normal_(module.weight)
-    return model.eval()
 
 
 @torch.no_grad()
 def compare(name: str, peer: nn.Module) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as scratch:
-        torch.save({"model_state": peer.state_dict()}, Path(scratch, "peer.pyth"))
-        tensors, card = read_released(Path(scratch, "peer.pyth"))
+    tensors, card = imported(peer)
     detects, frames = name.endswith("detection"), 8 if name.startswith("i3d") else 32
     backbone = card.action.backbone.model_copy(update={"dilate": detects})
     changes = {
@@ -62,9 +42,6 @@ def compare(name: str, peer: nn.Module) -> dict[str, float]:
 
 
 def main() -> None:
-    sys.path.append(str(use_peer("pytorchvideo", PYTORCHVIDEO)))
-    from pytorchvideo.models import hub
-
     torch.manual_seed(0)
     peers = {
         "i3d_r50": {},
@@ -72,7 +49,7 @@ def main() -> None:
         "slowfast_r101": {},
         "slowfast_r50_detection": {"head_activation": None},
     }
-    results = {name: compare(name, with_random_norms(getattr(hub, name)(**options))) for name, options in peers.items()}
+    results = {name: compare(name, peer_model(name, **options)) for name, options in peers.items()}
     ratio = TOLERANCE / max(one["error"] for one in results.values())
     print(json.dumps({"name": "parity", "ratio": round(ratio, 2), "tolerance": TOLERANCE, **results}))
 

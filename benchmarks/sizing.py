@@ -38,7 +38,7 @@ def reader_of(entry: Path, card: ModelCard) -> PixelReader:
     boxes = np.hstack([rng.uniform(0, 0.3, (CLIPS, 2)), rng.uniform(0.7, 1, (CLIPS, 2))])
     seconds = rng.uniform(1.5, open_stored(entry).timeline.duration - 1.5, CLIPS)
     table = pd.DataFrame(boxes, columns=BOX).assign(video="video", seconds=seconds)
-    return PixelReader(Keyframes(table), {"video": entry}, card.sight)
+    return PixelReader(Keyframes(table), {"video": entry}, card.sight, in_order=False)
 
 
 def pick(reader: PixelReader, number: int) -> list[Pick]:

@@ -7,7 +7,6 @@ import json
 import tempfile
 from pathlib import Path
 
-import av
 import torch
 
 from actorlab.components.action.card import CARD, ModelCard
@@ -21,7 +20,7 @@ from actorlab.components.inference.bundle import make_bundle
 from actorlab.components.platform.scaffold import RECIPES
 from actorlab.components.settings import load_settings
 from actorlab.components.weights import save_model
-from benchmarks.footage import generated
+from benchmarks.footage import generated, looped
 from benchmarks.harness import cost_of, processor
 
 CONTEXT = "action.bank={block: attention, threshold: 0, width: 64}", "action.interaction={blocks: PM, width: 64}"
@@ -42,20 +41,6 @@ def save_bundle(folder: Path) -> Path:
     ensemble = Ensemble(EnsembleCard(members={"near": {}}, threshold=0, max_people=PEOPLE), {"near": detector})
     make_bundle(folder / "model", ensemble, folder / "bundle")
     return folder / "bundle"
-
-
-def looped(source: Path, minutes: int, path: Path) -> Path:
-    """The source over and over, with no new encoding."""
-    with av.open(source) as reading, av.open(path, "w") as writing:
-        stream = writing.add_stream_from_template(original := reading.streams.video[0])
-        packets = [(bytes(one), one.pts, one.dts, one.is_keyframe) for one in reading.demux(original) if one.size]
-        for shift in range(0, int(60 * minutes / original.time_base), original.duration):
-            for content, pts, dts, is_keyframe in packets:
-                packet = av.Packet(content)
-                packet.pts, packet.dts, packet.is_keyframe = pts + shift, dts + shift, is_keyframe
-                packet.stream, packet.time_base = stream, original.time_base
-                writing.mux(packet)
-    return path
 
 
 def main() -> None:

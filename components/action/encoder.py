@@ -13,8 +13,8 @@ from actorlab.components.action.context import GRID
 from actorlab.components.action.settings import ActionSettings
 from actorlab.components.errors import UserError
 
-# A crowd's crops go through the backbone in parts. That bounds memory, and a CPU's parts then stay in its cache.
-PIXELS_AT_ONCE = {"cpu": 500_000, "cuda": 50_000_000}
+# A crowd's crops go through the backbone in parts. That bounds memory when no gradients are kept.
+PIXELS_AT_ONCE = {"cpu": 4_000_000, "cuda": 50_000_000}
 COMPILED_PART = 16  # crops; smaller parts are powers of two as well, so five shapes serve any number of people
 
 

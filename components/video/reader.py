@@ -14,8 +14,7 @@ from actorlab.components.places import Place, on_disk
 from actorlab.components.video import layout
 from actorlab.components.video.pictures import Planes
 
-KEPT_RUNS = 8  # a clip of two seconds touches up to six
-KEPT_PIXELS = 1920 * 1088  # of a frame; those runs then take 400 MB
+KEPT_PIXELS = 270_000_000  # 400 MB: four blocks of 1080p
 
 
 class Video(Protocol):
@@ -79,17 +78,25 @@ class StoredVideo:
                     (frame,) = decoder.decode(packet)
                     yield frame
 
-    def whole_run(self, run: int) -> list[av.VideoFrame]:
-        return list(self._frames_in([range(run, layout.run_end(run, len(self.timeline.starts)))]))
-
 
 class OrderedVideo(StoredVideo):
     """For clips that are read in order of time. Neighbours share frames, so this process keeps its latest runs."""
 
     def _frames_in(self, stretches: list[range]) -> Iterator[av.VideoFrame]:
-        if len(stretches) > KEPT_RUNS or self.width * self.height > KEPT_PIXELS:
+        blocks = {one.start // layout.BLOCK for one in stretches}
+        if len(blocks) * layout.BLOCK * self.width * self.height > KEPT_PIXELS:
             return super()._frames_in(stretches)
-        return chain.from_iterable(_kept_run(self.entry, one.start)[: len(one)] for one in stretches)
+        kept, frames = _kept_runs(self.entry), []
+        # Those of other blocks go first, so that their memory is used again while it is in the cache.
+        for run in list(kept):
+            if run // layout.BLOCK not in blocks:
+                kept.pop(run, None)
+        for run, length in ((one.start, len(one)) for one in stretches):
+            if (whole := kept.get(run)) is None:
+                end = layout.run_end(run, len(self.timeline.starts))
+                kept[run] = whole = list(super()._frames_in([range(run, end)]))
+            frames += whole[:length]
+        return iter(frames)
 
 
 @lru_cache(maxsize=256)
@@ -98,6 +105,7 @@ def open_stored(entry: Place, in_order: bool = False) -> StoredVideo:
     return OrderedVideo(entry) if in_order else StoredVideo(entry)
 
 
-@lru_cache(maxsize=KEPT_RUNS)
-def _kept_run(entry: Place, run: int) -> list[av.VideoFrame]:
-    return open_stored(entry).whole_run(run)
+@lru_cache(maxsize=1)
+def _kept_runs(entry: Place) -> dict[int, list[av.VideoFrame]]:
+    """Of one video at a time."""
+    return {}

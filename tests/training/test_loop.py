@@ -52,7 +52,8 @@ def test_accumulation_is_plain_sgd_on_the_mean_over_boxes(prepared, trained, uni
         (task.summed_loss(model, batch) / len(batch.actions)).backward()
         optimizer.step()
     weights, _ = trained(*overrides)
-    assert distance(weights, model.state_dict()) < 1e-5 < 0.1 < distance(weights, start)
+    # They agree to 1e-7 until rounding tips some ReLU the other way, which adds about 1e-5.
+    assert distance(weights, model.state_dict()) < 1e-4 < 0.1 < distance(weights, start)
 
 
 @pytest.mark.parametrize("setting", ["train.zero=0", "train.zero=2", "train.zero=3", MEMORY])

@@ -13,6 +13,7 @@ from PIL import Image
 from actorlab.components.video import layout
 from actorlab.components.video.crops import cut
 from actorlab.components.video.media import Media, UnreadableVideo
+from actorlab.components.video.reader import OrderedVideo, StoredVideo
 from actorlab.components.video.survey import survey
 
 WHOLE = np.array([[0.0, 0.0, 1.0, 1.0]])
@@ -152,6 +153,37 @@ def test_the_two_readers_give_the_same_pixels(tmp_path, store, side):
     assert difference.mean() < 1.5  # OpenCV and FFmpeg round and clip colours differently
     assert difference.max() < 24
     assert np.abs(fast - np.stack([paint(n, side, side) for n in range(40)])).mean() < 3
+
+
+@pytest.mark.parametrize("count", [1, 33, 150])
+def test_clips_in_order_share_frames_and_are_the_same(tmp_path, store, monkeypatch, count):
+    first, second = (store(write_video(tmp_path / f"{n}.mp4", count, size=(64 + 16 * n, 48))) for n in range(2))
+    clips = [(keyframe + np.arange(-32, 32, 2)) / 25 for keyframe in range(0, count, 15)]
+    decoded, decode = [], StoredVideo._frames_in
+    for video in (first, second):
+        expected = [cut(video, times, WHOLE, (16, 16), flip=False) for times in clips]
+        with monkeypatch.context() as patch:
+            patch.setattr(StoredVideo, "_frames_in", lambda *asked: decoded.extend(*asked[1]) or decode(*asked))
+            found = [cut(OrderedVideo(video.entry), times, WHOLE, (16, 16), flip=False) for times in clips]
+        np.testing.assert_array_equal(found, expected)
+    assert sorted(decoded) == sorted([*range(count)] * 2)
+
+
+def test_a_picture_too_wide_for_the_codec_shrinks(tmp_path, store):
+    Image.fromarray(paint(77, 10_000, 100)).save(tmp_path / "panorama.png")
+    video = store(tmp_path / "panorama.png")
+    assert (video.width, video.height) == (layout.LARGEST_SIDE, 82)
+    assert_shows(video, [0], [77])
+
+
+def test_noise_is_stored_at_the_same_quality_throughout(tmp_path, store):
+    """A rate control would make later frames coarser, and a cut between scenes would start a run of its own."""
+    pictures = np.random.default_rng(0).integers(16, 235, (70, 96, 128, 1), np.uint8).repeat(3, axis=3)
+    for number, picture in enumerate(pictures):
+        Image.fromarray(picture).save(tmp_path / f"{number}.png")
+    video = store(Media(tmp_path, fps=25))
+    errors = np.abs(cut(video, video.timeline.starts, WHOLE, (128, 96), flip=False)[0] - pictures.astype(int))
+    assert errors.mean((1, 2, 3)).max() < 3
 
 
 def test_times_outside_the_video_give_its_ends(tmp_path, store):

@@ -68,8 +68,6 @@ class InflatedConv(nn.Module):
 
 class PoolTime(nn.Module):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        """With each frame as one row of a picture of two. Unlike slices, a pool keeps the gradient channels-last."""
-        _, channels, height, width = images.shape
-        pairs = images.permute(0, 2, 3, 1).reshape(-1, 2, height * width, channels).permute(0, 3, 1, 2)
-        pooled = functional.max_pool2d(pairs, (2, 1))
-        return pooled.permute(0, 2, 3, 1).reshape(-1, height, width, channels).permute(0, 3, 1, 2)
+        """Cut in the memory's own order, so the gradient comes back channels-last. Only a mask is saved for it."""
+        early, late = images.permute(0, 2, 3, 1).unflatten(0, (-1, 2)).unbind(1)
+        return torch.where(late > early, late, early).permute(0, 3, 1, 2)
