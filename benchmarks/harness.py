@@ -85,6 +85,13 @@ class Cost:
     peak_gb: float  # of its largest process
 
 
+def run(*command: object) -> str:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout
+
+
 def cost_of(*command: object) -> Cost:
     """Run a command as a user would, start-up included."""
     # Through a small process of its own, because Linux starts a child's peak memory at its parent's.
@@ -93,10 +100,7 @@ def cost_of(*command: object) -> Cost:
         "used = resource.getrusage(resource.RUSAGE_CHILDREN); print(used.ru_utime + used.ru_stime, used.ru_maxrss)"
     )
     began = time.perf_counter()
-    done = subprocess.run([sys.executable, "-c", measure, *map(str, command)], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    output, _, usage = done.stdout.strip().rpartition("\n")
+    output, _, usage = run(sys.executable, "-c", measure, *command).strip().rpartition("\n")
     cpu, kibibytes = map(float, usage.split())
     return Cost(output, round(time.perf_counter() - began, 2), round(cpu, 2), round(kibibytes * 1024 / 1e9, 2))
 

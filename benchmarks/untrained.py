@@ -1,10 +1,5 @@
-"""Peak memory of `actorlab predict` on an hour of video, beside six minutes of it.
+"""A model for `predict` with untrained weights: the sample's detector and backbone, with a bank and a memory."""
 
-`ratio` is the short run's peak over the long one's. The model has untrained weights, a bank and a memory.
-"""
-
-import json
-import tempfile
 from pathlib import Path
 
 import torch
@@ -20,14 +15,12 @@ from actorlab.components.inference.bundle import make_bundle
 from actorlab.components.platform.scaffold import RECIPES
 from actorlab.components.settings import load_settings
 from actorlab.components.weights import save_model
-from benchmarks.footage import generated, looped
-from benchmarks.harness import cost_of, processor
 
 CONTEXT = "action.bank={block: attention, threshold: 0, width: 64}", "action.interaction={blocks: PM, width: 64}"
-PEOPLE = 5
 
 
-def save_bundle(folder: Path) -> Path:
+def save_bundle(folder: Path, people: int) -> Path:
+    """It finds this many people on every keyframe."""
     torch.manual_seed(0)
     first, second = (load_settings(RECIPES / "sample.yaml", changes) for changes in (["action.scene=none"], CONTEXT))
     card = ModelCard(classes=CLASSES, clip=first.clip, action=first.action, full_precision=True)
@@ -38,24 +31,6 @@ def save_bundle(folder: Path) -> Path:
     member = first.detector.members["near"]
     detector_card = DetectorCard(network=member.network, pictures=member.pictures, full_precision=True)
     detector = CrowdDetector(detector_card, CascadeRCNN(member.network, download=False), Hardware.find())
-    ensemble = Ensemble(EnsembleCard(members={"near": {}}, threshold=0, max_people=PEOPLE), {"near": detector})
+    ensemble = Ensemble(EnsembleCard(members={"near": {}}, threshold=0, max_people=people), {"near": detector})
     make_bundle(folder / "model", ensemble, folder / "bundle")
     return folder / "bundle"
-
-
-def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        folder, runs = Path(scratch), {}
-        bundle, source = save_bundle(folder), generated(folder / "source.mp4")
-        for minutes in (6, 60):
-            video = looped(source, minutes, folder / f"{minutes}.mp4")
-            cost = cost_of("actorlab", "predict", bundle, video, "--out", folder / "out", "--ava", "--cvat")
-            with (folder / "out/predictions.csv").open() as rows:
-                assert sum(1 for _ in rows) > 60 * minutes * PEOPLE * len(CLASSES)
-            runs[minutes] = {"peak_gb": cost.peak_gb, "seconds": cost.wall_seconds}
-    ratio = round(runs[6]["peak_gb"] / runs[60]["peak_gb"], 3)
-    print(json.dumps({"name": "streaming", "ratio": ratio, "minutes": runs, "cpu": processor()}))
-
-
-if __name__ == "__main__":
-    main()

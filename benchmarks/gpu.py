@@ -1,0 +1,207 @@
+"""Training samples per second on one GPU, loader included: our loop beside a plain eager one that reads JPEGs.
+
+It needs neither Ray nor MLflow. Both sides have the same network, samples, precision and number of loader processes.
+The detector has no peer. Without a GPU, the same code runs at a tiny size to show that it works, and `ratio` is null.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.distributed as dist
+
+from actorlab.components.action.batches import Crops, Keyframes, Pick, view_of
+from actorlab.components.action.task import ActionTask, Supplies
+from actorlab.components.data.dataset import Dataset, Manifest
+from actorlab.components.data.prepared import Prepared
+from actorlab.components.detection.task import DetectorTask
+from actorlab.components.hardware import Hardware, moved
+from actorlab.components.settings import Settings, settings_from
+from actorlab.components.training.loop import train
+from actorlab.components.training.sampling import Sampler
+from actorlab.components.training.settings import TrainSettings
+from actorlab.components.training.task import Task
+from actorlab.components.video.clips import ClipSettings
+from actorlab.components.video.crops import to_pixels
+from benchmarks.footage import videos
+from benchmarks.harness import processor, require_same
+from benchmarks.jpegs import Copies, read_crops
+from benchmarks.shapes import people_on
+
+HAS_GPU = torch.cuda.is_available()
+LAP, LAPS, WARM_LAPS, REPEATS = (20, 6, 2, 3) if HAS_GPU else (1, 3, 1, 1)  # steps, and laps of them
+BATCH, FRAMES, SIZE, PICTURE = (16, 32, 224, 800) if HAS_GPU else (2, 4, 32, 64)
+BACKBONES = {"i3d_nl": {"kind": "i3d", "non_local": True}, "slowfast": {"kind": "slowfast"}}
+CLASSES = [f"action {number}" for number in range(80)]
+
+
+@dataclass
+class Stopwatch:
+    """The reporter of a training. Each report comes after the host has waited for the device."""
+
+    times: list[float] = field(default_factory=list)
+
+    def report(self, step: int, metrics: dict[str, float]) -> None:
+        self.times.append(time.time())
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """Without the first laps, which compile, and the last, which saves."""
+        return self.times[WARM_LAPS - 1], self.times[LAPS - 2]
+
+    def rate(self, batch: int) -> float:
+        return (LAPS - 1 - WARM_LAPS) * LAP * batch / (self.span[1] - self.span[0])
+
+
+@contextmanager
+def utilisation() -> Iterator[list[tuple[float, float]]]:
+    """Filled at the end with times, and the share of the moment before each in which a kernel ran."""
+    readings: list[tuple[float, float]] = []
+    if not HAS_GPU:
+        yield readings
+        return
+    query = ["--query-gpu=timestamp,utilization.gpu", "--format=csv,noheader,nounits", "--loop-ms=200"]
+    card = f"--id=GPU-{torch.cuda.get_device_properties(0).uuid}"
+    with tempfile.TemporaryFile() as log, subprocess.Popen(["nvidia-smi", card, *query], stdout=log) as watcher:
+        try:
+            yield readings
+        finally:
+            watcher.terminate()
+        watcher.wait()
+        log.seek(0)
+        for stamp, busy in pd.read_csv(log, header=None).dropna().itertuples(index=False):
+            readings.append((pd.Timestamp(stamp).to_pydatetime().timestamp(), busy / 100))
+
+
+@dataclass(frozen=True)
+class JpegReader:
+    keyframes: Keyframes
+    copies: Copies
+    clip: ClipSettings
+
+    def read(self, picks: Sequence[Pick]) -> Crops:
+        video, people, scenes = self.copies.stored, [], []
+        for pick in picks:
+            view, size = view_of(self.keyframes, pick, self.clip), (video.width, video.height)
+            numbers = video.timeline.frame_at(self.clip.times(self.keyframes.seconds[pick.keyframe]))
+            rectangles = to_pixels(np.vstack([view.people, view.scene_box(*size)]), *size)
+            *own, scene = read_crops(self.copies.frames, numbers, rectangles, pick.look.size, pick.look.flip)
+            people, scenes = people + own, [*scenes, scene]
+        return Crops(torch.from_numpy(np.stack(people + scenes)))
+
+
+def ours(task: Task, settings: TrainSettings) -> dict[str, float | None]:
+    stopwatch = Stopwatch()
+    with tempfile.TemporaryDirectory() as folder, utilisation() as readings:
+        train(task, settings, 0, Path(folder), stopwatch)
+    busy = [share for moment, share in readings if stopwatch.span[0] <= moment <= stopwatch.span[1]]
+    return {"rate": stopwatch.rate(settings.batch), "idle": 1 - statistics.mean(busy) if busy else None}
+
+
+def eager(task: ActionTask, settings: TrainSettings) -> float:
+    hardware, stopwatch = Hardware.find(), Stopwatch()
+    sampler, network = Sampler(task.pool, BATCH, BATCH, 1, 0), task.build_model().to(hardware.device)
+    optimizer = torch.optim.SGD(network.parameters(), settings.lr, momentum=0.9, nesterov=True, fused=True)
+    torch.backends.cudnn.benchmark = True
+    batches = hardware.prefetch(lambda step: task.load(sampler.global_batch(step), [0, step]), range(settings.steps))
+    for step, batch in enumerate(batches, 1):
+        with hardware.autocast():
+            loss = task.summed_loss(network, moved(batch, hardware.device)) / BATCH
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % LAP == 0:
+            stopwatch.report(step, {"loss": loss.item()})
+    return stopwatch.rate(BATCH)
+
+
+def features(task: ActionTask, compiled: bool | None) -> torch.Tensor:
+    hardware = Hardware.find()
+    network = task.build_model().to(hardware.device)
+    if compiled:
+        task.compile(network)
+    with hardware.autocast():
+        return network(task.load(np.arange(BATCH), [0]).inputs.to(hardware.device))[1].cpu()
+
+
+def prepared_from(copies: Copies) -> Prepared:
+    """The one video under several names."""
+    rng, names = np.random.default_rng(0), [f"copy-{number}" for number in range(50)]
+    seconds = copies.stored.timeline.starts[FRAMES:-FRAMES:10]
+    boxes = people_on(names, seconds, 2)
+    boxes = boxes.assign(actions=[[name] for name in rng.choice(CLASSES, len(boxes)).tolist()], track=None)
+    size = {"width": copies.stored.width, "height": copies.stored.height}
+    table = pd.DataFrame({"video": names, "split": "train", "labelled": [CLASSES] * len(names), **size})
+    table.loc[0, "split"] = "val"
+    manifest = Manifest(sources=("made up",), classes=dict.fromkeys(CLASSES), multi_label=True)
+    dataset = Dataset(manifest, table, boxes[["video", "seconds"]].drop_duplicates(ignore_index=True), boxes)
+    return Prepared(dataset, dict.fromkeys(names, copies.stored.entry))
+
+
+def settings_for(copies: Copies, backbone: dict[str, object]) -> Settings:
+    training = {"steps": LAP * LAPS, "log_every": LAP, "validation_keyframes": 1, "optimizer": "sgd", "lr": 1e-5}
+    # A real training is long enough to be compiled by default.
+    compiled = TrainSettings().compiles(Hardware.find().device.type)
+    rate = len(copies.stored.timeline.starts) / copies.stored.timeline.duration
+    member = {"network": {"pretrained": False}, "pictures": {"short_sides": [PICTURE], "test_short_side": PICTURE}}
+    tree = {
+        "clip": {"frames": FRAMES, "stride": 2, "size": SIZE, "fps": rate},
+        "action": {"backbone": backbone | {"pretrained": False}},
+        "train": training | {"batch": BATCH, "micro_batch": BATCH, "compile": compiled},
+        "detector": {"members": {"one": member | {"train": training | {"batch": 2, "micro_batch": 2}}}},
+    }
+    return settings_from(tree, ())
+
+
+def measure_action(copies: Copies, backbone: dict[str, object], scratch: Path) -> dict[str, object]:
+    settings, prepared, supplies = settings_for(copies, backbone), prepared_from(copies), Supplies(scratch, scratch)
+    task = ActionTask(prepared, settings.model_card(prepared, supplies), settings.train, supplies, 0)
+    from_jpegs = copy(task)
+    from_jpegs._reader = JpegReader(task._reader.keyframes, copies, settings.clip)
+    error = require_same("features", features(task, settings.train.compile), features(from_jpegs, False), 0.05)
+    pairs = [(ours(task, settings.train), eager(from_jpegs, settings.train)) for _ in range(REPEATS)]
+    ratios = [round(mine["rate"] / theirs, 2) for mine, theirs in pairs]
+    return {
+        "ours_per_second": round(statistics.median(mine["rate"] for mine, _ in pairs), 1),
+        "peer_per_second": round(statistics.median(theirs for _, theirs in pairs), 1),
+        "ratio": statistics.median(ratios),
+        "ratio_min": min(ratios),
+        "ratio_max": max(ratios),
+        "idle": max(mine["idle"] for mine, _ in pairs) if HAS_GPU else None,
+        "error": error,
+    }
+
+
+def main() -> None:
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    dist.init_process_group("nccl" if HAS_GPU else "gloo", store=dist.HashStore(), rank=0, world_size=1)
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        footage, source = videos(scratch, 800 if HAS_GPU else 30).popitem()  # the real one, if it is there
+        copies, figures = Copies.of(source, scratch / "copies"), {}
+        for name, backbone in BACKBONES.items():
+            figures[name] = measure_action(copies, backbone, scratch)
+            print(name, figures[name], file=sys.stderr)
+        settings = settings_for(copies, {})
+        member = settings.detector.members["one"]
+        detector = ours(DetectorTask(member, prepared_from(copies), settings.store), member.train)
+    dist.destroy_process_group()
+    ratio = min(one["ratio"] for one in figures.values()) if HAS_GPU else None
+    hardware = {"gpu": torch.cuda.get_device_name() if HAS_GPU else None, "cpu": processor()}
+    print(json.dumps({"name": "gpu", "ratio": ratio, **hardware, "video": footage, **figures, "detector": detector}))
+
+
+if __name__ == "__main__":
+    main()
