@@ -6,7 +6,7 @@ RUN := env PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
 # Two at a time, since most slow tests wait on a single core. Idle threads must then sleep, and not spin.
 PYTEST := $(RUN) OMP_WAIT_POLICY=PASSIVE pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install demo test test-quick test-cluster lint bench lock
+.PHONY: install demo test test-quick test-cluster lint bench wheel lock
 
 install: $(READY)
 
@@ -39,6 +39,10 @@ lint: $(READY)
 NAME ?= clips
 bench: $(READY)
 	@$(RUN) python -m benchmarks.$(NAME)
+
+wheel: $(READY)
+	rm -rf build dist
+	$(RUN) pip wheel --no-deps --wheel-dir dist .
 
 # Needs uv. Versions already in the lock are kept where they still fit.
 lock:

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from installing import copy_of_checkout, install, wheel_of
 from servers import outward_requests
 
 # Addresses, and what importing actorlab or training in this process has set.
@@ -89,10 +90,26 @@ def new_workspace(small_sample, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def demo(shell_in, tmp_path_factory):
+def checkout_copy(tmp_path_factory):
+    return copy_of_checkout(tmp_path_factory.mktemp("checkout"))
+
+
+@pytest.fixture(scope="session")
+def wheel(checkout_copy):
+    return wheel_of(checkout_copy)
+
+
+@pytest.fixture(scope="session")
+def demo(shell_in, wheel, tmp_path_factory):
+    """From the wheel, in a folder where a user has packages with the names of ours."""
     shell = shell_in(tmp_path_factory.mktemp("demo"))
+    programs = install(wheel, tmp_path_factory.mktemp("environment"))
+    path = shell.environment["PATH"] = f"{programs}{os.pathsep}{shell.environment['PATH']}"
+    for name in ("flows", "components"):
+        (shell.root / name).mkdir()
+        (shell.root / name / "__init__.py").write_text("raise SystemExit('This is not actorlab.')")
     with outward_requests() as (proxies, shell.calls_home):
-        user = shell_in(shell.root, **proxies)
+        user = shell_in(shell.root, PATH=path, **proxies)
         # As on a user's machine: these libraries keep quiet when they see a test, or CI.
         for name in ("MLFLOW_DISABLE_TELEMETRY", "RAY_USAGE_STATS_ENABLED", "PYTEST_CURRENT_TEST", "CI"):
             user.environment.pop(name, None)

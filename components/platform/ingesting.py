@@ -99,7 +99,7 @@ class _Origin:
 
     @contextmanager
     def opened(self, source: Source) -> Iterator[Media]:
-        if self.home in (None, this_node()) and source.media.path.exists():
+        if (self.home is None or self.home == this_node()) and source.media.path.exists():
             yield source.media
             return
         from actorlab.components.platform.storage.dvc_remote import NO_REMOTE

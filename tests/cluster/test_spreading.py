@@ -11,6 +11,7 @@ from actorlab.components.errors import UserError
 from actorlab.components.platform.capacity import autoscaled_nodes, needing, node_resources
 from actorlab.components.platform.cluster import ray_cluster
 from actorlab.components.platform.placement import Share, fits
+from actorlab.components.platform.predicting import predict_on_cluster
 from actorlab.components.platform.spreading import spread_on_cluster
 
 
@@ -42,6 +43,20 @@ def work_that_dies(folder, deaths):
 def test_each_job_is_answered_once_though_a_worker_dies(private_cluster, tmp_path):
     assert Counter(spread_on_cluster(work_that_dies(tmp_path, 1), range(30))) == Counter(range(30))
     assert len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.mark.slow
+def test_a_video_that_kills_its_worker_costs_no_other_of_its_block(private_cluster, monkeypatch):
+    class Batch:
+        jobs = range(12)
+
+        def run(self, number):
+            return os._exit(1) if number == 7 else None
+
+    monkeypatch.setattr("actorlab.components.platform.predicting.BLOCKS_PER_WORKER", 1)
+    answers = sorted(predict_on_cluster(Batch()))
+    assert [number for number, _ in answers] == list(range(12))
+    assert [(number, "died twice" in fault) for number, fault in answers if fault] == [(7, True)]
 
 
 @pytest.mark.slow
