@@ -41,7 +41,8 @@ from benchmarks.jpegs import Copies, read_crops
 from benchmarks.shapes import people_on
 
 HAS_GPU = torch.cuda.is_available()
-LAP, LAPS, WARM_LAPS, REPEATS = (20, 6, 2, 3) if HAS_GPU else (1, 3, 1, 1)  # steps, and laps of them
+# The first laps also use up the batches that the loaders made while the model was compiled.
+LAP, LAPS, WARM_LAPS, REPEATS = (20, 16, 7, 3) if HAS_GPU else (1, 3, 1, 1)  # steps, and laps of them
 BATCH, FRAMES, SIZE, PICTURE = (16, 32, 224, 800) if HAS_GPU else (2, 4, 32, 64)
 BACKBONES = {"i3d_nl": {"kind": "i3d", "non_local": True}, "slowfast": {"kind": "slowfast"}}
 CLASSES = [f"action {number}" for number in range(80)]
@@ -127,13 +128,16 @@ def eager(task: ActionTask, settings: TrainSettings) -> float:
     return stopwatch.rate(BATCH)
 
 
-def features(task: ActionTask, compiled: bool | None) -> torch.Tensor:
+def answers(task: ActionTask, samples: ActionTask, tuned: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """The actors' features on a batch, and the first layer's gradient."""
     hardware = Hardware.find()
     network = task.build_model().to(hardware.device)
-    if compiled:
-        task.compile(network)
+    if tuned:
+        task.tune(network, hardware)
+    hardware.seed(0)
     with hardware.autocast():
-        return network(task.load(np.arange(BATCH), [0]).inputs.to(hardware.device))[1].cpu()
+        logits, features = network(samples.load(np.arange(BATCH) * 7, [0]).inputs.to(hardware.device))
+    return features.cpu(), torch.autograd.grad(logits.square().sum(), next(network.parameters()))[0].cpu()
 
 
 def prepared_from(copies: Copies) -> Prepared:
@@ -152,14 +156,12 @@ def prepared_from(copies: Copies) -> Prepared:
 
 def settings_for(copies: Copies, backbone: dict[str, object]) -> Settings:
     training = {"steps": LAP * LAPS, "log_every": LAP, "validation_keyframes": 1, "optimizer": "sgd", "lr": 1e-5}
-    # A real training is long enough to be compiled by default.
-    compiled = TrainSettings().compiles(Hardware.find().device.type)
     rate = len(copies.stored.timeline.starts) / copies.stored.timeline.duration
     member = {"network": {"pretrained": False}, "pictures": {"short_sides": [PICTURE], "test_short_side": PICTURE}}
     tree = {
         "clip": {"frames": FRAMES, "stride": 2, "size": SIZE, "fps": rate},
         "action": {"backbone": backbone | {"pretrained": False}},
-        "train": training | {"batch": BATCH, "micro_batch": BATCH, "compile": compiled},
+        "train": training | {"batch": BATCH, "micro_batch": BATCH, "compile": HAS_GPU},  # as a longer one is
         "detector": {"members": {"one": member | {"train": training | {"batch": 2, "micro_batch": 2}}}},
     }
     return settings_from(tree, ())
@@ -168,9 +170,14 @@ def settings_for(copies: Copies, backbone: dict[str, object]) -> Settings:
 def measure_action(copies: Copies, backbone: dict[str, object], scratch: Path) -> dict[str, object]:
     settings, prepared, supplies = settings_for(copies, backbone), prepared_from(copies), Supplies(scratch, scratch)
     task = ActionTask(prepared, settings.model_card(prepared, supplies), settings.train, supplies, 0)
+    for name, weight in task._first_weights.items():  # residual branches start at zero, which would hide their faults
+        if weight.ndim == 5 and not weight.any():
+            task._first_weights[name] = torch.randn_like(weight) * 0.2 / weight.shape[1] ** 0.5
     from_jpegs = copy(task)
     from_jpegs._reader = JpegReader(task._reader.keyframes, copies, settings.clip)
-    error = require_same("features", features(task, settings.train.compile), features(from_jpegs, False), 0.05)
+    tuned = answers(task, task, tuned=True)
+    error = require_same("features", tuned[0], answers(task, from_jpegs, tuned=False)[0], 0.05)
+    require_same("gradients", tuned[1], answers(task, task, tuned=False)[1], 0.2)
     pairs = [(ours(task, settings.train), eager(from_jpegs, settings.train)) for _ in range(REPEATS)]
     ratios = [round(mine["rate"] / theirs, 2) for mine, theirs in pairs]
     return {

@@ -58,11 +58,11 @@ def conclude(name: str, peer: str, inputs: dict[str, dict], **facts: object) -> 
 
 
 def require_same(what: str, ours: object, peers: object, tolerance: float) -> float:
-    """The norm of their difference over the peer's."""
+    """The norm of their difference over the peer's. It must also be well below that between unrelated rows."""
     ours, peers = (np.asarray(one, float) for one in (ours, peers))
-    error = float(np.linalg.norm(ours - peers) / np.linalg.norm(peers))
-    if not error <= tolerance:
-        sys.exit(f"We and the peer give different {what}: they are {error:.2g} apart, and may be {tolerance:g}.")
+    error, unrelated = (np.linalg.norm(ours - one) / np.linalg.norm(peers) for one in (peers, np.roll(peers, 1, 0)))
+    if not error <= (allowed := min(tolerance, unrelated / 2)):
+        sys.exit(f"We and the peer give different {what}: they are {error:.2g} apart, and may be {allowed:.2g}.")
     return float(f"{error:.2g}")
 
 

@@ -2,7 +2,7 @@
 
 The model is the sample's, trained for a few steps, so that what is timed is everything around the network. There is no
 peer: `ratio` is the least, over commands and shapes, of ten times the small job's time or memory over the large one's.
-SHAPES=hour,videos chooses among the shapes.
+That includes start-up, so read the figures themselves as well. SHAPES=hour,videos chooses among the shapes.
 """
 
 import json

@@ -14,7 +14,7 @@ from actorlab.components.action.card import ModelCard
 from actorlab.components.action.examples import ActionTrainSettings
 from actorlab.components.action.rescoring.rules import RescoreSettings
 from actorlab.components.action.settings import ActionSettings
-from actorlab.components.action.task import Supplies
+from actorlab.components.action.task import Supplies, can_compile
 from actorlab.components.data.prepared import Prepared
 from actorlab.components.data.splits import DataSettings, Split
 from actorlab.components.detection.lineup import ProposeSettings, SourceSettings
@@ -68,6 +68,11 @@ class Settings(Section):
             raise ValueError(
                 "ZeRO 3's workers must run the backbone equally often, and with actor: roi it runs once for each "
                 "shape of frame, so train.micro_batch must be 1"
+            )
+        if self.train.compile and not can_compile(self.action, self.clip, self.train):
+            raise ValueError(
+                "train.compile needs an inflated, i3d or slowfast backbone that trains, actor: crop, "
+                "one clip.size, and train.zero below 3"
             )
         if self.train.final and self.rescore.needs_fitting:
             raise ValueError(

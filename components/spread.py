@@ -11,6 +11,9 @@ class Work(Protocol):
 
     def __call__(self, job: Any, /) -> Any: ...
 
+    def size(self, job: Any, /) -> int:
+        """How many people or keyframes go through the model."""
+
     def reads(self, job: Any, /) -> Iterable[Place]:
         """What is worth fetching before the job starts."""
 

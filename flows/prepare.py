@@ -45,9 +45,9 @@ def prepare(overrides: Overrides = None) -> Path:
 def prepared_data(workspace: Workspace) -> Prepared:
     """For the later flows: what `prepare` makes, made now if any of it is missing."""
     prepared = Prepared.load(workspace.find(PREPARE) or _prepare(workspace), workspace.store)
-    _, unreadable = _store_videos(workspace, prepared.dataset, workspace.dataset_folder)
+    entries, unreadable = _store_videos(workspace, prepared.dataset, workspace.dataset_folder)
     refuse_if_any([error.as_problem() for error in unreadable.values()], "Some videos cannot be read.")
-    return prepared
+    return Prepared(prepared.dataset, entries)  # which are others, if the store has a new format
 
 
 def extra_data(workspace: Workspace, name: str) -> Prepared:

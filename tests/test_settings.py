@@ -79,6 +79,13 @@ def test_dvc_and_the_flows_agree_on_what_decides_a_result(stage):
     assert all((ROOT / path).exists() for path in PIPELINE[stage.name]["deps"] if path.startswith(("comp", "flows")))
 
 
+@pytest.mark.parametrize("obstacle", ["action.actor=roi", "clip.size=[16, 32]", "train.zero=3"])
+def test_compiling_is_refused_where_it_would_be_ignored(obstacle):
+    assert sample_settings("train.compile=true").train.compile
+    with pytest.raises(UserError, match=r"train\.compile needs"):
+        sample_settings("train.compile=true", obstacle)
+
+
 def test_every_setting_is_documented():
     page = (ROOT / "docs/settings.md").read_text()
     keys = Settings(propose={"members": {"NAME": {"file": "boxes.csv"}}}).flat()

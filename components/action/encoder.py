@@ -30,6 +30,7 @@ class Encoder(nn.Module):
 
     def compile_for_training(self) -> None:
         """Validation, whose batches have many shapes, still runs the backbone as it is written."""
+        torch.compiler.reset()  # or an earlier trial's shapes would count against its limit of eight
         self._compiled = torch.compile(self.backbone.forward, dynamic=False)
 
     def train(self, mode: bool = True) -> Self:

@@ -37,6 +37,7 @@ class ActionTrainSettings(TrainSettings):
     )
     final: bool = Field(False, description="Train on the validation videos too, and keep the last weights")
     views: int = Field(2, ge=1, description="With a frozen backbone: how many augmented looks at a clip are computed")
+    compile: bool | None = Field(None, description="torch.compile a 3D ResNet; null: on a GPU, from 2,000 steps")
 
     @property
     def splits(self) -> tuple[str, ...]:

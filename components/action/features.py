@@ -52,9 +52,9 @@ class FeatureReader:
             self._places.append(kept / f"{fingerprint(identity, entry.name, seen, boxes)}.safetensors")
         made = present(self._places)
         if jobs := [(video, place) for video, place in enumerate(self._places) if place not in made]:
-            people = int(keyframes.counts[np.isin(keyframes.video_of, [video for video, _ in jobs])].sum())
-            with progress_bar("Computing features", people, "person") as bar:
-                for done in spread(_Encoding(pixels, looks, card, weights, loaders), jobs):
+            encoding = _Encoding(pixels, looks, card, weights, loaders)
+            with progress_bar("Computing features", sum(map(encoding.size, jobs)), "person") as bar:
+                for done in spread(encoding, jobs):
                     bar.update(done)
 
     def looks_at(self, keyframe: int) -> list[Look]:
@@ -96,6 +96,10 @@ class _Encoding:
         network.encoder.load_state_dict(self.weights)
         return network.to(self.card.hardware().device).eval()
 
+    def size(self, job: tuple[int, Place]) -> int:
+        keyframes = self.pixels.keyframes
+        return int(keyframes.counts[keyframes.of_video(job[0])].sum())
+
     def reads(self, job: tuple[int, Place]) -> Sequence[Place]:
         return self.pixels.files_of(job[0])
 
@@ -113,7 +117,7 @@ class _Encoding:
                 parts[f"{name}{look}"].append((tensor if looks[look].seed is None else tensor.half()).cpu())
         with writing(place) as draft:
             save_file({name: torch.cat(tensors) for name, tensors in parts.items()}, draft)
-        return int(keyframes.counts[numbers].sum())
+        return self.size(job)
 
     def _read(self, key: tuple[int, np.ndarray]) -> Batch:
         (look, numbers), keyframes = key, self.pixels.keyframes

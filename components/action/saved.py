@@ -173,6 +173,9 @@ class _Scoring:
     model: ActionModel
     bank: Bank | None
 
+    def size(self, lot: _Lot) -> int:
+        return len(lot.people)
+
     def reads(self, lot: _Lot) -> list[Place]:
         return [file for entry in lot.entries.values() for file in files_of(entry)]
 

@@ -33,6 +33,7 @@ from actorlab.components.video.clips import ClipSettings, Look
 from actorlab.components.weights import Tensors, save_model
 
 MEASURED_KEYFRAMES = 1000
+STEPS_WORTH_COMPILING = 2000  # it takes minutes
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Supplies:
 class LabelledBatch(NamedTuple):
     inputs: Batch
     keyframes: list[int]
+    counts: list[int]  # of their people; the seating's are on the device
     actions: torch.Tensor  # bool (people, outputs)
     labelled: torch.Tensor  # where `actions` is known
 
@@ -95,12 +97,13 @@ class ActionTask(Task[LabelledBatch]):
         network.load_state_dict(self._first_weights)
         return network
 
-    def compile(self, model: nn.Module) -> bool:
+    def tune(self, model: nn.Module, hardware: Hardware) -> bool:
         assert isinstance(model, ActionNetwork)
-        action = self.card.action
-        if fits := action.backbone.kind in ("inflated", "i3d", "slowfast") and not action.frozen:
+        train, pays = self._train, hardware.device.type == "cuda" and self._train.steps >= STEPS_WORTH_COMPILING
+        wanted = pays if train.compile is None else train.compile
+        if compiled := wanted and can_compile(self.card.action, self.card.clip, train):
             model.encoder.compile_for_training()
-        return fits
+        return compiled
 
     def lr_scale(self, parameter_name: str) -> float:
         return self._rates.get(parameter_name, 1.0)
@@ -118,7 +121,8 @@ class ActionTask(Task[LabelledBatch]):
         )
         chosen = [pick.keyframe for pick in picks]
         bank = self._bank.read(keyframes, chosen) if self._bank else None
-        return LabelledBatch(Batch(self._reader.read(picks), Seating.of(picks), bank), chosen, actions, labelled)
+        inputs = Batch(self._reader.read(picks), Seating.of(picks), bank)
+        return LabelledBatch(inputs, chosen, [len(pick.rows) for pick in picks], actions, labelled)
 
     def describe(self, samples: np.ndarray) -> list[str]:
         keyframes, numbers = self._reader.keyframes, self._keyframes_of(samples)
@@ -134,7 +138,7 @@ class ActionTask(Task[LabelledBatch]):
             inputs = inputs._replace(memory=self._memory.read(batch.keyframes)).to(batch.actions.device)
         logits, actors = model(inputs)
         if self._memory:
-            for keyframe, people in zip(batch.keyframes, actors.split(inputs.seating.counts.tolist()), strict=True):
+            for keyframe, people in zip(batch.keyframes, actors.split(batch.counts), strict=True):
                 self._memory.note(keyframe, people)
         return self._objective.loss(logits, batch.actions, batch.labelled)
 
@@ -185,6 +189,13 @@ class ActionTask(Task[LabelledBatch]):
 
     def _as_seen(self, matrix: np.ndarray, pick: Pick) -> np.ndarray:
         return matrix[pick.rows][:, self._mirrored] if pick.look.flip else matrix[pick.rows]
+
+
+def can_compile(action: ActionSettings, clip: ClipSettings, train: ActionTrainSettings) -> bool:
+    """Whole frames, or several sizes, have more shapes than torch will compile."""
+    fixed_shapes = action.actor == "crop" and len(set(clip.size)) == 1
+    ours = action.backbone.kind in ("inflated", "i3d", "slowfast")
+    return fixed_shapes and ours and not action.frozen and train.zero < 3
 
 
 def _first_network(card: ModelCard, supplies: Supplies, seed: int) -> ActionNetwork:

@@ -93,13 +93,16 @@ class _Detection:
         with on_disk(self.model) as path:
             return open_finder(path, self.short_side)
 
+    def size(self, job: _Job) -> int:
+        return len(job.seconds)
+
     def reads(self, job: _Job) -> tuple[Place, ...]:
         return files_of(job.entry)
 
     def __call__(self, job: _Job) -> int:
         with writing(job.result) as draft:
             as_table(job.seconds, self.finder.detect(open_stored(job.entry), job.seconds)).to_parquet(draft)
-        return len(job.seconds)
+        return self.size(job)
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,9 @@ def keyframe_milliseconds(model: Place, keyframes: pd.DataFrame, entries: Mappin
 class _Timing:
     model: Place
 
+    def size(self, runs: list[Run]) -> int:
+        return sum(len(seconds) for _, seconds in runs)
+
     def reads(self, runs: list[Run]) -> list[Place]:
         return []  # fetching would share the cores with what is timed
 

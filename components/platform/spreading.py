@@ -16,7 +16,9 @@ from actorlab.components.platform.cluster import has_cluster, on_node, ray_clust
 from actorlab.components.platform.placement import Share, model_places
 from actorlab.components.spread import Work
 
-WORTH_A_CLUSTER = 512  # jobs times cores; with less, starting one on the CPU tends to cost more than it saves
+WORTH_A_CLUSTER = (
+    2000  # people or keyframes, times cores; with less, starting one on the CPU tends to cost more than it saves
+)
 DEATHS = 4  # of workers on one job; a fault that comes back more often is no accident
 
 log = logging.getLogger(__name__)
@@ -24,7 +26,7 @@ log = logging.getLogger(__name__)
 
 def spread_on_cluster(work: Work, jobs: Sequence[Any]) -> Iterator[Any]:
     """Results come in any order, one for each job. A lost worker's jobs go to the others."""
-    if not jobs or not (has_cluster() or is_worth_a_cluster(len(jobs))):
+    if not jobs or not (has_cluster() or _is_worth_a_cluster(work, jobs)):
         yield from map(work, jobs)
         torch.cuda.empty_cache()  # a training's worker may need this GPU next
         return
@@ -34,11 +36,11 @@ def spread_on_cluster(work: Work, jobs: Sequence[Any]) -> Iterator[Any]:
             yield from _Pool(work, jobs).results(shares)
 
 
-def is_worth_a_cluster(jobs: int) -> bool:
+def _is_worth_a_cluster(work: Work, jobs: Sequence[Any]) -> bool:
     """It goes by no clock, so that one machine always computes a result in the same way."""
     if torch.cuda.is_available():
-        return min(torch.cuda.device_count(), jobs) > 1
-    return jobs > 1 and jobs * torch.get_num_threads() >= WORTH_A_CLUSTER
+        return min(torch.cuda.device_count(), len(jobs)) > 1
+    return len(jobs) > 1 and sum(map(work.size, jobs)) * torch.get_num_threads() >= WORTH_A_CLUSTER
 
 
 def start_fetching(places: Iterable[Place]) -> ray.ObjectRef | None:

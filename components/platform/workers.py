@@ -103,7 +103,7 @@ def _fit_together(waiting: list[tuple[Training, Job]], at_once: int) -> None:
                 training.end_with(result_of(done))
             except (UserError, ray.exceptions.RayError, OSError) as error:
                 if unwatched and isinstance(error, ray.exceptions.RayError):
-                    running[fit_remotely.remote(unwatched)] = training, None
+                    running[fit_remotely.remote(unwatched, _set_back(unwatched, (), error))] = training, None
                 else:
                     failures[training.name] = getattr(error, "cause", error)
                     log.error("%s failed: %s", training.name, failures[training.name])
@@ -117,21 +117,26 @@ def _fit_together(waiting: list[tuple[Training, Job]], at_once: int) -> None:
         raise UserError("\n".join(f"{name}: {failure}" for name, failure in failures.items()))
 
 
-def fit(job: Job) -> Place:
+def fit(job: Job, setbacks: tuple[int, ...] = ()) -> Place:
     """Workers that are lost start again from the latest checkpoint.
 
     Ray Train's own retries would also repeat a user's mistake, and reuse a rendezvous file that is spent.
     """
-    setbacks: list[int] = []  # the step from which each restart went on
     while True:
         try:
             return result_of(_start_alone(job)) if job.is_alone else _fit_group(job)
         except ray.exceptions.RayError as error:
-            setbacks.append(step := checkpointed_step(job.checkpoints))
-            if setbacks.count(step) > RESTARTS:
-                raise
-            log.warning("%s\nStarting the workers again, from step %d.", str(error).strip(), step)
-            job.reporter.report(step, {"train/restarts": len(setbacks)})
+            setbacks = _set_back(job, setbacks, error)
+
+
+def _set_back(job: Job, earlier: tuple[int, ...], error: Exception) -> tuple[int, ...]:
+    """The step from which each restart goes on, this one included, if it may."""
+    step = checkpointed_step(job.checkpoints)
+    if earlier.count(step) >= RESTARTS:
+        raise error
+    log.warning("%s\nStarting the workers again, from step %d.", str(error).strip(), step)
+    job.reporter.report(step, {"train/restarts": len(earlier) + 1})
+    return (*earlier, step)
 
 
 def _start_alone(job: Job) -> ray.ObjectRef:
@@ -166,6 +171,8 @@ def _work(config: dict[str, Job]) -> Place:
         return train(task, job.settings, job.seed, job.checkpoints, job.reporter, job.until)
     except torch.OutOfMemoryError as error:
         raise UserError("The GPU ran out of memory. Lower `micro_batch`; the checkpoints still fit.") from error
+    except torch._dynamo.exc.TorchDynamoException as error:
+        raise UserError(f"The backbone cannot be compiled here. Set `train.compile` to false. {error}") from error
     finally:
         if fetching:
             ray.cancel(fetching)

@@ -42,8 +42,7 @@ def train(
     sampler = Sampler(task.pool, settings.batch, settings.micro_batch, dist.get_world_size(), seed)
     torch.manual_seed(seed)
     model = task.build_model()
-    if settings.compiles(hardware.device.type):
-        torch.backends.cudnn.benchmark = task.compile(model)
+    torch.backends.cudnn.benchmark = task.tune(model, hardware)
     engine = start_engine(model, task.lr_scale, settings, sampler.passes, hardware)
     checkpoints = Checkpoints(folder, task.state())
     position = checkpoints.restore(engine)

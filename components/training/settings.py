@@ -9,7 +9,6 @@ from actorlab.components.places import Place
 from actorlab.components.section import Section
 
 LATEST_CHECKPOINT = "latest.json"  # written last, so it marks a whole one
-STEPS_WORTH_COMPILING = 2000  # it takes minutes
 
 
 def checkpointed_step(folder: Place) -> int:
@@ -37,7 +36,6 @@ class TrainSettings(Section):
     zero: Literal[0, 1, 2, 3] = Field(0, description="DeepSpeed's ZeRO stage")
     offload: bool = Field(False, description="Keep the optimiser's state in the host's memory; needs ZeRO 1 or above")
     precision: Literal["auto", "bf16", "fp32"] = Field("auto", description="auto: bf16 on a GPU or CPU that has it")
-    compile: bool | None = Field(None, description="torch.compile a 3D ResNet; null: on a GPU, from 2,000 steps")
 
     log_every: int = Field(10, ge=1, description="Steps between points on the curves")
     checkpoint_every: int = Field(500, ge=1, description="Steps between checkpoints")
@@ -55,17 +53,6 @@ class TrainSettings(Section):
         if self.offload and not self.zero:
             raise ValueError("offload works only with `zero` at 1, 2 or 3")
         return self
-
-    @model_validator(mode="after")
-    def _compiled_layers_are_whole(self) -> Self:
-        if self.compile and self.zero == 3:
-            raise ValueError("compile works only with `zero` at 0, 1 or 2")
-        return self
-
-    def compiles(self, device: str) -> bool:
-        if self.compile is None:
-            return device == "cuda" and self.zero < 3 and self.steps >= STEPS_WORTH_COMPILING
-        return self.compile
 
     def essence(self) -> Self:
         """Without the settings that only say how the work is done, so that changing one keeps the checkpoints."""

@@ -24,8 +24,8 @@ class Task(Protocol[Batch]):
 
     def build_model(self) -> nn.Module: ...
 
-    def compile(self, model: nn.Module) -> bool:
-        """Hand the parts that train on few shapes to `torch.compile`, and say whether there are any."""
+    def tune(self, model: nn.Module, hardware: Hardware) -> bool:
+        """Hand the parts that train on a few fixed shapes to `torch.compile`, and say whether there are any."""
         return False
 
     def lr_scale(self, parameter_name: str) -> float: ...

@@ -21,7 +21,7 @@ LAMBDA_PER_QUANTIZER = 118  # FFmpeg's FF_QP2LAMBDA
 
 
 class StoreSettings(Section):
-    quantizer: int = Field(3, ge=1, le=31, description="MPEG-4's: lower is closer to the source, larger and slower")
+    quantizer: int = Field(3, ge=1, le=10, description="MPEG-4's: lower is closer to the source, larger and slower")
     max_short_side: int | None = Field(None, ge=16, description="Shrink larger videos; null keeps their size")
 
     def key(self, media: Media, hashes: list[str]) -> str:

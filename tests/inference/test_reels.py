@@ -1,5 +1,6 @@
 """Reading a source as a stream."""
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -8,7 +9,7 @@ from painted import number_in, write_video
 
 from actorlab.components.inference import keyframes
 from actorlab.components.video.ingest import StoreSettings, ingest
-from actorlab.components.video.media import Media
+from actorlab.components.video.media import Media, UnreadableVideo
 from actorlab.components.video.reels import StoredReel, open_reel
 
 
@@ -49,3 +50,23 @@ def test_frames_that_no_clip_reads_are_not_kept(tmp_path):
 
 def test_given_keyframes_share_out_the_time_between_them():
     assert list(keyframes.at(np.array([0.2, 1.22, 5]), 1, 0)) == [(0, 0.2, 0.71), (0.71, 1.22, 1.72), (4.5, 5, 5.5)]
+
+
+@pytest.mark.parametrize("packet", [3, 40, 69])
+def test_damage_is_found_up_to_the_last_frame(tmp_path, packet):
+    """With FFmpeg's frame threads, that of the last frames would pass."""
+
+    def read_through():
+        with open_reel(Media(path)) as reel:
+            reel.wind(np.array([99.0]), np.empty(0))
+
+    path = write_video(tmp_path / "hurt.mp4")
+    read_through()
+    with av.open(path) as container:
+        entry = container.streams.video[0].index_entries[packet]
+        start, size = entry.pos, entry.size
+    with path.open("r+b") as file:
+        file.seek(start)
+        file.write(b"\xff" * size)
+    with pytest.raises(UnreadableVideo, match="damaged"):
+        read_through()
