@@ -45,10 +45,11 @@ def fill_store(sources: Mapping[Place, Source], settings: StoreSettings, root: P
     if not waiting:
         return {}
     ingesting = _in_threads if _is_little([source for source, _ in waiting]) else partial(_on_cluster, root)
-    failures = {}
+    failures: dict[Place, UnreadableVideo] = {}
     with progress_bar("Storing videos", len(waiting), "video") as bar:
         for entry, failure in ingesting(waiting, settings):
-            failures |= {entry: failure} if failure else {}
+            if failure:
+                failures[entry] = failure
             bar.update()
     return failures
 
@@ -63,7 +64,7 @@ def _is_little(sources: list[Source]) -> bool:
 def _in_threads(waiting: list[tuple[Source, Place]], settings: StoreSettings) -> Iterator[Outcome]:
     pool = ThreadPoolExecutor(os.cpu_count())
     try:
-        yield from pool.map(lambda job: _ingest(*job, settings, _Origin(None)), waiting)
+        yield from pool.map(lambda job: _ingest(job[0], job[1], settings, _Origin(None)), waiting)
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -86,7 +86,7 @@ def _job(training: Training, share: Share, private: bool, relays: ExitStack) -> 
 
 
 def _fit_together(waiting: list[tuple[Training, Job]], at_once: int) -> None:
-    fit_remotely = ray.remote(max_retries=0, **on_node())(fit)
+    fit_remotely: Any = ray.remote(max_retries=0, **on_node())(fit)
     running: dict[ray.ObjectRef, tuple[Training, Job | None]] = {}  # with its job, if nothing would restart that
     failures: dict[str, Exception] = {}
     try:

@@ -67,6 +67,7 @@ class StoredVideo:
     def _frames_in(self, stretches: list[range]) -> Iterator[av.VideoFrame]:
         """Each stretch of positions begins a run."""
         decoder = av.CodecContext.create(layout.CODEC, "r")
+        assert isinstance(decoder, av.VideoCodecContext)
         decoder.extradata, decoder.thread_count = self._index.decoder_setup, 1
         decoder.options = {"flags": "+bitexact", "ec": "0"}  # concealing errors costs time even where there are none
         with on_disk(self._frames) as path, path.open("rb", buffering=0) as file:
