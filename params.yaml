@@ -6,7 +6,7 @@ data:
   validation: 0.2
 
 store:
-  quantizer: 3
+  quantizer: 2
 
 detector:
   members:

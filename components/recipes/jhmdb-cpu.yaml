@@ -6,7 +6,7 @@ data:
   validation: 0.2
 
 store:
-  quantizer: 3
+  quantizer: 2
 
 # JHMDB labels one person a clip, so it can neither train a detector of everyone nor choose its threshold.
 detector:

@@ -21,7 +21,7 @@ LAMBDA_PER_QUANTIZER = 118  # FFmpeg's FF_QP2LAMBDA
 
 
 class StoreSettings(Section):
-    quantizer: int = Field(3, ge=1, le=10, description="MPEG-4's: lower is closer to the source, larger and slower")
+    quantizer: int = Field(2, ge=1, le=10, description="MPEG-4's: lower is closer to the source, larger and slower")
     max_short_side: int | None = Field(None, ge=16, description="Shrink larger videos; null keeps their size")
 
     def key(self, media: Media, hashes: list[str]) -> str:
@@ -68,10 +68,10 @@ def _noting(frames: Iterator[Shown], numbers: list[int]) -> Iterator[av.VideoFra
 
 def _encode(frames: Iterator[av.VideoFrame], path: Path, size: Upright, quantizer: int) -> None:
     options = {
-        # Pinning the rate control fixes the quantizer. A run's first frame gets a finer one, as the rest build on it.
+        **dict.fromkeys(("qmin", "qmax"), str(quantizer)),
         **dict.fromkeys(("lmin", "lmax"), str(quantizer * LAMBDA_PER_QUANTIZER)),
-        "qmin": "1",
-        "i_qfactor": "-0.67",
+        # A block whose change is a few faint specks is left as it was, which saves a fifth of the decoding.
+        **dict.fromkeys(("luma_elim_threshold", "chroma_elim_threshold"), "-7"),
         "g": str(layout.BLOCK),
         "sc_threshold": str(2**30),  # no keyframes but ours
         "flags": "+bitexact",  # the same bytes from every processor

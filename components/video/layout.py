@@ -15,7 +15,7 @@ from actorlab.components.places import Place
 from actorlab.components.video.timeline import Timeline
 
 FORMAT_VERSION = 2
-CODEC = "mpeg4"  # at a like size and quality, it decodes in about 0.6 of H.264's time
+CODEC = "mpeg4"  # at the same quality it is larger, but decodes in about 0.65 of H.264's time
 LARGEST_SIDE = 8190  # that it can hold
 RUN = 16
 BLOCK = 2 * RUN
