@@ -26,6 +26,7 @@ def sample_settings(*overrides, recipe="sample"):
 def own_backbone(answer):
     """The source of a user's module, whose backbone `Own` returns this expression of its `maps`."""
     return f"""
+import torch
 from torch import nn
 from actorlab.backbone import Backbone
 

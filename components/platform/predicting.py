@@ -1,5 +1,6 @@
 """Spreading a batch of videos over the cluster, with Ray Data."""
 
+import gc
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -33,6 +34,7 @@ def predict_on_cluster(batch: Batch) -> Iterator[tuple[int, str | None]]:
                 for number, fault in _answers(batch, sorted(unanswered), size, places):
                     unanswered.remove(number)
                     yield number, fault
+                gc.collect()  # after a death, a cycle keeps a worker alive, and with it a core or a GPU
         yield from ((number, "its worker died twice, perhaps for lack of memory") for number in unanswered)
 
 

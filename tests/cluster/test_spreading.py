@@ -57,6 +57,8 @@ def test_a_video_that_kills_its_worker_costs_no_other_of_its_block(private_clust
     answers = sorted(predict_on_cluster(Batch()))
     assert [number for number, _ in answers] == list(range(12))
     assert [(number, "died twice" in fault) for number, fault in answers if fault] == [(7, True)]
+    everything = ray.remote(num_cpus=ray.cluster_resources()["CPU"])(lambda: "is free")
+    assert ray.get(everything.remote(), timeout=60) == "is free"
 
 
 @pytest.mark.slow

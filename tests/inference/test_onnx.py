@@ -207,7 +207,7 @@ def test_a_folder_with_anything_else_is_left_alone(name, command, exported, tmp_
     [
         ("maps if maps.sum() > 0 else -maps", "maps.sum() > 0"),
         ("maps + len(clips)", "len(clips)"),
-        ("maps + (clips.shape[0] > 20)", "differs from PyTorch"),
+        ("maps + torch.compiler.is_exporting()", "differs from PyTorch"),
     ],
 )
 def test_a_backbone_that_cannot_be_exported_is_refused(answer, cause, command, prepared, tmp_path):
