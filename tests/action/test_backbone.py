@@ -61,6 +61,7 @@ def test_time_is_mixed_within_a_clip_and_never_across_clips():
 
 @pytest.mark.parametrize("span", [3, 5, 7])
 @pytest.mark.parametrize("frames", range(1, 9))
+@pytest.mark.slow
 def test_bf16_gradients_at_any_clip_length(span, frames):
     conv = InflatedConv(torch.nn.Conv2d(32, 48, 3, padding=1, bias=False), span, frames)
     images = torch.randn(20 * frames, 8, 8, 32, generator=torch.manual_seed(0)).permute(0, 3, 1, 2)

@@ -60,6 +60,7 @@ def export(desk, command):
 
 @each_in_the_same_folder
 @given(people)
+@pytest.mark.slow
 def test_ava(desk, export, people):
     dataset, folder = export("ava", people)
     again = desk.imports("ava", folder / "labels.csv", "--labels", folder / "labels.pbtxt")
@@ -74,6 +75,7 @@ def test_ava(desk, export, people):
 
 @each_in_the_same_folder
 @given(people)
+@pytest.mark.slow
 def test_coco(desk, export, people):
     dataset, folder = export("coco", people)
     for image in json.loads((folder / "labels.json").read_text())["images"]:

@@ -92,6 +92,7 @@ def test_loader_processes_change_nothing(trained):
 
 
 @pytest.mark.parametrize("zero", [0, 1, 2, 3])
+@pytest.mark.slow
 def test_bf16_computes_in_bf16_and_keeps_fp32_weights(trained, zero):
     weights, _ = trained(*SGD, "train.steps=2", "train.precision=bf16", f"train.zero={zero}")
     assert {tensor.dtype for tensor in weights.values()} == {torch.float32}

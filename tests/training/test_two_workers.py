@@ -104,8 +104,10 @@ def test_zero_3_trains_on_frames_of_several_shapes(mixed, two, tmp_path):
     assert distance(weights(tmp_path), weights(two / "roi")) < 1e-5
 
 
-def test_zero_3_trains_a_detector(two):
-    assert distance(weights(two / "detector-0"), weights(two / "detector")) < 1e-5
+def test_zero_3_trains_a_detector(mixed, two):
+    """Rounding can tip a ReLU the other way, which adds about 1e-5."""
+    start, trained = task_of(mixed, "detector")[0].build_model().state_dict(), weights(two / "detector")
+    assert distance(weights(two / "detector-0"), trained) < 1e-4 < 1e-2 < distance(start, trained)
 
 
 def test_two_workers_fill_one_memory(mixed, two, tmp_path):
