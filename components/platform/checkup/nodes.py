@@ -23,7 +23,7 @@ from actorlab.components.platform.versioning import code_version
 from actorlab.components.platform.workspace import Workspace
 
 GB = 1e9
-STORED_BYTES_PER_PIXEL, USUAL_FPS = 0.036, 30  # as for PETS 2009, at the default quantizer
+STORED_BYTES_PER_PIXEL, USUAL_FPS = 0.048, 30  # as for PETS 2009, at the default quantizer
 LEAST_SCRATCH = 2 * GB  # for a checkpoint or a video on its way, and Ray's logs
 LEAST_SHARED_MEMORY_PER_GPU = 2 * GB  # 16 loaders, each two batches ahead
 
