@@ -44,6 +44,7 @@ HAS_GPU = torch.cuda.is_available()
 # The first laps also use up the batches that the loaders made while the model was compiled.
 LAP, LAPS, WARM_LAPS, REPEATS = (20, 16, 7, 3) if HAS_GPU else (1, 3, 1, 1)  # steps, and laps of them
 BATCH, FRAMES, SIZE, PICTURE = (16, 32, 224, 800) if HAS_GPU else (2, 4, 32, 64)
+SAMPLES = np.arange(BATCH) * 7  # of the batch on which the two sides are compared
 BACKBONES = {"i3d_nl": {"kind": "i3d", "non_local": True}, "slowfast": {"kind": "slowfast"}}
 CLASSES = [f"action {number}" for number in range(80)]
 
@@ -128,7 +129,7 @@ def eager(task: ActionTask, settings: TrainSettings) -> float:
     return stopwatch.rate(BATCH)
 
 
-def answers(task: ActionTask, samples: ActionTask, tuned: bool) -> tuple[torch.Tensor, torch.Tensor]:
+def answers(task: ActionTask, tuned: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """The actors' features on a batch, and the first layer's gradient."""
     hardware = Hardware.find()
     network = task.build_model().to(hardware.device)
@@ -136,7 +137,7 @@ def answers(task: ActionTask, samples: ActionTask, tuned: bool) -> tuple[torch.T
         task.tune(network, hardware)
     hardware.seed(0)
     with hardware.autocast():
-        logits, features = network(samples.load(np.arange(BATCH) * 7, [0]).inputs.to(hardware.device))
+        logits, features = network(task.load(SAMPLES, [0]).inputs.to(hardware.device))
     return features.cpu(), torch.autograd.grad(logits.square().sum(), next(network.parameters()))[0].cpu()
 
 
@@ -175,9 +176,10 @@ def measure_action(copies: Copies, backbone: dict[str, object], scratch: Path) -
             task._first_weights[name] = torch.randn_like(weight) * 0.2 / weight.shape[1] ** 0.5
     from_jpegs = copy(task)
     from_jpegs._reader = JpegReader(task._reader.keyframes, copies, settings.clip)
-    tuned = answers(task, task, tuned=True)
-    error = require_same("features", tuned[0], answers(task, from_jpegs, tuned=False)[0], 0.05)
-    require_same("gradients", tuned[1], answers(task, task, tuned=False)[1], 0.2)
+    require_same("pixels", *(one.load(SAMPLES, [0]).inputs.inputs.clips for one in (task, from_jpegs)), 0.1)
+    (features, gradient), (plain_features, plain_gradient) = answers(task, tuned=True), answers(task, tuned=False)
+    error = require_same("features", features, plain_features, 0.05)
+    require_same("gradients", gradient, plain_gradient, 0.2)
     pairs = [(ours(task, settings.train), eager(from_jpegs, settings.train)) for _ in range(REPEATS)]
     ratios = [round(mine["rate"] / theirs, 2) for mine, theirs in pairs]
     return {

@@ -56,6 +56,7 @@ def ava(desk):
         "3,.1,.5,.2,.9,,0,1,-café\n2,.6,1.05,.1,.8,,4,1,-café\n,,,,,,,2,-café\n",
     ],
 )
+@pytest.mark.slow
 def test_files_as_people_save_them(desk, ava, text):
     dataset = desk.imports(*ava(text))
     assert desk.rows(dataset.boxes) == PEOPLE

@@ -82,6 +82,7 @@ def test_an_extra_dataset_cannot_bring_a_held_out_video_back(prepared, stills):
 
 
 @pytest.mark.usefixtures("process_group")
+@pytest.mark.slow
 def test_it_learns_and_another_member_can_start_from_it(prepared, tmp_path):
     task, settings = detector_task(prepared, "detector.train.steps=120")
     best = train(task, settings, 0, tmp_path, reports := Recorder())

@@ -35,6 +35,7 @@ class Operations(TorchDispatchMode):
         ["action.backbone={kind: slowfast, pretrained: false}", "action.actor=roi", "train.batch=1"],
     ],
 )
+@pytest.mark.slow
 def test_a_step_never_waits_for_the_device(prepared, tmp_path, model):
     task, settings = action_task(prepared, *BRIEFLY, *model)
     operations, summed_loss, steps = Operations(), task.summed_loss, []

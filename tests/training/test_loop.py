@@ -57,6 +57,7 @@ def test_accumulation_is_plain_sgd_on_the_mean_over_boxes(prepared, trained, uni
 
 
 @pytest.mark.parametrize("setting", ["train.zero=0", "train.zero=2", "train.zero=3", MEMORY])
+@pytest.mark.slow
 def test_an_interrupted_training_ends_with_the_same_weights(trained, tmp_path, setting):
     class Interrupting(Recorder):
         def report(self, step, metrics):
