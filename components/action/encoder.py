@@ -64,7 +64,7 @@ class Encoder(nn.Module):
             return [crops]
         if not (self.training and torch.is_grad_enabled()):
             return crops.split(max(1, PIXELS_AT_ONCE[crops.device.type] // crops.shape[1:4].numel()))
-        if not self._compiled:  # nor can ZeRO 3's workers
+        if not self._compiled:  # ZeRO 3's workers must run the backbone equally often
             return [crops]
         whole, rest = divmod(len(crops), COMPILED_PART)
         return crops.split([COMPILED_PART] * whole + [1 << bit for bit in range(rest.bit_length()) if rest >> bit & 1])

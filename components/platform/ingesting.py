@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -44,10 +43,11 @@ def fill_store(sources: Mapping[Place, Source], settings: StoreSettings, root: P
     waiting = [(source, entry) for entry, source in sources.items() if not stored.issuperset(files_of(entry))]
     if not waiting:
         return {}
-    ingesting = _in_threads if _is_little([source for source, _ in waiting]) else partial(_on_cluster, root)
+    is_little = _is_little([source for source, _ in waiting])
+    outcomes = _in_threads(waiting, settings) if is_little else _on_cluster(waiting, settings, root)
     failures: dict[Place, UnreadableVideo] = {}
     with progress_bar("Storing videos", len(waiting), "video") as bar:
-        for entry, failure in ingesting(waiting, settings):
+        for entry, failure in outcomes:
             if failure:
                 failures[entry] = failure
             bar.update()
@@ -69,7 +69,7 @@ def _in_threads(waiting: list[tuple[Source, Place]], settings: StoreSettings) ->
         pool.shutdown(cancel_futures=True)
 
 
-def _on_cluster(root: Path, waiting: list[tuple[Source, Place]], settings: StoreSettings) -> Iterator[Outcome]:
+def _on_cluster(waiting: list[tuple[Source, Place]], settings: StoreSettings, root: Path) -> Iterator[Outcome]:
     with ray_cluster(), needing(Share(1, False, 1)):
         node_resources()  # refuses a cluster that has no cores
         task, origin = ray.remote(num_cpus=1)(_ingest), _Origin.of(root)

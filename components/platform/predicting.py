@@ -25,7 +25,7 @@ def predict_on_cluster(batch: Batch) -> Iterator[tuple[int, str | None]]:
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
-        context.max_errored_blocks = -1
+        context.max_errored_blocks = -1  # a lost block does not end the others
         places, unanswered = model_places(node_resources()), set(range(len(batch.jobs)))
         together = min(MOST_IN_A_BLOCK, len(unanswered) // (BLOCKS_PER_WORKER * len(places)))
         with needing(min(places)):

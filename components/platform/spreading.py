@@ -16,9 +16,8 @@ from actorlab.components.platform.cluster import has_cluster, on_node, ray_clust
 from actorlab.components.platform.placement import Share, model_places
 from actorlab.components.spread import Work
 
-WORTH_A_CLUSTER = (
-    2000  # people or keyframes, times cores; with less, starting one on the CPU tends to cost more than it saves
-)
+# People or keyframes, times cores. With less, starting one on the CPU tends to cost more than it saves.
+WORTH_A_CLUSTER = 2000
 DEATHS = 4  # of workers on one job; a fault that comes back more often is no accident
 
 log = logging.getLogger(__name__)

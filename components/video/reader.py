@@ -92,11 +92,11 @@ class OrderedVideo(StoredVideo):
         for run in list(kept):
             if run // layout.BLOCK not in blocks:
                 kept.pop(run, None)
-        for run, length in ((one.start, len(one)) for one in stretches):
-            if (whole := kept.get(run)) is None:
+        for stretch in stretches:
+            if (whole := kept.get(run := stretch.start)) is None:
                 end = layout.run_end(run, len(self.timeline.starts))
                 kept[run] = whole = list(super()._frames_in([range(run, end)]))
-            frames += whole[:length]
+            frames += whole[: len(stretch)]
         return iter(frames)
 
 

@@ -65,9 +65,8 @@ class Bottleneck(nn.Module):
 
 def stem(width: int, frames: int, span: int, blueprint: Blueprint) -> nn.Sequential:
     pool = nn.MaxPool2d(3, 2, blueprint.stem_pool_padding)
-    return nn.Sequential(
-        conv(3, width, frames, span, side=7, stride=2), pool, nn.ReLU(True)
-    )  # which commutes with the pool
+    # ReLU commutes with the pool, and has less to do after it.
+    return nn.Sequential(conv(3, width, frames, span, side=7, stride=2), pool, nn.ReLU(inplace=True))
 
 
 def res_stage(number: int, inputs: int, base: int, frames: int, spans: list[int], dilate: bool) -> nn.Sequential:
