@@ -1,6 +1,10 @@
-PYTHON ?= python3
 VENV := .venv
 READY := $(VENV)/installed
+# The user's own uv if there is one, and otherwise one that the first rule fetches.
+UV := $(or $(shell command -v uv),$(CURDIR)/.uv/bin/uv)
+export UV
+# uv compiles no bytecode, so Python has to keep its own, or every start would take three times as long.
+unexport PYTHONDONTWRITEBYTECODE
 # Puts the environment's programs first, as activating it would.
 RUN := env PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
 # Two at a time, since most slow tests wait on a single core. Idle threads must then sleep, and not spin.
@@ -10,10 +14,14 @@ PYTEST := $(RUN) OMP_WAIT_POLICY=PASSIVE pytest --numprocesses 2 --dist loadgrou
 
 install: $(READY)
 
-$(READY): requirements.lock pyproject.toml
-	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --no-deps --requirement requirements.lock
-	$(VENV)/bin/python -m pip install --no-deps --editable .
+# From another folder, as pyenv would look here for the Python of .python-version, which uv may have yet to fetch.
+$(CURDIR)/.uv/bin/uv:
+	cd / && python3 -m venv "$(CURDIR)/.uv"
+	.uv/bin/python -m pip install --quiet uv
+
+$(READY): requirements.lock pyproject.toml .python-version | $(UV)
+	$(VENV)/bin/python -V 2>/dev/null | grep -qF " $$(cat .python-version)." || "$(UV)" venv --clear $(VENV)
+	"$(UV)" pip install --python $(VENV) --requirement requirements.lock --editable .
 	touch $@
 
 demo: $(READY)
@@ -31,6 +39,7 @@ test-cluster: $(READY)
 	$(PYTEST) tests/cluster
 
 lint: $(READY)
+	"$(UV)" pip check --python $(VENV)
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
@@ -42,9 +51,9 @@ bench: $(READY)
 
 wheel: $(READY)
 	rm -rf build dist
-	$(RUN) pip wheel --no-deps --wheel-dir dist .
+	"$(UV)" build --wheel
 
-# Needs uv. Versions already in the lock are kept where they still fit.
-lock:
-	uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 --no-header --no-annotate \
+# Takes the latest release of each library that the others allow.
+lock: | $(UV)
+	"$(UV)" pip compile pyproject.toml --extra dev --universal --upgrade --no-header --no-annotate --quiet \
 		--output-file requirements.lock

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 __all__ = ["UserError", "load"]
 
 
-def load(model: str | Path, trust_code: bool = False) -> "Predictor":
+def load(model: str | Path, trust_code: bool = False) -> Predictor:
     """Load a model from its folder, or from an MLflow URI such as `models:/action@champion`.
 
     A custom backbone is Python code. One from your registry is run; one in a folder only with `trust_code`.

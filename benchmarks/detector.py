@@ -24,7 +24,9 @@ def cut(source: Path, first: int, last: int, video: Path) -> Path:
     """These frames as a video of their own, without loss. Returns its labels, which count from 1 again."""
     with av.open(source / "S2L1.avi") as whole, av.open(video, "w") as part:
         original = whole.streams.video[0]
-        stream = part.add_stream("ffv1", rate=original.average_rate, width=original.width, height=original.height)
+        stream = part.add_stream(
+            "ffv1", rate=original.average_rate, width=original.cctx.width, height=original.cctx.height
+        )
         for number, frame in enumerate(whole.decode(original), 1):
             if first <= number <= last:
                 frame.pts, frame.time_base = number - first, 1 / original.average_rate

@@ -27,7 +27,7 @@ def generated(path: Path, width: int = 854, height: int = 480, frames: int = 300
     walkers = rng.integers([0, 0, -4], [width, height - 160, 5], (8, 3))
     with av.open(path, "w") as container:
         stream = container.add_stream("libx264", rate=30, options={"crf": "18", "preset": "veryfast"})
-        stream.width, stream.height = width, height
+        stream.cctx.width, stream.cctx.height = width, height
         for number in range(frames):
             picture = canvas[number // 3 :, number // 2 :][:height, :width].copy()
             for start, top, speed in walkers:

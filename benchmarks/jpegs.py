@@ -24,7 +24,7 @@ class Copies:
     frames: Path
 
     @classmethod
-    def of(cls, source: Path, folder: Path) -> "Copies":
+    def of(cls, source: Path, folder: Path) -> Copies:
         """Both at 480p at most."""
         ingest(Media(source), folder / "stored", StoreSettings(max_short_side=480))
         stored = open_stored(folder / "stored")

@@ -21,7 +21,7 @@ def speckled(path: Path, number: int, frames: int = 10, rate: Fraction = Fractio
     frame = av.VideoFrame.from_ndarray(np.random.default_rng(number).integers(0, 256, (24, 32, 3), np.uint8))
     with av.open(path, "w") as container:
         stream = container.add_stream("mpeg4", rate=rate)
-        stream.width, stream.height, stream.thread_count = 32, 24, 1
+        stream.cctx.width, stream.cctx.height, stream.cctx.thread_count = 32, 24, 1
         for frame.pts in range(frames):
             container.mux(stream.encode(frame))
         container.mux(stream.encode())

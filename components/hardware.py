@@ -3,14 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import cv2
 import torch
 from torch.utils.data import DataLoader
-
-Key = TypeVar("Key")
-Loaded = TypeVar("Loaded")
 
 
 @dataclass(frozen=True)
@@ -20,7 +17,7 @@ class Hardware:
     loaders: int
 
     @classmethod
-    def find(cls, precision: str = "auto", loaders: int | None = None) -> "Hardware":
+    def find(cls, precision: str = "auto", loaders: int | None = None) -> Hardware:
         """This process's GPU if it has one, and otherwise the CPU."""
         cores, gpu = torch.get_num_threads(), torch.cuda.is_available()
         device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
@@ -38,7 +35,7 @@ class Hardware:
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def prefetch(self, load: Callable[[Key], Loaded], keys: Sequence[Key]) -> Iterator[Loaded]:
+    def prefetch[Key, Loaded](self, load: Callable[[Key], Loaded], keys: Sequence[Key]) -> Iterator[Loaded]:
         """`load(key)` for each key in order, made ahead of use by the loader processes."""
         cv2.setNumThreads(1)  # crops are too small to gain from threads, and its pool does not survive a fork
         loader = DataLoader(
@@ -51,7 +48,7 @@ class Hardware:
         )
         return iter(loader)
 
-    def copied_ahead(self, batches: Iterable[Loaded]) -> Iterator[Loaded]:
+    def copied_ahead[Loaded](self, batches: Iterable[Loaded]) -> Iterator[Loaded]:
         """Each on the device. While the model works on one, a side stream copies the next."""
         streams = torch.get_device_module(self.device)
         side, ready = streams.Stream(), None
@@ -87,5 +84,5 @@ class _Lookup(torch.utils.data.Dataset):
         return self.load(key)
 
 
-def _unchanged(loaded: Loaded) -> Loaded:
+def _unchanged[Loaded](loaded: Loaded) -> Loaded:
     return loaded

@@ -8,15 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 from actorlab.components.atomic import replacing
 from actorlab.components.section import fingerprint
 
 TRANSFERS = 8
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class Remote(ABC):
@@ -137,7 +134,7 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "md5").hexdigest()
 
 
-def side_by_side(transfer: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def side_by_side[Item, Result](transfer: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """One transfer spends most of its time waiting."""
     pool = ThreadPoolExecutor(TRANSFERS)
     try:

@@ -5,7 +5,7 @@ import json
 import logging
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 import requests
@@ -20,7 +20,6 @@ from actorlab.components.errors import UserError, require_format
 from actorlab.components.section import Section, fingerprint
 
 Tensors = dict[str, torch.Tensor]
-Card = TypeVar("Card", bound=Section)
 WEIGHTS = "model.safetensors"
 
 log = logging.getLogger(__name__)
@@ -111,7 +110,7 @@ def read_weights(folder: Path) -> Tensors:
         raise UserError(f"{folder / WEIGHTS} is missing or damaged: {error}") from error
 
 
-def read_card(kind: type[Card], path: Path) -> Card:
+def read_card[Card: Section](kind: type[Card], path: Path) -> Card:
     """`kind` has a `format_version`, whose default is the one that this release reads."""
     try:
         fields = json.loads(path.read_bytes())

@@ -7,16 +7,19 @@ FROM nvidia/cuda:13.0.3-base-ubuntu24.04
 # hadolint ignore=DL3008
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        ca-certificates gcc git libc6-dev openssh-client python3-dev python3-venv rsync wget \
+        ca-certificates gcc git libc6-dev openssh-client python3-venv rsync wget \
     && rm -rf /var/lib/apt/lists/* \
-    && python3 -m venv /opt/venv
-ENV PATH=/opt/venv/bin:$PATH
+    && python3 -m venv /opt/uv \
+    && /opt/uv/bin/pip install --no-cache-dir uv
+ENV VIRTUAL_ENV=/opt/venv PATH=/opt/venv/bin:$PATH UV_PYTHON_INSTALL_DIR=/opt/python
+# Ubuntu's own Python is older, so uv fetches this one, with its headers.
+RUN /opt/uv/bin/uv venv --python 3.14 /opt/venv
 
 # The lock has a layer of its own, so a change to the code does not install 8 GB again.
 COPY requirements.lock /src/
-RUN pip install --no-cache-dir --no-deps --requirement /src/requirements.lock
+RUN /opt/uv/bin/uv pip install --no-cache --compile-bytecode --requirement /src/requirements.lock
 COPY . /src
-RUN pip install --no-cache-dir --no-deps /src
+RUN /opt/uv/bin/uv pip install --no-cache --compile-bytecode --constraint /src/requirements.lock /src
 
 ENV RAY_AUTH_MODE=token \
     RAY_USAGE_STATS_ENABLED=0 \

@@ -49,7 +49,7 @@ available_node_types:
       BlockDeviceMappings: *disk
 
 initialization_commands: [] # `docker login` goes here, for a private registry
-# The image has everything, and Ray's defaults would install more.
+# The image has everything, Python 3.14 included, and Ray's defaults would install more.
 setup_commands: []
 head_setup_commands: []
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Starts Ray on the allocation and runs a command on it. From a workspace, with actorlab's environment active:
+# Starts Ray on the allocation and runs a command on it. From a workspace, with actorlab's Python 3.14 environment active:
 #   sbatch --nodes=2 --gpus-per-node=4 slurm.sbatch dvc repro
 #SBATCH --job-name=actorlab
 #SBATCH --time=24:00:00

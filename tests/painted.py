@@ -44,10 +44,10 @@ def write_video(
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w", options=container_options or {}) as container:
         stream = container.add_stream(codec, rate=rate, options=options or {})
-        stream.height, stream.width = transform(paint(0, *size)).shape[:2]
-        stream.pix_fmt, stream.bit_rate = pix_fmt, 1_000_000
+        stream.cctx.height, stream.cctx.width = transform(paint(0, *size)).shape[:2]
+        stream.cctx.pix_fmt, stream.cctx.bit_rate = pix_fmt, 1_000_000
         if millis is not None:
-            stream.codec_context.time_base = Fraction(1, 1000)
+            stream.cctx.time_base = Fraction(1, 1000)
         configure(stream)
         for number in range(count):
             picture = np.ascontiguousarray(transform(paint(number, *size)))

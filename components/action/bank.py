@@ -36,7 +36,7 @@ class Bank:
         self.features = features
 
     @staticmethod
-    def of_folder(folder: Path, settings: BankSettings) -> "Bank":
+    def of_folder(folder: Path, settings: BankSettings) -> Bank:
         """For a bank that does not last. It takes its features along when it is pickled, and Ray shares them."""
         return Bank(pd.read_parquet(folder / PEOPLE), settings, np.asarray(np.load(folder / FEATURES, mmap_mode="r")))
 

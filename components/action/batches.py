@@ -42,7 +42,7 @@ class Features(NamedTuple):
     scenes: Tensor  # (clips, times or places, width); the middle side is 0 if the scene is not used
 
     @classmethod
-    def joined(cls, parts: Iterable["Features"]) -> "Features":
+    def joined(cls, parts: Iterable[Features]) -> Features:
         return cls(*map(torch.cat, zip(*parts, strict=True)))
 
 
@@ -55,7 +55,7 @@ class Seating(NamedTuple):
     most: int
 
     @classmethod
-    def of(cls, picks: Sequence[Pick]) -> "Seating":
+    def of(cls, picks: Sequence[Pick]) -> Seating:
         counts = torch.tensor([len(pick.rows) for pick in picks])
         seats = torch.cat([torch.arange(len(pick.rows)) for pick in picks])
         return cls(torch.repeat_interleave(counts), seats, counts, int(counts.max()))
@@ -72,7 +72,7 @@ class Batch(NamedTuple):
     bank: Tensor | None = None  # (clips, rows, width)
     memory: Tensor | None = None  # (clips, seconds, people, width)
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device) -> Batch:
         return moved(self, device)
 
 

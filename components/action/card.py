@@ -38,7 +38,7 @@ class ModelCard(Section):
     final: bool = False  # trained on the validation videos too
 
     @classmethod
-    def load(cls, folder: Path) -> "ModelCard":
+    def load(cls, folder: Path) -> ModelCard:
         if not (folder / CARD).is_file() or not (folder / WEIGHTS).is_file():
             raise UserError(f"{folder} is not an action model: it lacks {CARD} or {WEIGHTS}.")
         return read_card(cls, folder / CARD)

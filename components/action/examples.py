@@ -60,7 +60,7 @@ class Examples:
         settings: ActionTrainSettings,
         extras: Mapping[str, Prepared],
         proposals: pd.DataFrame | None,
-    ) -> "Examples":
+    ) -> Examples:
         """An extra dataset's classes count where the main one has a class of that name."""
         classes, entries = main.dataset.classes, dict(main.entries)
         own = main.dataset.of_videos(main.dataset.videos.video[main.dataset.videos.split.isin(settings.splits)])

@@ -56,15 +56,15 @@ class ActionModel:
     card: ModelCard
     network: ActionNetwork
     hardware: Hardware
-    first_stage: "ActionModel | None" = None
+    first_stage: ActionModel | None = None
 
     @classmethod
-    def load(cls, folder: Path) -> "ActionModel":
+    def load(cls, folder: Path) -> ActionModel:
         card = ModelCard.load(folder)
         return cls.of(card, read_weights(folder), cls.load(folder / FIRST_STAGE) if card.action.has_bank else None)
 
     @classmethod
-    def of(cls, card: ModelCard, weights: Tensors, first_stage: "ActionModel | None" = None) -> "ActionModel":
+    def of(cls, card: ModelCard, weights: Tensors, first_stage: ActionModel | None = None) -> ActionModel:
         network, hardware = card.build(), card.hardware()
         network.load_state_dict(weights)
         return cls(card, network.to(hardware.device).eval(), hardware, first_stage)

@@ -26,7 +26,7 @@ class Start:
     card: ModelCard  # for a released file, it has no classes
 
     @classmethod
-    def open(cls, path: Path, wanted: ActionSettings) -> "Start":
+    def open(cls, path: Path, wanted: ActionSettings) -> Start:
         card = _read(path)[1]
         theirs, ours = (action.backbone.model_dump(include=SHAPE) for action in (card.action, wanted))
         if needed := [f"{key}={value}" for key, value in theirs.items() if value != ours[key]]:

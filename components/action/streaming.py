@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 import pandas as pd
@@ -27,16 +27,13 @@ class Stretch(Protocol):
         """In order of time, with each keyframe's most confident first."""
 
 
-AnyStretch = TypeVar("AnyStretch", bound=Stretch)
-
-
 def clip_times(model: ActionModel) -> np.ndarray:
     """Of every frame that it reads around a keyframe at 0."""
     own = model.card.clip.times(0, model.card.sight.own_slow_frames)
     return np.union1d(own, clip_times(model.first_stage)) if model.first_stage else own
 
 
-def streamed_chances(
+def streamed_chances[AnyStretch: Stretch](
     model: ActionModel, video: Video, stretches: Iterable[AnyStretch]
 ) -> Iterator[tuple[AnyStretch, np.ndarray]]:
     """What `model.chances` gives for the whole video. A stretch's frames are read before the next is asked for."""

@@ -63,37 +63,37 @@ class Dataset:
             for video, path, *numbers in rows.itertuples(index=False)
         }
 
-    def of_videos(self, videos: Collection[str]) -> "Dataset":
+    def of_videos(self, videos: Collection[str]) -> Dataset:
         tables = {name: rows[rows.video.isin(videos)].reset_index(drop=True) for name, rows in self.tables().items()}
         return replace(self, **tables)
 
-    def of_classes(self, names: Sequence[str]) -> "Dataset":
+    def of_classes(self, names: Sequence[str]) -> Dataset:
         classes = {name: self.manifest.classes[name] for name in names}
         return replace(self, manifest=self.manifest.model_copy(update={"classes": classes}))
 
-    def leaving_out(self, reasons: Mapping[str, str]) -> "Dataset":
+    def leaving_out(self, reasons: Mapping[str, str]) -> Dataset:
         """Without these videos, which the manifest then names."""
         manifest = self.manifest.model_copy(update={"left_out": self.manifest.left_out | dict(reasons)})
         return replace(self.of_videos(set(self.videos.video) - set(reasons)), manifest=manifest)
 
-    def of_split(self, split: str) -> "Dataset":
+    def of_split(self, split: str) -> Dataset:
         part = self.of_videos(self.videos.video[self.videos.split == split])
         if part.videos.empty:
             present = ", ".join(sorted(self.videos.split.dropna().unique()))
             raise UserError(f"The dataset has no {split} split. It has: {present}.")
         return part.at(part.keyframes)
 
-    def at(self, keyframes: pd.DataFrame) -> "Dataset":
+    def at(self, keyframes: pd.DataFrame) -> Dataset:
         """The labels of these keyframes alone, in order of video and time."""
         keyframes = keyframes[KEYFRAME].sort_values(KEYFRAME, ignore_index=True)
         placed = {name: keyframes.merge(getattr(self, name), on=KEYFRAME) for name in BOX_TABLES}
         return replace(self, keyframes=keyframes, **placed)
 
-    def at_most(self, keyframes: int) -> "Dataset":
+    def at_most(self, keyframes: int) -> Dataset:
         """A random few of the keyframes, the same ones every time."""
         return self.at(self.keyframes.sample(min(len(self.keyframes), keyframes), random_state=0))
 
-    def thinned(self, every: int) -> "Dataset":
+    def thinned(self, every: int) -> Dataset:
         """The middle one of every `every` keyframes in each video; of a shorter video, its middle one."""
         ordered = self.keyframes.sort_values(KEYFRAME)
         by_video = ordered.groupby("video").seconds
@@ -116,7 +116,7 @@ class Dataset:
         (folder / MANIFEST).write_bytes(self.manifest.model_dump_json(indent=2).encode() + b"\n")
 
     @classmethod
-    def load(cls, folder: Path) -> "Dataset":
+    def load(cls, folder: Path) -> Dataset:
         """The tables as they are on disk; `checks` says whether they make sense."""
         if not (folder / MANIFEST).is_file():
             raise UserError(f"{folder} is not a dataset: it has no {MANIFEST}. Make one with `actorlab import`.")

@@ -30,7 +30,7 @@ class Prepared:
             raise UserError(f"{who} was trained on {len(videos)} of the {split} videos, such as {videos[0]}.")
 
     def seen_after_training(
-        self, splits: Collection[str], extras: Iterable["Prepared"], earlier: Collection[str], who: str
+        self, splits: Collection[str], extras: Iterable[Prepared], earlier: Collection[str], who: str
     ) -> tuple[str, ...]:
         """The identities for a new model's card. It starts from `who`, which was trained on `earlier`."""
         for split in ("val", "test"):
@@ -39,7 +39,7 @@ class Prepared:
         videos = [self.identities(split) for split in splits] + [extra.identities("train") for extra in extras]
         return tuple(sorted(set(earlier).union(*(identities.values() for identities in videos))))
 
-    def require_apart(self, extra: "Prepared", name: str) -> None:
+    def require_apart(self, extra: Prepared, name: str) -> None:
         held_out = {identity for split in ("val", "test") for identity in self.identities(split).values()}
         if shared := [video for video, identity in extra.identities("train").items() if identity in held_out]:
             raise UserError(f"The dataset {name} would train on {shared[0]}, which the main dataset holds out.")
@@ -50,6 +50,6 @@ class Prepared:
         (folder / STORE_KEYS).write_text(json.dumps(keys, indent=2))
 
     @classmethod
-    def load(cls, folder: Path, store: Place) -> "Prepared":
+    def load(cls, folder: Path, store: Place) -> Prepared:
         keys = json.loads((folder / STORE_KEYS).read_text())
         return cls(Dataset.load(folder), {video: store / key for video, key in keys.items()})

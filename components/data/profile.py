@@ -31,7 +31,7 @@ class Profile:
     left_out: dict[str, str]
 
     @classmethod
-    def of(cls, dataset: Dataset) -> "Profile":
+    def of(cls, dataset: Dataset) -> Profile:
         """The tables must have their columns, but need not be sound."""
         videos, boxes = dataset.videos.drop_duplicates("video").set_index("video"), dataset.boxes
         sides = videos.split.fillna(UNASSIGNED)

@@ -146,7 +146,8 @@ def save_exactly(frames: list[np.ndarray], path: Path) -> None:
     with av.open(path, "w", options={"fflags": "+bitexact"}) as container:
         stream = container.add_stream("ffv1", rate=FPS, options={"flags": "+bitexact"})
         assert isinstance(stream, av.VideoStream)
-        stream.width, stream.height, stream.pix_fmt, stream.thread_count = WIDTH, HEIGHT, "bgr0", 1
+        stream.cctx.width, stream.cctx.height = WIDTH, HEIGHT
+        stream.cctx.pix_fmt, stream.cctx.thread_count = "bgr0", 1
         for picture in frames:
             frame = av.VideoFrame(WIDTH, HEIGHT, "bgr0")
             frame.planes[0].update(np.pad(picture[..., ::-1], ((0, 0), (0, 0), (0, 1))).tobytes())

@@ -47,12 +47,12 @@ class Ensemble:
     finders: Mapping[str, Finder]
 
     @classmethod
-    def load(cls, folder: Path) -> "Ensemble":
+    def load(cls, folder: Path) -> Ensemble:
         card = read_card(EnsembleCard, folder / ENSEMBLE_CARD)
         return cls(card, {name: open_finder(folder / name, seat.short_side) for name, seat in card.members.items()})
 
     @classmethod
-    def of_one(cls, folder: Path) -> "Ensemble":
+    def of_one(cls, folder: Path) -> Ensemble:
         """A trained member alone, at the threshold that its training chose."""
         member = CrowdDetector.load(folder)
         card = EnsembleCard(members={"member": Seat()}, threshold=member.card.threshold, store=member.card.store)

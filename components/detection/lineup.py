@@ -56,7 +56,7 @@ class Lineup:
     @classmethod
     def of(
         cls, settings: ProposeSettings, trained: Mapping[str, Path], root: Path, kept: Place, spread: Spread = map
-    ) -> "Lineup":
+    ) -> Lineup:
         """`trained` has each trained member's folder. Other paths start at `root`."""
         if settings.boxes == "truth":
             return cls({"ground truth": TrueSource()}, {"ground truth": 1})
@@ -72,7 +72,7 @@ class Lineup:
         return cls(sources, {name: own.weight for name, own in roll.items()})
 
     @classmethod
-    def of_ensemble(cls, card: EnsembleCard, folder: Path, kept: Place, spread: Spread) -> "Lineup":
+    def of_ensemble(cls, card: EnsembleCard, folder: Path, kept: Place, spread: Spread) -> Lineup:
         """The detectors that a registered model carries."""
         seats = card.members.items()
         sources: dict[str, Source] = {

@@ -42,7 +42,7 @@ class Proposals:
         self.people.to_parquet(folder / "people.parquet", index=False)
 
     @classmethod
-    def load(cls, folder: Path) -> "Proposals":
+    def load(cls, folder: Path) -> Proposals:
         tables = (pd.read_parquet(folder / f"{name}.parquet") for name in ("keyframes", "people"))
         return cls(read_card(ProposalsCard, folder / CARD), *tables)
 

@@ -56,11 +56,11 @@ def in_picture(pixels: Tensor, height: int, width: int) -> Tensor:
 @dataclass(frozen=True)
 class CrowdDetector:
     card: DetectorCard
-    network: "CascadeRCNN"
+    network: CascadeRCNN
     hardware: Hardware
 
     @classmethod
-    def load(cls, path: Path, short_side: int | None = None) -> "CrowdDetector":
+    def load(cls, path: Path, short_side: int | None = None) -> CrowdDetector:
         from actorlab.components.detection.rcnn.network import CascadeRCNN
         from actorlab.components.detection.rcnn.released import start_from
 

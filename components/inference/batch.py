@@ -72,7 +72,7 @@ class Batch:
         with on_disk(self.model) as folder:
             return Predictor(folder)
 
-    def carried_to(self, scratch: Remote) -> "Batch":
+    def carried_to(self, scratch: Remote) -> Batch:
         """For nodes that do not share this disk."""
 
         def carry(job: Job) -> Job:
@@ -100,7 +100,7 @@ class Batch:
                     on_progress(moment.seconds)
         except UnreadableVideo as error:
             return error.reason
-        except (UserError, OSError):  # of the options, the model or the disk, which the other videos would meet too
+        except UserError, OSError:  # of the options, the model or the disk, which the other videos would meet too
             raise
         except Exception as error:
             return f"it made prediction fail with {error!r}"

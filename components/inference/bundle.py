@@ -56,7 +56,7 @@ class Bundle:
     ids: dict[str, int | None]
 
     @classmethod
-    def load(cls, folder: Path) -> "Bundle":
+    def load(cls, folder: Path) -> Bundle:
         """`folder` is a bundle, or a trained action model or detector. It may then go away."""
         ensemble = None
         if carries_detector(folder):

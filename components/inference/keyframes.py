@@ -34,7 +34,8 @@ def at(seconds: np.ndarray, interval: float, start: float) -> Iterator[Keyframe]
     starts, ends = np.append(np.nan, between), np.append(between, np.nan)
     starts = np.where(np.isnan(starts), seconds - interval / 2, starts).clip(start)
     ends = np.where(np.isnan(ends), seconds + interval / 2, ends)
-    return map(Keyframe, starts.round(6).tolist(), seconds.tolist(), ends.round(6).tolist())
+    spans = zip(starts.round(6).tolist(), seconds.tolist(), ends.round(6).tolist(), strict=True)
+    return (Keyframe(*span) for span in spans)
 
 
 def wound_to(

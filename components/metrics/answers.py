@@ -43,11 +43,11 @@ class Answers:
         counts = pd.DataFrame(truth.action_matrix(), columns=truth.classes).groupby(truth.boxes.video.to_numpy()).sum()
         return Outcomes(PROTOCOLS[self.protocol].area, rankings, counts.reindex(truth.videos.video, fill_value=0))
 
-    def of_classes(self, names: Sequence[str]) -> "Answers":
+    def of_classes(self, names: Sequence[str]) -> Answers:
         columns = [self.truth.classes.index(name) for name in names]
         return replace(self, truth=self.truth.of_classes(names), actions=self.actions[:, columns])
 
-    def part(self, true: np.ndarray | slice, found: np.ndarray | slice) -> "Answers":
+    def part(self, true: np.ndarray | slice, found: np.ndarray | slice) -> Answers:
         """With these rows of the true boxes, and these of the people."""
         truth = replace(self.truth, boxes=self.truth.boxes[true])
         return replace(self, truth=truth, people=self.people[found], actions=self.actions[found])

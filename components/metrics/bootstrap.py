@@ -19,7 +19,7 @@ class Bootstrap:
     weights: np.ndarray  # (videos, resamples): how often each video is drawn
 
     @classmethod
-    def of(cls, units: pd.Series) -> "Bootstrap":
+    def of(cls, units: pd.Series) -> Bootstrap:
         """`units` names each video's. Two models that share a bootstrap are compared in pairs."""
         unit_of, names = pd.factorize(units)
         draws = np.random.default_rng(0).multinomial(len(names), np.full(len(names), 1 / len(names)), RESAMPLES)

@@ -18,7 +18,7 @@ class Comparison:
     bootstrap: Bootstrap
 
     @classmethod
-    def of(cls, first: Answers, second: Answers, bootstrap: Bootstrap) -> "Comparison | None":
+    def of(cls, first: Answers, second: Answers, bootstrap: Bootstrap) -> Comparison | None:
         """None if they share no class that has a true box."""
         shared = [name for name in first.truth.classes if name in second.truth.classes]
         if first.scores.per_class.keys().isdisjoint(shared):

@@ -24,7 +24,7 @@ class Verdict:
     found_at: np.ndarray  # for each true person, the score of the detection that claims them, or -inf
 
     @classmethod
-    def of(cls, truth: Dataset, detections: pd.DataFrame) -> "Verdict":
+    def of(cls, truth: Dataset, detections: pd.DataFrame) -> Verdict:
         """`detections` lie on `truth`'s keyframes."""
         ranked = detections.iloc[best_first(detections.score.to_numpy(float))].reset_index(drop=True)
         people, ignored, found = _located(truth, truth.boxes, truth.ignored, ranked)

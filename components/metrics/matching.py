@@ -21,13 +21,13 @@ class Boxes:
     corners: np.ndarray  # (rows, 4)
 
     @classmethod
-    def on(cls, keyframes: pd.DataFrame, table: pd.DataFrame) -> "Boxes":
+    def on(cls, keyframes: pd.DataFrame, table: pd.DataFrame) -> Boxes:
         """A table's boxes, all of one class, with their keyframes' numbers as frames."""
         frames = keyframe_numbers(keyframes, table).to_numpy()
         assert (frames >= 0).all(), "people are found on the keyframes that are scored"
         return cls(frames, np.zeros_like(frames), table[BOX].to_numpy(float))
 
-    def __getitem__(self, rows: np.ndarray) -> "Boxes":
+    def __getitem__(self, rows: np.ndarray) -> Boxes:
         return Boxes(self.frames[rows], self.classes[rows], self.corners[rows])
 
     def __len__(self) -> int:
@@ -44,7 +44,7 @@ class Pairs:
     overlaps: np.ndarray
 
     @classmethod
-    def of(cls, detections: Boxes, truth: Boxes, order: np.ndarray) -> "Pairs":
+    def of(cls, detections: Boxes, truth: Boxes, order: np.ndarray) -> Pairs:
         """Those of one frame and class. Detections are numbered by their place in `order`."""
         detected, true = (boxes.frames.astype(np.int64) << 20 | boxes.classes for boxes in (detections, truth))
         i, j, groups = pair_up(detected[order], true)

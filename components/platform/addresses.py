@@ -17,7 +17,7 @@ STORAGE = "ACTORLAB_STORAGE"
 NAME_STORAGE = f"Set {STORAGE} to an address such as s3://BUCKET/actorlab."
 
 
-def storage() -> "S3Place | None":
+def storage() -> S3Place | None:
     """Where nodes keep what they share. With none, they share the workspace's disk."""
     if not (address := os.environ.get(STORAGE)):
         return None
@@ -46,7 +46,7 @@ def number_from(variable: str, default: float) -> float:
 
 
 @cache
-def _reached(address: str) -> "S3Place":
+def _reached(address: str) -> S3Place:
     from actorlab.components.platform.storage.s3 import S3Place  # here, so that a laptop does not wait for boto3
 
     (place := S3Place.at(address)).require_access()

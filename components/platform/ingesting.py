@@ -86,10 +86,10 @@ class _Origin:
     """Where a node finds the sources."""
 
     home: str | None  # the only node that has the workspace; None if they all do
-    remote: "DvcRemote | None" = None
+    remote: DvcRemote | None = None
 
     @classmethod
-    def of(cls, root: Path) -> "_Origin":
+    def of(cls, root: Path) -> _Origin:
         if storage() is None:
             return cls(None)
         from actorlab.components.platform.storage.dvc_remote import DvcRemote

@@ -7,13 +7,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
-from typing import ParamSpec, TypeVar
 
 # The services' own clients give up within seconds or minutes.
 PATIENCE_SECONDS, PAUSE_SECONDS = 3600, 5
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +22,7 @@ class Patience:
     service: str
     is_outage: Callable[[Exception], bool]
 
-    def __call__(self, call: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    def __call__[**Arguments, Result](self, call: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @wraps(call)
         def patiently(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
             deadline, warned = time.monotonic() + PATIENCE_SECONDS, False

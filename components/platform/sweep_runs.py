@@ -24,7 +24,7 @@ class SweepRuns:
         self._runs = {run.data.tags[MEMBER]: TrackedRun(parent.client, run.info.run_id) for run in whole}
 
     @contextmanager
-    def following(self, ledger: Ledger) -> Iterator["SweepRuns"]:
+    def following(self, ledger: Ledger) -> Iterator[SweepRuns]:
         for trial in ledger.trials.values():
             if trial.name not in self._runs:  # the sweep began under another run, or in another store
                 self.changed(trial)

@@ -62,7 +62,7 @@ class TrackedRun:
             self.client.set_terminated(self.id, status)
 
     @patient
-    def start_child(self, name: str, params: Mapping[str, object], resuming: str | None = None) -> "TrackedRun":
+    def start_child(self, name: str, params: Mapping[str, object], resuming: str | None = None) -> TrackedRun:
         """A run under this one, with its tags. Unlike MLflow's nested runs, several can be open at once."""
         parent, resuming = self.client.get_run(self.id), resuming or f"{self.id}-{name}"
         own = {"mlflow.parentRunId": self.id, "mlflow.runName": f"{parent.info.run_name} {name}", MEMBER: name}
@@ -74,7 +74,7 @@ class TrackedRun:
         return TrackedRun(self.client, run.info.run_id)
 
     @contextmanager
-    def child(self, name: str, params: Mapping[str, object], resuming: str) -> Iterator["TrackedRun"]:
+    def child(self, name: str, params: Mapping[str, object], resuming: str) -> Iterator[TrackedRun]:
         run = self.start_child(name, params, resuming)
         try:
             yield run

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import ray
 import torch
@@ -23,7 +23,6 @@ from actorlab.components.sweeps.settings import WHOLE, Point
 from actorlab.components.training.settings import TrainSettings
 from actorlab.components.training.task import Task
 
-Result = TypeVar("Result")
 MISTAKE = "mistake"  # in the result of a trial that its settings made fail
 
 
@@ -76,7 +75,7 @@ class TrialRunner(tune.Trainable):
         score, gflops = self._run(_assess, plan.subject, trial.point, weights, plan.models / trial.name)
         return Reading(progress=progress, step=until, score=score, gflops=gflops)
 
-    def _run(self, work: Callable[..., Result], *arguments: object) -> Result:
+    def _run[Result](self, work: Callable[..., Result], *arguments: object) -> Result:
         """A trial with several workers holds no device itself, and borrows one of theirs between their runs."""
         share = self._plan.share
         if share.workers == 1:
@@ -95,6 +94,6 @@ def _assess(subject: Subject, point: Point, weights: Place, model: Place) -> tup
         return subject.assess(point, trained, draft)
 
 
-def _with_cores(cores: int, work: Callable[..., Result], *arguments: object) -> Result:
+def _with_cores[Result](cores: int, work: Callable[..., Result], *arguments: object) -> Result:
     torch.set_num_threads(max(1, cores))
     return work(*arguments)

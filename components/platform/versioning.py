@@ -78,7 +78,7 @@ class DataVersion:
     files: dict[Path, str]  # each file's MD5
 
     @classmethod
-    def of(cls, root: Path) -> "DataVersion":
+    def of(cls, root: Path) -> DataVersion:
         """Of data/ as it is now, tracked or not. DVC remembers the hashes of unchanged files."""
         if (root / SHIPPED).exists():
             noted = json.loads((root / SHIPPED).read_bytes())

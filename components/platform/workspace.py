@@ -77,7 +77,7 @@ class Workspace:
         self.detections = self.kept / "proposals" / source_hash("detection", "video")
         self.chances = self.kept / "chances" / source_hash(*FEATURE_CODE, "action", "hardware.py")
 
-    def changed(self, *overrides: str) -> "Workspace":
+    def changed(self, *overrides: str) -> Workspace:
         """With these settings on top. The data's files are hashed once for both."""
         other = object.__new__(Workspace)
         vars(other).update(vars(self))

@@ -87,7 +87,8 @@ def _cost(axes: Axes, trials: list[Trial], score_name: str, cost_unit: str) -> N
 
 
 def _edges(axis: Range) -> np.ndarray:
-    return (np.geomspace if axis.log else np.linspace)(axis.low, axis.high, BANDS + 1)
+    span = axis.low, axis.high, BANDS + 1
+    return np.geomspace(*span) if axis.log else np.linspace(*span)
 
 
 def _labels(axis: Axis) -> list[str]:

@@ -2,12 +2,9 @@
 
 import time
 from collections.abc import Iterator
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-
-Item = TypeVar("Item")
 
 
 class Meter:
@@ -21,7 +18,7 @@ class Meter:
         self.losses: list[torch.Tensor] = []  # of each pass
         self._units, self._waited, self._began = 0, 0.0, time.perf_counter()
 
-    def wait_for(self, items: Iterator[Item]) -> Item:
+    def wait_for[Item](self, items: Iterator[Item]) -> Item:
         asked = time.perf_counter()
         item = next(items)
         self._waited += time.perf_counter() - asked

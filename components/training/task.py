@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -12,10 +12,8 @@ from actorlab.components.hardware import Hardware
 from actorlab.components.places import Place
 from actorlab.components.training.sampling import Pool
 
-Batch = TypeVar("Batch")
 
-
-class Task(Protocol[Batch]):
+class Task[Batch](Protocol):
     """A model with its samples, loss and validation. It is pickled to each worker."""
 
     pool: Pool

@@ -62,7 +62,7 @@ class View:
     scene_shift: tuple[float, float] = (0.5, 0.5)
 
     @classmethod
-    def of(cls, settings: ClipSettings, look: Look, people: np.ndarray) -> "View":
+    def of(cls, settings: ClipSettings, look: Look, people: np.ndarray) -> View:
         if look.seed is None:
             return cls(look, expand(people, settings.expand * np.array(settings.test_growth)))
         rng = np.random.default_rng(look.seed)

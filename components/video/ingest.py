@@ -80,8 +80,8 @@ def _encode(frames: Iterator[av.VideoFrame], path: Path, size: Upright, quantize
         # The rate is nominal: real times are in the index.
         stream = container.add_stream(layout.CODEC, rate=30, options=options)
         assert isinstance(stream, av.VideoStream)
-        stream.width, stream.height = size.width + size.width % 2, size.height + size.height % 2
-        stream.thread_count = 1  # the output depends on the thread count
+        stream.cctx.width, stream.cctx.height = size.width + size.width % 2, size.height + size.height % 2
+        stream.cctx.thread_count = 1  # the output depends on the thread count
         for position, frame in enumerate(_in_runs(frames)):
             frame.pts = position
             container.mux(stream.encode(frame))
@@ -101,4 +101,4 @@ def _find_packets(path: Path) -> tuple[np.ndarray, bytes]:
         spans = np.array([(entry.pos, entry.size) for entry in stream.index_entries])
         offsets = np.append(spans[:, 0], spans[-1].sum())
         assert (np.diff(offsets) == spans[:, 1]).all(), "the reader relies on packets lying end to end"
-        return offsets, stream.codec_context.extradata or b""
+        return offsets, stream.cctx.extradata or b""

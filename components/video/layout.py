@@ -59,7 +59,7 @@ class Index:
         save_file(arrays, path, metadata={"format_version": str(FORMAT_VERSION)})
 
     @classmethod
-    def load(cls, path: Path) -> "Index":
+    def load(cls, path: Path) -> Index:
         arrays = load_file(path)
         timeline = Timeline(arrays["times"][:-1], float(arrays["times"][-1]))
         width, height = arrays["size"].tolist()

@@ -16,11 +16,11 @@ class Planes(NamedTuple):
     v: np.ndarray
 
     @classmethod
-    def of(cls, frame: av.VideoFrame) -> "Planes":
+    def of(cls, frame: av.VideoFrame) -> Planes:
         """Views of a yuv420p frame, without a copy."""
         return cls(
             *(
-                np.ndarray((plane.height, plane.width), np.uint8, plane, strides=(plane.line_size, 1))  # type: ignore[arg-type]
+                np.ndarray((plane.height, plane.width), np.uint8, plane, strides=(plane.line_size, 1))
                 for plane in frame.planes
             )
         )

@@ -107,7 +107,7 @@ def open_source(media: Media) -> Iterator[tuple[Source, av.VideoFrame, Iterator[
     try:
         with av.open(path.absolute(), options={"format_whitelist": CONTAINERS}) as container:
             # Made-up timestamps follow decoding order, which is wrong for B-frames in AVI.
-            container.flags &= ~av.container.Flags.gen_pts.value  # type: ignore[operator]
+            container.flags &= ~av.container.Flags.gen_pts.value
             yield _started(VideoSource(path, container), path)
     except av.FFmpegError as error:
         if error.filename not in (None, "<none>", str(path.absolute())) and isinstance(error, OSError):

@@ -27,6 +27,6 @@ class Timeline:
         beyond = np.where(frames < 0, frames, frames + 1) * self.duration / count
         return np.where((frames >= 0) & (frames < count), self.starts[frames.clip(0, count - 1)], beyond)
 
-    def between(self, first: int, last: int) -> "Timeline":
+    def between(self, first: int, last: int) -> Timeline:
         """Of these frames and those between them."""
         return Timeline(self.starts[first : last + 1], float(np.append(self.starts, self.duration)[last + 1]))

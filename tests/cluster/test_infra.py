@@ -144,6 +144,10 @@ def test_nodes_need_a_token_and_call_no_one(name):
     assert re.search(r"echo '\{\}' >(~/)?ray_bootstrap_config.yaml", code)
 
 
+def test_the_image_has_the_projects_python():
+    assert f"uv venv --python {(ROOT / '.python-version').read_text().strip()} " in (INFRA / "Dockerfile").read_text()
+
+
 def test_the_image_is_built_with_every_file_that_the_package_links_to():
     """setuptools leaves out a broken link in silence."""
     lines = [line for line in (ROOT / ".dockerignore").read_text().splitlines() if not line.startswith("#")]

@@ -121,7 +121,7 @@ def test_rotation(tmp_path, store, quarter_turns, mirror):
 
 def test_pixels_become_square(tmp_path, store):
     def widen(stream):
-        stream.codec_context.sample_aspect_ratio = Fraction(3, 2)
+        stream.cctx.sample_aspect_ratio = Fraction(3, 2)
 
     video = store(write_video(tmp_path / "anamorphic.mp4", 4, configure=widen))
     assert (video.width, video.height) == (192, 96)

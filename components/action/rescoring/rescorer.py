@@ -48,7 +48,7 @@ class Rescorer:
         self._grounds = {rule.ground: self._parser.numbers(rule.ground) for rule in settings.places if rule.ground}
 
     @classmethod
-    def load(cls, folder: Path, classes: list[str]) -> "Rescorer":
+    def load(cls, folder: Path, classes: list[str]) -> Rescorer:
         return cls(read_card(RescoringCard, folder / RESCORING_CARD).settings, classes, folder)
 
     def save(self, folder: Path) -> None:

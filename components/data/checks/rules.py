@@ -176,7 +176,7 @@ def _fits(column: pd.Series, kind: pa.DataType) -> bool:
     try:
         found = pa.array(column, from_pandas=True)
         found.cast(kind)
-    except (pa.ArrowException, TypeError):
+    except pa.ArrowException, TypeError:
         return bool(column.isna().all())
     is_text = [pa.types.is_string(one) or pa.types.is_large_string(one) for one in (found.type, kind)]
     return is_text[0] == is_text[1] or found.null_count == len(found)

@@ -1,7 +1,6 @@
 """CrowdHuman's odgt: a line of JSON for each image, with full-body boxes."""
 
 from pathlib import Path
-from typing import TypeVar
 
 import pandas as pd
 from pydantic import BaseModel, ConfigDict
@@ -33,10 +32,7 @@ class Truth(Line):
     gtboxes: list[_TrueBox]
 
 
-Kind = TypeVar("Kind", bound=Line)
-
-
-def read_lines(source: Path, kind: type[Kind]) -> dict[int, Kind]:
+def read_lines[Kind: Line](source: Path, kind: type[Kind]) -> dict[int, Kind]:
     """By line number."""
     lines, seen, problems = {}, set(), []
     for number, text in enumerate(read_text(source).split("\n"), 1):

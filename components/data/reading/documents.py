@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException, ElementTree
@@ -16,7 +16,6 @@ GIB = 2**30
 TABLE_LIMIT = 8 * GIB  # AVA's labels are 0.08 GiB
 DOCUMENT_LIMIT = 1 * GIB  # COCO's training labels are 0.44 GiB
 
-Shape = TypeVar("Shape")
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
@@ -59,11 +58,11 @@ def read_text(path: Path) -> str:
         raise _not_utf8(path) from error
 
 
-def parse_json(text: str, shape: type[Shape], name: object, kind: str) -> Shape:
+def parse_json[Shape](text: str, shape: type[Shape], name: object, kind: str) -> Shape:
     return _validated(_adapter(shape).validate_json, text, name, kind)
 
 
-def parse_objects(content: object, shape: type[Shape], name: object, kind: str) -> Shape:
+def parse_objects[Shape](content: object, shape: type[Shape], name: object, kind: str) -> Shape:
     return _validated(_adapter(shape).validate_python, content, name, kind)
 
 
@@ -76,7 +75,7 @@ def parse_xml(content: bytes, name: object) -> Element:
         raise UserError(f"{name} is not valid XML: {error}") from error
 
 
-def _validated(validate: Callable[[Any], Shape], content: object, name: object, kind: str) -> Shape:
+def _validated[Shape](validate: Callable[[Any], Shape], content: object, name: object, kind: str) -> Shape:
     try:
         return validate(content)
     except ValidationError as error:

@@ -47,7 +47,9 @@ def read_table(path: Path, columns: Sequence[Column]) -> tuple[pd.DataFrame, lis
 def problems_at(path: Path, rows: pd.DataFrame, shown: list[str], cause: str, fix: str) -> list[Problem]:
     """The same problem for each of these rows of a table."""
     return [
-        Problem(str(path), row, ", ".join(map("{}={}".format, shown, values)), cause, fix)
+        Problem(
+            str(path), row, ", ".join(f"{name}={value}" for name, value in zip(shown, values, strict=True)), cause, fix
+        )
         for row, *values in rows[["row", *shown]].itertuples(index=False)
     ]
 

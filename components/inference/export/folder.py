@@ -40,7 +40,7 @@ def _require_replaceable(folder: Path) -> None:
     present = {path.name for path in folder.iterdir()} if folder.exists() else set()
     try:
         exported = {EXPORT_CARD, *ExportCard.model_validate(json.loads((folder / EXPORT_CARD).read_bytes())).files}
-    except (FileNotFoundError, ValueError):
+    except FileNotFoundError, ValueError:
         exported = set()
     if others := present - exported:
         raise UserError(f"{folder} holds {min(others)}, which is no part of an export. Name a new or empty folder.")

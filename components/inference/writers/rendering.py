@@ -32,8 +32,8 @@ def rendering(path: Path, media: Media, classes: Sequence[str]) -> Iterator[Writ
             "libx264", options={"preset": "superfast", "x264-params": "colormatrix=smpte170m"}
         )
         assert isinstance(stream, av.VideoStream)
-        stream.width, stream.height = even(np.maximum(sides, scaled_size(*sides, SMALLEST, LARGEST)))
-        stream.codec_context.time_base, stream.thread_type = TICK, "FRAME"  # so that it encodes while we draw
+        stream.cctx.width, stream.cctx.height = even(np.maximum(sides, scaled_size(*sides, SMALLEST, LARGEST)))
+        stream.cctx.time_base, stream.cctx.thread_type = TICK, "FRAME"  # so that it encodes while we draw
         frames = shown_frames(media, source, chain([first], rest))
         shown, before = next(frames, None), None
 
@@ -41,7 +41,7 @@ def rendering(path: Path, media: Media, classes: Sequence[str]) -> Iterator[Writ
             nonlocal shown, before
             while shown and (seconds := source.starts[shown.number]) < (after.seconds if after else np.inf):
                 image = Image.fromarray(
-                    upright(shown.frame).to_ndarray(width=stream.width, height=stream.height, format="rgb24")
+                    upright(shown.frame).to_ndarray(width=stream.cctx.width, height=stream.cctx.height, format="rgb24")
                 )
                 frame = av.VideoFrame.from_ndarray(np.asarray(_drawn(image, seconds, before, after, classes)), "rgb24")
                 frame.pts, frame.time_base = round(seconds / TICK), TICK

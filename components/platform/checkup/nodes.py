@@ -54,7 +54,7 @@ class Node:
     shared_memory: int
 
     @classmethod
-    def here(cls, shared: S3Place | None) -> "Node":
+    def here(cls, shared: S3Place | None) -> Node:
         fault, connected = None, ray.is_initialized()
         try:
             if shared:

@@ -36,7 +36,7 @@ class NodeCache:
     limit: float  # in bytes; only files that are being read can take it past this
 
     @classmethod
-    def here(cls) -> "NodeCache":
+    def here(cls) -> NodeCache:
         folder = Path(os.environ.get("ACTORLAB_CACHE") or "~/.cache/actorlab").expanduser()
         return cls(folder / "copies-v1", 1e9 * number_from("ACTORLAB_CACHE_GB", 200))
 
@@ -156,12 +156,12 @@ def _signs(content: Path) -> list[list[int]]:
 def _receipt(slot: Path) -> dict:
     try:
         return json.loads((slot / RECEIPT).read_bytes())
-    except (FileNotFoundError, ValueError):
+    except FileNotFoundError, ValueError:
         return {}
 
 
 def _number_in(path: Path) -> int:
     try:
         return int(path.read_bytes())
-    except (FileNotFoundError, ValueError):
+    except FileNotFoundError, ValueError:
         return 0

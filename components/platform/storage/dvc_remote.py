@@ -22,7 +22,7 @@ class DvcRemote:
     place: S3Place
 
     @classmethod
-    def of(cls, root: Path) -> "DvcRemote | None":
+    def of(cls, root: Path) -> DvcRemote | None:
         """The workspace's default remote, if we can read it."""
         from dvc.config import Config
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, wraps
 from threading import Lock
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate
 
 import boto3
 from botocore import exceptions
@@ -25,9 +25,6 @@ FIXES = {
     "NoSuchKey": "It has been deleted from the storage. Run the command again, which makes what is missing.",
 }
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-Address = TypeVar("Address")
 
 _making_client = Lock()
 
@@ -69,7 +66,7 @@ def is_outage(error: Exception) -> bool:
     return isinstance(error, LOST_CONNECTIONS)
 
 
-def explained(
+def explained[Address, **Arguments, Result](
     call: Callable[Concatenate[Address, Arguments], Result],
 ) -> Callable[Concatenate[Address, Arguments], Result]:
     """For a call whose first argument is an address: S3's errors become messages that name it."""
@@ -84,7 +81,7 @@ def explained(
     return explaining
 
 
-def request(
+def request[Address, **Arguments, Result](
     call: Callable[Concatenate[Address, Arguments], Result],
 ) -> Callable[Concatenate[Address, Arguments], Result]:
     """A call that may be repeated, and so waits out an outage."""
