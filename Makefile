@@ -10,7 +10,7 @@ RUN := env PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
 # Two at a time, since most slow tests wait on a single core. Idle threads must then sleep, and not spin.
 PYTEST := $(RUN) OMP_WAIT_POLICY=PASSIVE pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install demo test test-quick test-cluster lint bench wheel lock
+.PHONY: install demo test test-quick test-cluster test-gpu lint bench wheel lock
 
 install: $(READY)
 
@@ -37,6 +37,10 @@ test-quick: $(READY)
 test-cluster: $(READY)
 	.ci/tools
 	$(PYTEST) tests/cluster
+
+# One at a time, as a training fills the GPU. The other tests' conftest.py would hide it.
+test-gpu: $(READY)
+	$(RUN) pytest --confcutdir tests/gpu --durations 0 --durations-min 5 tests/gpu
 
 lint: $(READY)
 	"$(UV)" pip check --python $(VENV)

@@ -60,7 +60,6 @@ train:
   steps: 1000
   batch: 6
   batch_of: clips
-  micro_batch: 6
   lr: 0.003
   max_grad_norm: 1
   warmup_steps: 50

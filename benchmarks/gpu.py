@@ -21,6 +21,7 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
 from actorlab.components.action.batches import Crops, Keyframes, Pick, view_of
 from actorlab.components.action.task import ActionTask, Supplies
@@ -41,8 +42,8 @@ from benchmarks.jpegs import Copies, read_crops
 from benchmarks.shapes import people_on
 
 HAS_GPU = torch.cuda.is_available()
-# The first laps also use up the batches that the loaders made while the model was compiled.
-LAP, LAPS, WARM_LAPS, REPEATS = (20, 16, 7, 3) if HAS_GPU else (1, 3, 1, 1)  # steps, and laps of them
+# The first laps also use up the batches that the loaders made while the model warmed up.
+LAP, LAPS, WARM_LAPS, REPEATS = (10, 10, 4, 3) if HAS_GPU else (1, 3, 1, 1)  # steps, and laps of them
 BATCH, FRAMES, SIZE, PICTURE = (16, 32, 224, 800) if HAS_GPU else (2, 4, 32, 64)
 SAMPLES = np.arange(BATCH) * 7  # of the batch on which the two sides are compared
 BACKBONES = {"i3d_nl": {"kind": "i3d", "non_local": True}, "slowfast": {"kind": "slowfast"}}
@@ -93,7 +94,7 @@ class JpegReader:
     copies: Copies
     clip: ClipSettings
 
-    def read(self, picks: Sequence[Pick]) -> Crops:
+    def read(self, picks: Sequence[Pick], cutter: object = None) -> Crops:
         video, people, scenes = self.copies.stored, [], []
         for pick in picks:
             view, size = view_of(self.keyframes, pick, self.clip), (video.width, video.height)
@@ -117,7 +118,14 @@ def eager(task: ActionTask, settings: TrainSettings) -> float:
     sampler, network = Sampler(task.pool, BATCH, BATCH, 1, 0), task.build_model().to(hardware.device)
     optimizer = torch.optim.SGD(network.parameters(), settings.lr, momentum=0.9, nesterov=True, fused=True)
     torch.backends.cudnn.benchmark = True
-    batches = hardware.prefetch(lambda step: task.load(sampler.global_batch(step), [0, step]), range(settings.steps))
+    batches = DataLoader(
+        range(settings.steps),
+        batch_size=None,
+        collate_fn=lambda step: task.load(sampler.global_batch(step), [0, step]),
+        num_workers=hardware.loaders,
+        pin_memory=HAS_GPU,
+        multiprocessing_context="fork" if hardware.loaders else None,
+    )
     for step, batch in enumerate(batches, 1):
         with hardware.autocast():
             loss = task.summed_loss(network, moved(batch, hardware.device)) / BATCH
@@ -162,8 +170,8 @@ def settings_for(copies: Copies, backbone: dict[str, object]) -> Settings:
     tree = {
         "clip": {"frames": FRAMES, "stride": 2, "size": SIZE, "fps": rate},
         "action": {"backbone": backbone | {"pretrained": False}},
-        "train": training | {"batch": BATCH, "micro_batch": BATCH, "compile": HAS_GPU},  # as a longer one is
-        "detector": {"members": {"one": member | {"train": training | {"batch": 2, "micro_batch": 2}}}},
+        "train": training | {"batch": BATCH, "compile": HAS_GPU},  # as a longer one is
+        "detector": {"members": {"one": member | {"train": training | {"batch": 2}}}},
     }
     return settings_from(tree, ())
 

@@ -1,13 +1,21 @@
 """Where a model runs, and how it is fed."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
-import cv2
 import torch
-from torch.utils.data import DataLoader
+
+from actorlab.components.video.crops import Cutter
+from actorlab.components.video.loaders import cutter_with
+
+# A container's limit, under versions 2 and 1 of Linux's control groups.
+MEMORY_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
@@ -35,18 +43,40 @@ class Hardware:
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def prefetch[Key, Loaded](self, load: Callable[[Key], Loaded], keys: Sequence[Key]) -> Iterator[Loaded]:
-        """`load(key)` for each key in order, made ahead of use by the loader processes."""
-        cv2.setNumThreads(1)  # crops are too small to gain from threads, and its pool does not survive a fork
-        loader = DataLoader(
-            _Lookup(load),
-            sampler=keys,
-            batch_size=None,
-            collate_fn=_unchanged,
-            num_workers=min(self.loaders, len(keys) // 2),  # a process costs more than it saves on one batch
-            pin_memory=self.device.type == "cuda",
-        )
-        return iter(loader)
+    def memory(self) -> float:
+        """The bytes that this process can use: what is free on its GPU, or its cores' share of the machine's memory.
+
+        On the CPU it does not go by what is free now, so that one machine always computes a result in the same way.
+        """
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+            return torch.cuda.mem_get_info(self.device)[0]
+        limits = [int(text) for path in MEMORY_LIMITS if path.exists() and (text := path.read_text().strip()) != "max"]
+        whole = min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
+        return whole * min(1, torch.get_num_threads() / len(os.sched_getaffinity(0)))
+
+    def prefetch[Key, Loaded](
+        self, load: Callable[[Key, Cutter], Loaded], keys: Iterable[Key], clips_each: int = 1
+    ) -> Iterator[Loaded]:
+        """`load(key, cutter)` for each key in order. With loaders, threads call it ahead of use.
+
+        `clips_each` is the number of loaders that one call can keep busy.
+        """
+        cutter, ahead = cutter_with(self.loaders), 2 + self.loaders // clips_each
+        if not self.loaders:
+            yield from (load(key, cutter) for key in keys)
+            return
+        threads = ThreadPoolExecutor(ahead, "prefetch", self._start_thread)
+        pending: deque[Future[Loaded]] = deque()
+        try:
+            for key in keys:
+                pending.append(threads.submit(lambda key: self._pinned(load(key, cutter)), key))
+                if len(pending) > ahead:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
 
     def copied_ahead[Loaded](self, batches: Iterable[Loaded]) -> Iterator[Loaded]:
         """Each on the device. While the model works on one, a side stream copies the next."""
@@ -62,27 +92,33 @@ class Hardware:
                 yield ready
             ready = following
 
+    def _start_thread(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)  # or pinning would take memory on the first GPU
+
+    def _pinned[Loaded](self, batch: Loaded) -> Loaded:
+        return _each_tensor(_pinned, batch) if self.device.type == "cuda" else batch
+
 
 def moved(value: Any, device: torch.device) -> Any:
     """With the tensors in its lists and named tuples on the device. From pinned memory, the host does not wait."""
+    return _each_tensor(lambda tensor: tensor.to(device, non_blocking=True), value)
+
+
+def _each_tensor(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.to(device, non_blocking=True)
+        return change(value)
     if isinstance(value, list):
-        return [moved(one, device) for one in value]
-    return type(value)(*(moved(one, device) for one in value)) if isinstance(value, tuple) else value
+        return [_each_tensor(change, one) for one in value]
+    return type(value)(*(_each_tensor(change, one) for one in value)) if isinstance(value, tuple) else value
+
+
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """NumPy copies on one core, where torch would start a team of threads for each of ours."""
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    pinned.numpy()[...] = tensor.numpy()
+    return pinned
 
 
 def _cpu_has_bf16() -> bool:
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-
-
-@dataclass
-class _Lookup(torch.utils.data.Dataset):
-    load: Callable[[Any], Any]
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.load(key)
-
-
-def _unchanged[Loaded](loaded: Loaded) -> Loaded:
-    return loaded

@@ -1,4 +1,4 @@
-"""Progress bars, on standard error."""
+"""Progress bars, on standard error, and times as people say them."""
 
 import sys
 
@@ -18,3 +18,9 @@ def progress_bar(description: str, total: int, unit: str, quiet: bool = False) -
         miniters=0,
         disable=quiet,
     )
+
+
+def duration(seconds: float) -> str:
+    """In the largest unit of which there are at least two."""
+    unit, length = next((one for one in (("hours", 3600), ("minutes", 60)) if seconds >= 2 * one[1]), ("seconds", 1))
+    return f"{max(2, round(seconds / length)):,} {unit}"

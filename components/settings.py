@@ -64,10 +64,10 @@ class Settings(Section):
             raise ValueError("a bank or memory needs the people of every second, so propose.every must be 1")
         if self.train.detected is not None and self.propose.boxes == "truth":
             raise ValueError("train.detected needs a detector's boxes, but propose.boxes is truth")
-        if self.train.zero == 3 and self.action.actor == "roi" and self.train.micro_batch > 1:
+        if self.train.zero == 3 and self.action.actor == "roi" and self.train.micro_batch not in (None, 1):
             raise ValueError(
                 "ZeRO 3's workers must run the backbone equally often, and with actor: roi it runs once for each "
-                "shape of frame, so train.micro_batch must be 1"
+                "shape of frame, so train.micro_batch must be 1 or null"
             )
         if self.train.compile and not can_compile(self.action, self.clip, self.train):
             raise ValueError(

@@ -1,5 +1,6 @@
 """Models small enough for tests."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,11 +10,14 @@ from actorlab.components.action.card import CARD
 from actorlab.components.action.saved import FIRST_STAGE, ActionModel, copy_model
 from actorlab.components.action.starting import Start
 from actorlab.components.action.task import ActionTask, Supplies
+from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.prepared import Prepared
 from actorlab.components.detection.sources import true_people
 from actorlab.components.detection.task import DetectorTask
+from actorlab.components.platform.workers import Training, train_on_cluster
 from actorlab.components.settings import load_settings
 from actorlab.components.training.loop import train
-from actorlab.components.video.ingest import StoreSettings
+from actorlab.components.video.ingest import StoreSettings, ingest
 from actorlab.components.weights import save_model
 
 ROOT = Path(__file__).parents[1]
@@ -42,6 +46,21 @@ class Own(Backbone):
 """
 
 
+def hungry_backbone(most_clips):
+    """The source of a user's module, whose backbone `Own` runs out of memory if it trains on more clips at once."""
+    wanted = f"2**50 if self.training and len(clips) > {most_clips} else 0"
+    return own_backbone(f"maps + maps.new_empty({wanted}).sum()")
+
+
+def stored_sample(folder, store):
+    """The small sample in `folder`, in a clip store and split."""
+    dataset = Dataset.load(folder)
+    for video, media in dataset.media(folder).items():
+        ingest(media, store / video, StoreSettings())
+    videos = dataset.videos.assign(split=["train"] * 4 + ["val"] * 2 + ["test"] * 2)
+    return Prepared(replace(dataset, videos=videos), {video: store / video for video in videos.video})
+
+
 def action_task(prepared, *overrides, recipe="sample", root=ROOT, start=None, bank_model=None, **supplies):
     settings = sample_settings(*overrides, recipe=recipe)
     kept = (next(iter(prepared.entries.values())).parent if root == ROOT else root) / "kept"
@@ -56,6 +75,13 @@ def fit(task, settings, folder, first_stage=None):
     if first_stage:
         copy_model(first_stage, folder / "model" / FIRST_STAGE)
     return ActionModel.load(folder / "model")
+
+
+def on_cluster(*job):
+    """As `train`, on a private Ray cluster."""
+    best = []
+    train_on_cluster([Training("action", *job, best.append)])
+    return best[0]
 
 
 def with_bank(prepared, first_stage, folder, *overrides, recipe="sample", **supplies):
@@ -101,7 +127,7 @@ class Recorder(dict):
     """A reporter that keeps each step's metrics."""
 
     def report(self, step, metrics):
-        self[step] = metrics
+        self[step] = self.get(step, {}) | metrics
 
 
 def save_random_detector(folder, labels=("person", "dog")):

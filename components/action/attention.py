@@ -5,8 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from actorlab.components.action.batches import Seating
-
-DROPOUT = 0.2
+from actorlab.components.action.dropout import SeededDropout
 
 
 def linear(inputs: int, outputs: int, std: float = 0.01) -> nn.Linear:
@@ -14,10 +13,6 @@ def linear(inputs: int, outputs: int, std: float = 0.01) -> nn.Linear:
     nn.init.normal_(layer.weight, std=std)
     nn.init.zeros_(layer.bias)
     return layer
-
-
-def drop(layer: nn.Module, features: Tensor) -> Tensor:
-    return functional.dropout(layer(features), DROPOUT, layer.training)
 
 
 class ReadingBlock(nn.Module):
@@ -30,6 +25,7 @@ class ReadingBlock(nn.Module):
         self.key = linear(width, width) if attends else None
         self.value = linear(width, width)
         self.out = linear(width, outputs, std=0) if projects else nn.Identity()
+        self.dropout = SeededDropout()
         self.shortcut = linear(width, outputs) if outputs != width else nn.Identity()
         self.key_times = nn.Parameter(torch.zeros(seconds, width)) if seconds else None
         self.value_times = nn.Parameter(torch.zeros(seconds, width)) if seconds else None
@@ -43,7 +39,8 @@ class ReadingBlock(nn.Module):
             queries, keys = seating.spread(self.query(actors)), _timed(self.key(rows), self.key_times)
             mask = None if visible is None else visible[:, None]
             read = functional.scaled_dot_product_attention(queries, keys, values, mask)[seating.clips, seating.seats]
-        return self.shortcut(actors) + drop(self.out, functional.layer_norm(read, read.shape[1:]).relu())
+        read = self.out(functional.layer_norm(read, read.shape[1:]).relu())
+        return self.shortcut(actors) + self.dropout(read, seating.person_seeds)
 
 
 def _timed(rows: Tensor, times: Tensor | None) -> Tensor:

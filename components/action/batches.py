@@ -14,6 +14,7 @@ from actorlab.components.data.tables import BOX, KEYFRAME
 from actorlab.components.hardware import moved
 from actorlab.components.places import Place
 from actorlab.components.video.clips import ClipSettings, Look, View
+from actorlab.components.video.crops import WHOLE, Cut, Cutter, cut_here
 from actorlab.components.video.layout import files_of
 from actorlab.components.video.reader import Video, open_stored
 
@@ -53,6 +54,8 @@ class Seating(NamedTuple):
     seats: Tensor
     counts: Tensor  # of each clip's people
     most: int
+    person_seeds: Tensor | None = None  # of dropout, in training
+    clip_seeds: Tensor | None = None
 
     @classmethod
     def of(cls, picks: Sequence[Pick]) -> Seating:
@@ -102,7 +105,7 @@ class Keyframes:
 class Reader(Protocol):
     keyframes: Keyframes
 
-    def read(self, picks: Sequence[Pick]) -> Crops | Frames | Features:
+    def read(self, picks: Sequence[Pick], cutter: Cutter = cut_here) -> Crops | Frames | Features:
         """The people come out in the order of the picks' rows."""
 
 
@@ -122,8 +125,8 @@ class PixelReader:
         self.keyframes, self.sight, self._in_order = keyframes, sight, in_order
         self.entries = [entries[name] for name in keyframes.videos]
 
-    def read(self, picks: Sequence[Pick]) -> Crops | Frames:
-        return read_clips(self.keyframes, picks, self.sight, self._open)
+    def read(self, picks: Sequence[Pick], cutter: Cutter = cut_here) -> Crops | Frames:
+        return read_clips(self.keyframes, picks, self.sight, self._open, cutter)
 
     def files_of(self, video: int) -> Sequence[Place]:
         return files_of(self.entries[video])
@@ -133,7 +136,11 @@ class PixelReader:
 
 
 def read_clips(
-    keyframes: Keyframes, picks: Sequence[Pick], sight: Sight, open_video: Callable[[int], Video]
+    keyframes: Keyframes,
+    picks: Sequence[Pick],
+    sight: Sight,
+    open_video: Callable[[int], Video],
+    cutter: Cutter = cut_here,
 ) -> Crops | Frames:
     clips = [
         _Clip(
@@ -143,7 +150,9 @@ def read_clips(
         )
         for pick in picks
     ]
-    return _whole_frames(clips) if sight.whole_frames else _crops(clips, sight.scene)
+    batch, cuts = _whole_frames(clips) if sight.whole_frames else _crops(clips, sight.scene)
+    cutter(cuts)
+    return batch
 
 
 def view_of(keyframes: Keyframes, pick: Pick, settings: ClipSettings) -> View:
@@ -159,20 +168,23 @@ class _Clip(NamedTuple):
     times: np.ndarray
 
 
-def _crops(clips: list[_Clip], scene: bool) -> Crops:
+def _crops(clips: list[_Clip], scene: bool) -> tuple[Crops, list[Cut]]:
+    """An empty batch, and the cuts that fill it."""
     counts, size = [len(clip.view.people) for clip in clips], clips[0].view.look.size
     batch = np.empty((sum(counts) + scene * len(clips), len(clips[0].times), size, size, 3), np.uint8)
     *people, scenes = np.split(batch, np.cumsum(counts))
-    for number, (view, video, times) in enumerate(clips):
-        view.crop_into([*people[number], *scenes[number : number + 1]], video, times)
-    return Crops(torch.from_numpy(batch))
+    cuts = [view.crops([*people[n], *scenes[n : n + 1]], video, times) for n, (view, video, times) in enumerate(clips)]
+    return Crops(torch.from_numpy(batch)), cuts
 
 
-def _whole_frames(clips: list[_Clip]) -> Frames:
-    frames = Frames([], [])
-    for _, run in groupby((view.whole(video, times) for view, video, times in clips), lambda clip: clip[0].shape):
-        pixels, boxes = zip(*run, strict=True)
-        rois = np.concatenate([np.insert(one, 0, place, axis=1) for place, one in enumerate(boxes)])
-        frames.clips.append(torch.from_numpy(np.concatenate(pixels)))
-        frames.rois.append(torch.from_numpy(rois).float())
-    return frames
+def _whole_frames(clips: list[_Clip]) -> tuple[Frames, list[Cut]]:
+    frames, cuts = Frames([], []), []
+    for (width, height), of_one_size in groupby(clips, lambda clip: clip.view.frame_size(clip.video)):
+        run, rois = list(of_one_size), []
+        pixels = np.empty((len(run), len(run[0].times), height, width, 3), np.uint8)
+        for place, (view, video, times) in enumerate(run):
+            cuts.append(Cut([pixels[place]], video, times, WHOLE[None], view.look.flip))
+            rois.append(np.insert(view.people_in_frame(video), 0, place, axis=1))
+        frames.clips.append(torch.from_numpy(pixels))
+        frames.rois.append(torch.from_numpy(np.concatenate(rois)).float())
+    return frames, cuts

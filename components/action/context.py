@@ -6,8 +6,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from actorlab.components.action.attention import DROPOUT, ReadingBlock, drop, linear
+from actorlab.components.action.attention import ReadingBlock, linear
 from actorlab.components.action.batches import Seating
+from actorlab.components.action.dropout import SeededDropout
 from actorlab.components.section import Section
 
 GRID = 7  # places along each side of the scene, and of a RoI
@@ -38,8 +39,9 @@ class SceneAttention(nn.Module):
 
     def forward(self, actors: Tensor, scenes: Tensor, seating: Seating) -> Tensor:
         queries, places = seating.spread(self.query(actors)), self.places(scenes) + self.positions
+        seeds = None if seating.person_seeds is None else seating.spread(seating.person_seeds[:, None])[..., 0]
         for unit in self.units:
-            queries = unit(queries, places)
+            queries = unit(queries, places, seeds)
         return queries[seating.clips, seating.seats]
 
 
@@ -49,25 +51,27 @@ class _Unit(nn.Module):
         self.attention = nn.MultiheadAttention(width, heads, batch_first=True)
         self.mlp = nn.Sequential(nn.Linear(width, 2 * width), nn.ReLU(), nn.Linear(2 * width, width))
         self.after_attention, self.after_mlp = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.dropout = nn.Dropout(DROPOUT)
+        self.attention_dropout, self.mlp_dropout = SeededDropout(), SeededDropout()
 
-    def forward(self, queries: Tensor, places: Tensor) -> Tensor:
+    def forward(self, queries: Tensor, places: Tensor, seeds: Tensor | None) -> Tensor:
         read = self.attention(queries, places, places, need_weights=False)[0]
-        queries = self.after_attention(queries + self.dropout(read))
-        return self.after_mlp(queries + self.dropout(self.mlp(queries)))
+        queries = self.after_attention(queries + self.attention_dropout(read, seeds))
+        return self.after_mlp(queries + self.mlp_dropout(self.mlp(queries), seeds))
 
 
 class BankReading(nn.Module):
     def __init__(self, settings: BankSettings, query_width: int, bank_width: int) -> None:
         super().__init__()
         self.query, self.rows = linear(query_width, settings.width), linear(bank_width, settings.width)
+        self.query_dropout, self.rows_dropout = SeededDropout(), SeededDropout()
         kind = {"attends": settings.block == "attention", "projects": settings.block != "average"}
         self.blocks = nn.ModuleList(
             ReadingBlock(settings.width, settings.width, **kind) for _ in range(settings.layers)
         )
 
     def forward(self, actors: Tensor, bank: Tensor, seating: Seating) -> Tensor:
-        query, rows = drop(self.query, actors), drop(self.rows, bank)
+        query = self.query_dropout(self.query(actors), seating.person_seeds)
+        rows = self.rows_dropout(self.rows(bank), seating.clip_seeds)
         for block in self.blocks:
             query = block(query, rows, seating)
         return query

@@ -21,6 +21,7 @@ from actorlab.components.progress import progress_bar
 from actorlab.components.section import fingerprint
 from actorlab.components.spread import Spread
 from actorlab.components.video.clips import Look
+from actorlab.components.video.crops import Cutter, cut_here
 from actorlab.components.weights import Tensors
 
 # The looks at a keyframe, given its video's name in the store and its time.
@@ -65,7 +66,7 @@ class FeatureReader:
     def files_of(self, video: int) -> Sequence[Place]:
         return [self._places[video]]
 
-    def read(self, picks: Sequence[Pick]) -> Features:
+    def read(self, picks: Sequence[Pick], cutter: Cutter = cut_here) -> Features:
         return Features.joined(map(self._read_clip, picks))
 
     def _read_clip(self, pick: Pick) -> Features:
@@ -119,11 +120,11 @@ class _Encoding:
             save_file({name: torch.cat(tensors) for name, tensors in parts.items()}, draft)
         return self.size(job)
 
-    def _read(self, key: tuple[int, np.ndarray]) -> Batch:
+    def _read(self, key: tuple[int, np.ndarray], cutter: Cutter) -> Batch:
         (look, numbers), keyframes = key, self.pixels.keyframes
         name = self.pixels.entries[keyframes.video_of[numbers[0]]].name
         picks = [Pick(n, keyframes.rows_of(n), self.looks(name, keyframes.seconds[n])[look]) for n in numbers]
-        return Batch(self.pixels.read(picks), Seating.of(picks))
+        return Batch(self.pixels.read(picks, cutter), Seating.of(picks))
 
 
 def _identity(card: ModelCard, weights: Tensors) -> str:

@@ -6,8 +6,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from actorlab.components.action.attention import ReadingBlock, drop, linear
+from actorlab.components.action.attention import ReadingBlock, linear
 from actorlab.components.action.batches import Seating
+from actorlab.components.action.dropout import SeededDropout
 from actorlab.components.section import Section
 
 PERSON_SLOTS = 25  # the released weights expect a clip's people to be padded with zeros to this many
@@ -41,6 +42,7 @@ class Interaction(nn.Module):
         # A P block that comes later takes the chain's own features as its keys.
         kinds = [kind for kind in "PMO" if kind in settings.blocks and (kind != "P" or names[0] == "P1")]
         self.keys = nn.ModuleDict({kind: linear(actor_width, width) for kind in kinds})
+        self.dropouts = nn.ModuleDict({name: SeededDropout() for name in ("query", *kinds)})
         self.blocks = nn.ModuleDict(
             {
                 name: ReadingBlock(
@@ -61,23 +63,27 @@ class Interaction(nn.Module):
         if memory is not None:
             middle, seats = memory.shape[1] // 2, memory.shape[2]
             now = seating.spread(actors.detach(), seats)[:, None, :seats]
-            rows["M"] = drop(
-                self.keys["M"], torch.cat([memory[:, :middle], now, memory[:, middle + 1 :]], 1).flatten(1, 2)
-            )
+            remembered = torch.cat([memory[:, :middle], now, memory[:, middle + 1 :]], 1).flatten(1, 2)
+            rows["M"] = self._keys_of("M", remembered, seating.clip_seeds)
         if "O" in self.keys:
-            rows["O"] = drop(self.keys["O"], actors.new_zeros(len(seating.counts), 1, actors.shape[1]))
+            rows["O"] = self._keys_of(
+                "O", actors.new_zeros(len(seating.counts), 1, actors.shape[1]), seating.clip_seeds
+            )
         slots = torch.arange(max(seating.most, PERSON_SLOTS), device=actors.device)
         visible = slots < seating.counts.clamp(min=PERSON_SLOTS)[:, None]
 
-        query = drop(self.query, actors)
+        query = self.dropouts["query"](self.query(actors), seating.person_seeds)
         outputs: list[Tensor] = []
         for place, (name, block) in enumerate(self.blocks.items()):
             if str(place) in self.mixes:
                 query = (torch.stack(outputs, dim=1) * self.mixes[str(place)].softmax(0)).sum(1)
             if name[0] == "P":
-                others = query if place else drop(self.keys["P"], actors)
+                others = query if place else self._keys_of("P", actors, seating.person_seeds)
                 query = block(query, seating.spread(others, PERSON_SLOTS), seating, visible)
             else:
                 query = block(query, rows[name[0]], seating)
             outputs.append(query)
         return query
+
+    def _keys_of(self, kind: str, features: Tensor, seeds: Tensor | None) -> Tensor:
+        return self.dropouts[kind](self.keys[kind](features), seeds)

@@ -9,6 +9,7 @@ from actorlab.components.action.attention import linear
 from actorlab.components.action.backbones.contract import Backbone
 from actorlab.components.action.batches import Batch, Features
 from actorlab.components.action.context import BankReading, SceneAttention
+from actorlab.components.action.dropout import SeededDropout, number_dropouts
 from actorlab.components.action.encoder import Encoder
 from actorlab.components.action.interaction import Interaction
 from actorlab.components.action.settings import ActionSettings
@@ -63,8 +64,9 @@ class ActionNetwork(nn.Module):
         self.bank = BankReading(settings.bank, width, bank_width) if settings.has_bank else None
         widths = [width + settings.bank.width * settings.has_bank, *settings.hidden]
         self.hidden = nn.ModuleList(linear(inputs, size, std=inputs**-0.5) for inputs, size in pairwise(widths))
-        self.dropout = nn.Dropout(settings.dropout)
+        self.dropout = SeededDropout(settings.dropout)
         self.classifier = linear(widths[-1], outputs)
+        number_dropouts(self)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Logits of (people, outputs), and each actor's feature before any context: what a bank or memory keeps."""
@@ -82,7 +84,7 @@ class ActionNetwork(nn.Module):
         for layer in self.hidden:
             joined = layer(joined).relu()
         with torch.autocast(joined.device.type, enabled=False):  # in bf16, many scores would tie
-            return self.classifier(self.dropout(joined.float())), actors.detach()
+            return self.classifier(self.dropout(joined.float(), seating.person_seeds)), actors.detach()
 
     def encode(self, batch: Batch) -> Features:
         inputs = batch.inputs

@@ -1,7 +1,6 @@
 """Running a model over people, for validation, evaluation and prediction alike."""
 
 from collections.abc import Callable, Iterable, Iterator
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -17,6 +16,7 @@ from actorlab.components.action.model import ActionNetwork
 from actorlab.components.action.windows import Windows, gathered
 from actorlab.components.hardware import Hardware
 from actorlab.components.video.clips import Look
+from actorlab.components.video.crops import Cutter
 
 Loaded = tuple[np.ndarray, Batch]  # the numbers of its keyframes
 
@@ -55,7 +55,7 @@ class Scorer:
         else:
             runs = [np.arange(len(keyframes.counts))[mine]]
         batches = [batch for run in runs for batch in keyframes.in_batches(run)]
-        loaded: Iterable[Loaded] = self.hardware.prefetch(partial(self._read, look), batches)
+        loaded = zip(batches, self.hardware.prefetch(partial(self._read, look), batches), strict=True)
         for numbers, batch in self._with_memory(loaded) if remembers else loaded:
             if self.bank:
                 batch = batch._replace(bank=self.bank.read(keyframes, numbers))
@@ -73,13 +73,12 @@ class Scorer:
                 with self.hardware.autocast():
                     features = self.network.encode(batch.to(self.hardware.device))
                 remembered.append(self.network.over_time(features.actors).cpu()[batch.seating.seats < settings.people])
-                # Copied, because each tensor from a loader process holds a file descriptor.
-                encoded.append((numbers, Batch(Features(*(one.cpu() for one in features)), deepcopy(batch.seating))))
+                encoded.append((numbers, Batch(Features(*(one.cpu() for one in features)), batch.seating)))
             table, first_row = torch.cat(remembered).numpy(), windows.starts[encoded[0][0][0]]
             for numbers, batch in encoded:
                 rows = windows.around(keyframes, numbers, 2 * settings.reach + 1) - first_row
                 yield numbers, batch._replace(memory=torch.from_numpy(gathered(table, rows)))
 
-    def _read(self, look: Look, numbers: np.ndarray) -> Loaded:
+    def _read(self, look: Look, numbers: np.ndarray, cutter: Cutter) -> Batch:
         picks = [Pick(number, self.reader.keyframes.rows_of(number), look) for number in numbers]
-        return numbers, Batch(self.reader.read(picks), Seating.of(picks))
+        return Batch(self.reader.read(picks, cutter), Seating.of(picks))

@@ -13,6 +13,7 @@ from actorlab.components.action.batches import Batch, Features, Keyframes, Pick,
 from actorlab.components.action.saved import ActionModel
 from actorlab.components.action.scoring import Scorer
 from actorlab.components.video.clips import Look
+from actorlab.components.video.crops import Cutter, cut_here
 from actorlab.components.video.reader import Video
 
 
@@ -109,7 +110,7 @@ class _HeldFeatures:
     keyframes: Keyframes
     features: dict[Look, Features]
 
-    def read(self, picks: Sequence[Pick]) -> Features:
+    def read(self, picks: Sequence[Pick], cutter: Cutter = cut_here) -> Features:
         actors, scenes = self.features[picks[0].look]
         clips = [int(pick.keyframe) for pick in picks] if scenes.numel() else []  # none, if the scene is not used
         return Features(actors[np.concatenate([pick.rows for pick in picks])], scenes[clips])

@@ -30,6 +30,7 @@ from actorlab.components.places import Place
 from actorlab.components.spread import Spread
 from actorlab.components.training.task import Task
 from actorlab.components.video.clips import ClipSettings, Look
+from actorlab.components.video.crops import Cutter, cut_here
 from actorlab.components.weights import Tensors, save_model
 
 MEASURED_KEYFRAMES = 1000
@@ -52,7 +53,7 @@ class Supplies:
 class LabelledBatch(NamedTuple):
     inputs: Batch
     keyframes: list[int]
-    counts: list[int]  # of their people; the seating's are on the device
+    counts: list[int] | None  # of their people, on the host; None for a batch that the memory is not to keep
     actions: torch.Tensor  # bool (people, outputs)
     labelled: torch.Tensor  # where `actions` is known
 
@@ -64,6 +65,8 @@ class ActionTask(Task[LabelledBatch]):
         self, prepared: Prepared, card: ModelCard, train: ActionTrainSettings, supplies: Supplies, seed: int
     ) -> None:
         self.card, self._train = card, train
+        # ZeRO 3's workers must run the backbone equally often, and a RoI model runs it once for each shape of frame.
+        self.max_micro_batch = 1 if train.zero == 3 and card.action.actor == "roi" else None
         self._bank = supplies.bank
         self._objective = card.objective
         swapped = mirrored_classes(list(card.classes), card.clip)
@@ -108,21 +111,16 @@ class ActionTask(Task[LabelledBatch]):
     def lr_scale(self, parameter_name: str) -> float:
         return self._rates.get(parameter_name, 1.0)
 
-    def load(self, samples: np.ndarray, seed: list[int]) -> LabelledBatch:
-        keyframes = self._reader.keyframes
-        if self._train.batch_of == "boxes":
-            numbers = keyframes.keyframe_of[samples]
-            picks = [self._pick(number, seed, samples[numbers == number]) for number in np.unique(numbers)]
-        else:
-            picks = [self._pick(number, seed) for number in samples]
-        actions, labelled = (
-            torch.from_numpy(np.concatenate([self._as_seen(matrix, pick) for pick in picks]))
-            for matrix in (self._actions, self._labelled)
-        )
-        chosen = [pick.keyframe for pick in picks]
-        bank = self._bank.read(keyframes, chosen) if self._bank else None
-        inputs = Batch(self._reader.read(picks), Seating.of(picks), bank)
-        return LabelledBatch(inputs, chosen, [len(pick.rows) for pick in picks], actions, labelled)
+    def load(
+        self, samples: np.ndarray, seed: list[int], cutter: Cutter = cut_here, global_batch: np.ndarray | None = None
+    ) -> LabelledBatch:
+        return self._read(self._picks(samples, seed), seed, cutter)
+
+    def largest_sample(self) -> LabelledBatch:
+        (pick,) = self._picks(self.pool.units.argmax(keepdims=True), [0])
+        if isinstance(self._reader, PixelReader):
+            pick = pick._replace(look=Look(max(self.card.clip.size)))
+        return self._read([pick], [0], cut_here)._replace(counts=None)
 
     def describe(self, samples: np.ndarray) -> list[str]:
         keyframes, numbers = self._reader.keyframes, self._keyframes_of(samples)
@@ -137,7 +135,7 @@ class ActionTask(Task[LabelledBatch]):
         if self._memory:  # it changes at every step, so a loader, which works ahead, cannot read it
             inputs = inputs._replace(memory=self._memory.read(batch.keyframes)).to(batch.actions.device)
         logits, actors = model(inputs)
-        if self._memory:
+        if self._memory and batch.counts:
             for keyframe, people in zip(batch.keyframes, actors.split(batch.counts), strict=True):
                 self._memory.note(keyframe, people)
         return self._objective.loss(logits, batch.actions, batch.labelled)
@@ -161,6 +159,16 @@ class ActionTask(Task[LabelledBatch]):
         settings = self.card.action.interaction
         return Memory(self._reader.keyframes, settings, self._actor_width) if settings.remembers else None
 
+    def _read(self, picks: list[Pick], seed: list[int], cutter: Cutter) -> LabelledBatch:
+        actions, labelled = (
+            torch.from_numpy(np.concatenate([self._as_seen(matrix, pick) for pick in picks]))
+            for matrix in (self._actions, self._labelled)
+        )
+        keyframes, chosen = self._reader.keyframes, [pick.keyframe for pick in picks]
+        bank = self._bank.read(keyframes, chosen) if self._bank else None
+        inputs = Batch(self._reader.read(picks, cutter), _seeded_seating(keyframes, picks, seed), bank)
+        return LabelledBatch(inputs, chosen, [len(pick.rows) for pick in picks], actions, labelled)
+
     def _keyframes_of(self, samples: np.ndarray) -> np.ndarray:
         return self._reader.keyframes.keyframe_of[samples] if self._train.batch_of == "boxes" else samples
 
@@ -172,6 +180,12 @@ class ActionTask(Task[LabelledBatch]):
             picks = [self._pick(number, [0]) for number in range(0, count, 1 + count // MEASURED_KEYFRAMES)]
             features = network.encode(Batch(self._reader.read(picks), Seating.of(picks)))
             standardiser.fit(network.over_time(features.actors))
+
+    def _picks(self, samples: np.ndarray, seed: list[int]) -> list[Pick]:
+        numbers = self._keyframes_of(samples)
+        if self._train.batch_of == "boxes":
+            return [self._pick(number, seed, samples[numbers == number]) for number in np.unique(numbers)]
+        return [self._pick(number, seed) for number in numbers]
 
     def _pick(self, keyframe: int, seed: list[int], rows: np.ndarray | None = None) -> Pick:
         clip, keyframes, rng = self.card.clip, self._reader.keyframes, np.random.default_rng([*seed, 1 + keyframe])
@@ -204,6 +218,18 @@ def _first_network(card: ModelCard, supplies: Supplies, seed: int) -> ActionNetw
     if supplies.start:
         supplies.start.load_into(network, card)
     return network
+
+
+def _seeded_seating(keyframes: Keyframes, picks: list[Pick], seed: list[int]) -> Seating:
+    """With dropout's seeds, which are drawn for a whole keyframe, however its people are shared out."""
+    people, clips = [], []
+    for pick in picks:
+        everyone = keyframes.rows_of(pick.keyframe)
+        seeds = np.random.default_rng([*seed, 1 + pick.keyframe, 1]).integers(2**32, size=len(everyone) + 1)
+        people.append(seeds[np.searchsorted(everyone, pick.rows)])
+        clips.append(seeds[-1])
+    person_seeds, clip_seeds = torch.from_numpy(np.concatenate(people)), torch.tensor(clips)
+    return Seating.of(picks)._replace(person_seeds=person_seeds, clip_seeds=clip_seeds)
 
 
 def _rates(network: ActionNetwork, action: ActionSettings) -> dict[str, float]:

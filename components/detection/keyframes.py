@@ -34,7 +34,10 @@ class TrainingKeyframes:
         self._video_of, self._videos = pd.factorize(keyframes.video)
         self._seconds = keyframes.seconds.to_numpy()
         self._people, self._ignored = (_ByKeyframe(parts, table) for table in ("boxes", "ignored"))
-        self.pool = Pool(np.ones(len(keyframes), int), keyframes.weight.to_numpy(), keyframes.aspect.to_numpy())
+        aspects = keyframes.aspect.to_numpy()
+        self.most_oblong = int(np.abs(np.log(aspects)).argmax())  # at one short side, it has the most pixels
+        groups = np.searchsorted(ASPECT_EDGES, aspects)
+        self.pool = Pool(np.ones(len(keyframes), int), keyframes.weight.to_numpy(), groups)
 
     def describe(self, number: int) -> str:
         return f"{self._videos[self._video_of[number]]} at {self._seconds[number]:g} s"
@@ -48,7 +51,7 @@ class TrainingKeyframes:
 
 
 class _ByKeyframe:
-    """Two flat arrays, which forked loaders share without copying."""
+    """Each keyframe's boxes, in two flat arrays."""
 
     def __init__(self, parts: list[Dataset], table: str) -> None:
         counts = [
@@ -68,5 +71,5 @@ def _described(part: Dataset, prepared: Prepared, weight: float) -> pd.DataFrame
     return part.keyframes.assign(
         entry=part.keyframes.video.map(prepared.entries),
         weight=weight / max(1, len(part.keyframes)),
-        aspect=np.searchsorted(ASPECT_EDGES, videos.width / videos.height),
+        aspect=(videos.width / videos.height).to_numpy(float),
     )

@@ -14,7 +14,8 @@ MemberName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-
 
 
 class DetectorTrainSettings(TrainSettings):
-    micro_batch: int = Field(2, ge=1, description="The most pictures in one forward pass")
+    section, cpu_recipe, unset_micro_batch = "detector.train", "crowd-cpu", 2
+
     lr: float = Field(4e-4, gt=0, description="The peak learning rate")
     max_grad_norm: float = Field(10, ge=0, description="Clip gradients to this norm; 0 does not clip")
 

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt
 
 from actorlab.components.metrics.matching import inside
 from actorlab.components.section import Section
-from actorlab.components.video.crops import WHOLE, cut, even, mirrored, scaled_size, to_pixels
+from actorlab.components.video.crops import WHOLE, Cut, cut, even, mirrored, scaled_size, to_pixels
 from actorlab.components.video.reader import Video
 
 GREY = 114  # close to the mean colour, so close to 0 once normalised
@@ -28,6 +28,11 @@ class PictureSettings(Section):
         size = scaled_size(video.width, video.height, self.test_short_side, self.max_long_side)
         return cut(video, seconds, WHOLE[None], even(size), flip=False)[0]
 
+    def training_size(self, video: Video, short_side: int) -> tuple[int, int]:
+        """The width and height of a training picture."""
+        size = scaled_size(video.width, video.height, short_side, self.max_long_side)
+        return even(np.minimum(size, self.window or np.inf))
+
     def augment(
         self,
         video: Video,
@@ -36,30 +41,30 @@ class PictureSettings(Section):
         ignored: np.ndarray,
         short_side: int,
         rng: np.random.Generator,
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A training picture, with its people and its ignore regions in its own pixels."""
-        size = scaled_size(video.width, video.height, short_side, self.max_long_side)
+    ) -> tuple[Cut, np.ndarray, np.ndarray]:
+        """The cut of a training picture, with its people and its ignore regions in its own pixels."""
+        width, height = self.training_size(video, short_side)
         flip, window = self.flip and rng.random() < 0.5, WHOLE
         if self.window:
-            window = _window(np.minimum(1, self.window / size), people, rng)
-            size = np.minimum(size, self.window)
+            whole = scaled_size(video.width, video.height, short_side, self.max_long_side)
+            window = _window(np.minimum(1, self.window / whole), people, rng)
             # Someone who is mostly cut off is neither a person to find nor background.
             cut_off = inside(people.clip(0, 1), window) < 0.5
             people, ignored = people[~cut_off], np.vstack([ignored, people[cut_off]])
-        ((picture,),) = cut(video, np.array([seconds]), window[None], even(size), flip)
+        picture = Cut([np.empty((1, height, width, 3), np.uint8)], video, np.array([seconds]), window[None], flip)
         shown = to_pixels(window[None], video.width, video.height) / np.tile([video.width, video.height], 2)
 
         def in_pixels(boxes: np.ndarray) -> np.ndarray:
             boxes = (boxes - np.tile(shown[:, :2], 2)) / np.tile(shown[:, 2:] - shown[:, :2], 2)
             boxes = mirrored(boxes) if flip else boxes
-            return (boxes * np.tile(even(size), 2)).astype(np.float32)
+            return (boxes * (width, height, width, height)).astype(np.float32)
 
         return picture, in_pixels(people), in_pixels(ignored)
 
 
-def padded(pictures: Sequence[np.ndarray]) -> np.ndarray:
+def padded(pictures: Sequence[np.ndarray], width: int, height: int) -> np.ndarray:
     """One array, with each picture in the top left corner of its place."""
-    batch = np.full((len(pictures), *np.max([picture.shape for picture in pictures], axis=0)), GREY, np.uint8)
+    batch = np.full((len(pictures), height, width, 3), GREY, np.uint8)
     for place, picture in zip(batch, pictures, strict=True):
         place[: picture.shape[0], : picture.shape[1]] = picture
     return batch

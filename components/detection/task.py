@@ -24,6 +24,7 @@ from actorlab.components.hardware import Hardware
 from actorlab.components.metrics.detections import Verdict
 from actorlab.components.places import Place
 from actorlab.components.training.task import Task
+from actorlab.components.video.crops import Cutter, cut_here
 from actorlab.components.video.ingest import StoreSettings
 from actorlab.components.video.layout import files_of
 from actorlab.components.video.reader import open_stored
@@ -77,16 +78,15 @@ class DetectorTask(Task[Batch]):
     def lr_scale(self, parameter_name: str) -> float:
         return self._settings.backbone_lr if parameter_name.startswith("backbone.") else 1.0
 
-    def load(self, samples: np.ndarray, seed: list[int]) -> Batch:
-        settings, pictures, truths = self._settings.pictures, [], []
-        short_side = np.random.default_rng(seed).choice(settings.short_sides)  # one for the step: less padding
-        for sample in samples:
-            entry, seconds, people, ignored = self._keyframes[sample]
-            rng = np.random.default_rng([*seed, 1 + sample])
-            picture, *boxes = settings.augment(open_stored(entry), seconds, people, ignored, short_side, rng)
-            pictures.append(picture)
-            truths.append(Truth(*map(torch.from_numpy, boxes)))
-        return Batch(torch.from_numpy(padded(pictures)), truths)
+    def load(
+        self, samples: np.ndarray, seed: list[int], cutter: Cutter = cut_here, global_batch: np.ndarray | None = None
+    ) -> Batch:
+        short_side = np.random.default_rng(seed).choice(self._settings.pictures.short_sides)  # one a step: less padding
+        return self._read(samples, seed, short_side, cutter, samples if global_batch is None else global_batch)
+
+    def largest_sample(self) -> Batch:
+        sample = np.array([self._keyframes.most_oblong])
+        return self._read(sample, [0], max(self._settings.pictures.short_sides), cut_here, sample)
 
     def describe(self, samples: np.ndarray) -> list[str]:
         return [self._keyframes.describe(sample) for sample in samples]
@@ -110,6 +110,23 @@ class DetectorTask(Task[Batch]):
 
     def save(self, model: nn.Module, folder: Path) -> None:
         save_model(model, self.card, DETECTOR_CARD, folder)
+
+    def _read(
+        self, samples: np.ndarray, seed: list[int], short_side: int, cutter: Cutter, global_batch: np.ndarray
+    ) -> Batch:
+        settings, cuts, truths = self._settings.pictures, [], []
+        for sample in samples:
+            entry, seconds, people, ignored = self._keyframes[sample]
+            rng = np.random.default_rng([*seed, 1 + sample])
+            picture, people, ignored = settings.augment(open_stored(entry), seconds, people, ignored, short_side, rng)
+            cuts.append(picture)
+            truths.append(Truth(torch.from_numpy(people), torch.from_numpy(ignored), int(rng.integers(2**63))))
+        cutter(cuts)
+        # Padding changes a picture's loss, so it goes by the whole step and not by the micro-batch.
+        sizes = [
+            settings.training_size(open_stored(one), short_side) for one in self._keyframes.entries_of(global_batch)
+        ]
+        return Batch(torch.from_numpy(padded([one.crops[0][0] for one in cuts], *np.max(sizes, axis=0))), truths)
 
 
 def _first_network(settings: MemberSettings, start: Path | None, seed: int) -> CascadeRCNN:

@@ -1,6 +1,7 @@
 """Carrying a training's reports from its first worker to the process that started it."""
 
 import logging
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +11,8 @@ from ray.util.queue import Queue
 
 from actorlab.components.errors import without_secrets
 from actorlab.components.platform.cluster import on_node
-from actorlab.components.progress import progress_bar
-from actorlab.components.training.task import Reporter
+from actorlab.components.progress import duration, progress_bar
+from actorlab.components.training.task import SECONDS_LEFT, Reporter
 
 LAST_WORDS_SECONDS = 10  # for the reports of a training that has failed
 
@@ -37,6 +38,9 @@ def relay(reporter: Reporter, name: str, steps: int) -> Iterator[Reporter]:
         unsent: list[tuple[int, dict[str, float]]] = []
         with progress_bar(f"Training {name}", steps, "step") as bar:
             for _, step, metrics in iter(queue.get, None):
+                if seconds := metrics.get(SECONDS_LEFT):
+                    with bar.external_write_mode(sys.stderr):
+                        log.info("Training %s needs about %s more, not counting validation.", name, duration(seconds))
                 shown |= {
                     key[6:]: f"{value:.3f}"
                     for key, value in metrics.items()

@@ -20,5 +20,6 @@ class _Backend(ray_torch._TorchBackend):
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
         worker_group.execute(ray_torch._set_torch_distributed_env_vars)
         size, backend, address = len(worker_group), backend_config.backend, backend_config.init_method
-        join = ray_torch._setup_torch_process_group
-        ray.get([worker_group.execute_single_async(rank, join, backend, rank, size, address) for rank in range(size)])
+        join, seconds = ray_torch._setup_torch_process_group, backend_config.timeout_s
+        joins = [worker_group.execute_single_async(n, join, backend, n, size, address, seconds) for n in range(size)]
+        ray.get(joins)

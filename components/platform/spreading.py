@@ -43,7 +43,7 @@ def _is_worth_a_cluster(work: Work, jobs: Sequence[Any]) -> bool:
 
 
 def start_fetching(places: Iterable[Place]) -> ray.ObjectRef | None:
-    """Into this node's cache, by a process of its own: one that forks loaders should run no such threads."""
+    """Into this node's cache, by a process of its own, whose threads take no time from a training."""
     remotes = [place for place in places if isinstance(place, Remote)]
     return _fetch_ahead.options(**on_node()).remote(remotes) if remotes else None
 

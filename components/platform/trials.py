@@ -70,7 +70,7 @@ class TrialRunner(tune.Trainable):
         task, settings, seed = self._run(plan.subject.task, trial.point)
         until, curves = math.ceil(settings.steps * progress / WHOLE), QueueReporter(plan.curves, trial.number)
         job = Job(ray.put(task), settings, seed, plan.checkpoints / trial.name, plan.share, plan.private, curves, until)
-        weights = fit_here(job) if plan.share.workers == 1 else fit(job)
+        weights = fit(job, fit_here if plan.share.workers == 1 else None)
         gc.collect()  # DeepSpeed's engine is full of cycles, and holds the model's memory
         score, gflops = self._run(_assess, plan.subject, trial.point, weights, plan.models / trial.name)
         return Reading(progress=progress, step=until, score=score, gflops=gflops)
@@ -80,13 +80,20 @@ class TrialRunner(tune.Trainable):
         share = self._plan.share
         if share.workers == 1:
             return _with_cores(share.cores, work, *arguments)
-        options = {"num_cpus": share.cores, "num_gpus": int(share.gpu), "scheduling_strategy": "DEFAULT"}
-        return result_of(ray.remote(_with_cores).options(**options).remote(share.cores, work, *arguments))
+        return run_on_worker(share, work, *arguments)
 
 
 def resources(share: Share) -> dict[str, float]:
     """What Tune reserves for a trial. It must be something, and Ray Train reserves several workers itself."""
     return {"CPU": share.cores, "GPU": int(share.gpu)} if share.workers == 1 else {"memory": 1}
+
+
+def run_on_worker[Result](share: Share, work: Callable[..., Result], *arguments: object) -> Result:
+    """With one worker's cores and GPU. On a GPU its process then ends, as nothing else frees all that CUDA holds."""
+    task = ray.remote(
+        num_cpus=share.cores, num_gpus=int(share.gpu), max_calls=int(share.gpu), scheduling_strategy="DEFAULT"
+    )(_with_cores)
+    return result_of(task.remote(share.cores, work, *arguments))
 
 
 def _assess(subject: Subject, point: Point, weights: Place, model: Place) -> tuple[float, float]:

@@ -6,11 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import ray.train
-from ray.train.torch import TorchTrainer
+from ray.train.torch import TorchConfig, TorchTrainer
 
 from actorlab.components.errors import UserError
+from actorlab.components.platform.patience import PATIENCE_SECONDS
 from actorlab.components.platform.placement import Share
 from actorlab.components.platform.rendezvous import FileRendezvous
+
+# How long workers wait for each other. One of them may be waiting for S3; Ray itself notices one that has died.
+COLLECTIVE_SECONDS = 2 * PATIENCE_SECONDS
+OUT_OF_MEMORY = MemoryError, ray.exceptions.OutOfMemoryError
 
 
 class _Trainer(TorchTrainer):
@@ -21,14 +26,15 @@ class _Trainer(TorchTrainer):
 def run_group(work: Callable[[dict[str, Any]], Any], config: dict[str, Any], share: Share, private: bool) -> Any:
     """What the first worker returns. A lost worker raises a `RayError`, as it does in a plain task."""
     with tempfile.TemporaryDirectory() as ray_files:
-        by_file = FileRendezvous("nccl" if share.gpu else "gloo", Path(ray_files, "rendezvous").as_uri())
+        backend, rendezvous = "nccl" if share.gpu else "gloo", Path(ray_files, "rendezvous").as_uri()
+        by_file = FileRendezvous(backend, rendezvous, COLLECTIVE_SECONDS)
         trainer = _Trainer(
             work,
             train_loop_config=config,
             scaling_config=ray.train.ScalingConfig(
                 num_workers=share.workers, use_gpu=share.gpu, resources_per_worker={"CPU": share.cores}
             ),
-            torch_config=by_file if private else None,
+            torch_config=by_file if private else TorchConfig(backend, timeout_s=COLLECTIVE_SECONDS),
             # A fresh place and name, or Ray would resume whichever run last had them.
             run_config=ray.train.RunConfig(name=f"actorlab-{Path(ray_files).name}", storage_path=ray_files),
         )
@@ -38,4 +44,7 @@ def run_group(work: Callable[[dict[str, Any]], Any], config: dict[str, Any], sha
             for failure in getattr(error, "worker_failures", {}).values():
                 if isinstance(failure, UserError):
                     raise UserError(str(failure)) from None
+                # Ray's monitor kills a worker that fills its node's memory.
+                if isinstance(getattr(failure, "health_check_failure", failure), OUT_OF_MEMORY):
+                    raise MemoryError(str(failure)) from None
             raise ray.exceptions.RayError(str(error)) from error

@@ -1,10 +1,11 @@
 """Running the training loop on Ray's workers."""
 
+import gc
 import logging
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from actorlab.components.platform.cluster import on_node, ray_cluster, result_of
 from actorlab.components.platform.placement import Share, share_out
 from actorlab.components.platform.relay import relay
 from actorlab.components.platform.spreading import start_fetching
+from actorlab.components.training.micro_batch import is_out_of_memory
 from actorlab.components.training.sampling import Sampler
 from actorlab.components.training.settings import TrainSettings, checkpointed_step
 from actorlab.components.training.task import Reporter, Task
@@ -69,6 +71,8 @@ class Job:
     private: bool
     reporter: Reporter  # it is pickled to the workers
     until: int | None = None
+    restarts: tuple[int, ...] = ()  # the step from which each went on
+    halvings: int = 0  # of the micro-batch: one for each time that memory ran out
 
     @property
     def is_alone(self) -> bool:
@@ -103,7 +107,7 @@ def _fit_together(waiting: list[tuple[Training, Job]], at_once: int) -> None:
                 training.end_with(result_of(done))
             except (UserError, ray.exceptions.RayError, OSError) as error:
                 if unwatched and isinstance(error, ray.exceptions.RayError):
-                    running[fit_remotely.remote(unwatched, _set_back(unwatched, (), error))] = training, None
+                    running[fit_remotely.remote(_restarted(unwatched, error))] = training, None
                 else:
                     failures[training.name] = getattr(error, "cause", error)
                     log.error("%s failed: %s", training.name, failures[training.name])
@@ -117,26 +121,35 @@ def _fit_together(waiting: list[tuple[Training, Job]], at_once: int) -> None:
         raise UserError("\n".join(f"{name}: {failure}" for name, failure in failures.items()))
 
 
-def fit(job: Job, setbacks: tuple[int, ...] = ()) -> Place:
-    """Workers that are lost start again from the latest checkpoint.
+def fit(job: Job, attempt: Callable[[Job], Place] | None = None) -> Place:
+    """Workers that are lost, or run out of memory, start again from the latest checkpoint.
 
     Ray Train's own retries would also repeat a user's mistake, and reuse a rendezvous file that is spent.
     """
     while True:
         try:
-            return result_of(_start_alone(job)) if job.is_alone else _fit_group(job)
-        except ray.exceptions.RayError as error:
-            setbacks = _set_back(job, setbacks, error)
+            return (attempt or _fit_once)(job)
+        except (ray.exceptions.RayError, MemoryError) as error:
+            job = _restarted(job, error)
 
 
-def _set_back(job: Job, earlier: tuple[int, ...], error: Exception) -> tuple[int, ...]:
-    """The step from which each restart goes on, this one included, if it may."""
+def _restarted(job: Job, error: Exception) -> Job:
+    """The job's next attempt, if it may have one."""
     step = checkpointed_step(job.checkpoints)
-    if earlier.count(step) >= RESTARTS:
+    if isinstance(error, MemoryError | ray.exceptions.OutOfMemoryError):
+        log.warning("A worker ran out of memory. Going on from step %d, with half of the micro-batch.", step)
+        job = replace(job, halvings=job.halvings + 1)
+    elif job.restarts.count(step) < RESTARTS:
+        log.warning("%s\nStarting the workers again, from step %d.", str(error).strip(), step)
+        job = replace(job, restarts=(*job.restarts, step))
+    else:
         raise error
-    log.warning("%s\nStarting the workers again, from step %d.", str(error).strip(), step)
-    job.reporter.report(step, {"train/restarts": len(earlier) + 1})
-    return (*earlier, step)
+    job.reporter.report(step, {"train/restarts": len(job.restarts) + job.halvings})
+    return job
+
+
+def _fit_once(job: Job) -> Place:
+    return result_of(_start_alone(job)) if job.is_alone else _fit_group(job)
 
 
 def _start_alone(job: Job) -> ray.ObjectRef:
@@ -152,7 +165,9 @@ def _fit_group(job: Job) -> Place:
 
 def fit_here(job: Job) -> Place:
     """With this process as the only worker. It must be one of Ray's, as it is left in that role."""
-    if not dist.is_initialized():
+    if dist.is_initialized():
+        gc.collect()  # DeepSpeed's engine is full of cycles, so an earlier attempt's may still hold its memory
+    else:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         dist.init_process_group("nccl" if job.share.gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     return _work({"job": job})
@@ -165,14 +180,16 @@ def _work(config: dict[str, Job]) -> Place:
     torch.set_num_threads(max(1, job.share.cores))
     task, fetching = ray.get(job.task), None
     if os.environ["LOCAL_RANK"] == "0" and not isinstance(job.checkpoints, Path):  # every node needs every video
-        sampler = Sampler(task.pool, job.settings.batch, job.settings.micro_batch, 1, job.seed)
+        sampler = Sampler(task.pool, job.settings.batch, job.settings.batch, 1, job.seed)
         fetching = start_fetching(task.reads(sampler.epoch_from(checkpointed_step(job.checkpoints))))
     try:
-        return train(task, job.settings, job.seed, job.checkpoints, job.reporter, job.until)
-    except torch.OutOfMemoryError as error:
-        raise UserError("The GPU ran out of memory. Lower `micro_batch`; the checkpoints still fit.") from error
+        return train(task, job.settings, job.seed, job.checkpoints, job.reporter, job.until, job.halvings)
     except torch._dynamo.exc.TorchDynamoException as error:
         raise UserError(f"The backbone cannot be compiled here. Set `train.compile` to false. {error}") from error
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise MemoryError(str(error)) from None
+        raise
     finally:
         if fetching:
             ray.cancel(fetching)

@@ -37,7 +37,6 @@ train:
   steps: 140000
   batch: 16
   batch_of: boxes
-  micro_batch: 2
   lr: 0.001
   weight_decay: 0.0000001
   optimizer: sgd

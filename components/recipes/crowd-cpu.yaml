@@ -1,4 +1,4 @@
-# Two small detectors for one fixed camera, on two CPU cores. Actions are as in `default`.
+# Two small detectors for one fixed camera, on two CPU cores. Actions are as in `default-cpu`.
 seed: 0
 name: action
 
@@ -31,7 +31,6 @@ detector:
   train:
     steps: 2100
     batch: 3
-    micro_batch: 3
     lr: 0.0006
     warmup_steps: 50
     validate_every: 300
@@ -41,31 +40,42 @@ propose:
   every: 1
 
 clip:
-  frames: 16
-  stride: 4
-  size: 224
-  test_size: 256
-  expand: 1.5
+  frames: 4
+  stride: 8
+  size: 168
+  expand: 1.75
   flip: true
   flip_swaps: []
 
 action:
   backbone:
-    name: resnet50.a1_in1k
-    dilate: true
-  scene: concat
-  dropout: 0.3
-  backbone_lr: 0.03
+    kind: frames
+    name: facebook/dinov2-base
+    frozen_stages: all
+  centre: true
+  temporal: motion
+  standardise: true
+  scene: none
+  dropout: 0.5
 
 train:
-  steps: 10000
-  batch: 16
-  micro_batch: 4
-  lr: 0.002
-  max_grad_norm: 1
-  warmup_steps: 500
+  every: 1  # each keyframe's features are computed once; raise this if every frame is labelled
+  views: 1
+  steps: 600
+  batch: 64
+  lr: 0.001
+  weight_decay: 10  # a thousand boxes would otherwise be learnt by heart
+  warmup_steps: 30
+  validate_every: 200
 
 rescore: {}
 
 evaluate:
   protocol: ava-uncapped
+
+# DINOv2's patches are 14 pixels wide. Computing its features is most of a trial, so stopping early would save nothing.
+sweep:
+  space:
+    clip.expand: [1.0, 1.5, 2.0, 2.5]
+    clip.size: [112, 168, 224]
+  first_look: 1

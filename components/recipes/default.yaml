@@ -38,7 +38,6 @@ action:
 train:
   steps: 10000
   batch: 16
-  micro_batch: 4
   lr: 0.002
   max_grad_norm: 1
   warmup_steps: 500

@@ -62,7 +62,6 @@ train:
   steps: 160000
   batch: 16
   batch_of: clips
-  micro_batch: 2
   balance: 10
   extra_data: {}
   final: false  # the paper's last training is `true`; first copy the fitted strengths into the rules below

@@ -43,7 +43,6 @@ train:
   views: 1
   steps: 600
   batch: 64
-  micro_batch: 64
   lr: 0.001
   weight_decay: 10  # a thousand boxes would otherwise be learnt by heart
   warmup_steps: 30

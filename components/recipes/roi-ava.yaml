@@ -35,7 +35,6 @@ train:
   steps: 140000
   batch: 16
   batch_of: clips
-  micro_batch: 2
   detected: 0.9
   lr: 0.04
   weight_decay: 0.000001

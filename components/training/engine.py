@@ -9,24 +9,28 @@ from typing import Any
 
 import deepspeed
 import torch
+import torch.distributed as dist
 from deepspeed import DeepSpeedEngine as Engine
 from torch import nn
 
 from actorlab.components.hardware import Hardware
+from actorlab.components.training.sampling import Sampler
 from actorlab.components.training.settings import TrainSettings
 
 
 def start_engine(
-    model: nn.Module, lr_scale: Callable[[str], float], settings: TrainSettings, passes: int, hardware: Hardware
+    model: nn.Module, lr_scale: Callable[[str], float], settings: TrainSettings, sampler: Sampler, hardware: Hardware
 ) -> Engine:
     """The process group must exist already."""
     deepspeed.utils.logger.setLevel(logging.ERROR)
     # On a CPU, DeepSpeed would first compile a shared-memory operator, which needs a compiler and 40 s.
     # Left to fill this table, it would also spend a second on operators that we never use.
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
+    # It would clone the process group, and the clone would give up on a worker after 10 minutes, whatever ours does.
+    deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
     config: dict[str, Any] = {
-        "train_micro_batch_size_per_gpu": settings.micro_batch,
-        "gradient_accumulation_steps": passes,
+        "train_micro_batch_size_per_gpu": sampler.micro_batch,
+        "gradient_accumulation_steps": sampler.passes,
         "gradient_clipping": settings.max_grad_norm if settings.zero else 0,  # DeepSpeed's own default is 1.0
         "timers": {"throughput": {"enabled": False}},  # it would make the host wait for the device
         "zero_optimization": {"stage": settings.zero, "reduce_bucket_size": 25_000_000},

@@ -15,11 +15,23 @@ from actorlab.components.places import Place, writing
 from actorlab.components.training.checkpoints import Checkpoints, Position
 from actorlab.components.training.divergence import divergence
 from actorlab.components.training.engine import Engine, set_learning_rate, start_engine, whole_model
+from actorlab.components.training.estimate import Estimate
 from actorlab.components.training.meter import Meter
+from actorlab.components.training.micro_batch import choose_micro_batch
 from actorlab.components.training.sampling import Sampler
 from actorlab.components.training.schedule import learning_rate
 from actorlab.components.training.settings import TrainSettings
-from actorlab.components.training.task import Reporter, Task
+from actorlab.components.training.task import MICRO_BATCH, SECONDS_LEFT, Reporter, Task
+from actorlab.components.video.crops import Cutter
+from actorlab.components.video.loaders import cutter_with
+
+
+class PassSamples(NamedTuple):
+    """The samples of one forward pass, with all of their step's."""
+
+    step: int
+    samples: np.ndarray
+    global_batch: np.ndarray
 
 
 class MicroBatch(NamedTuple):
@@ -29,26 +41,39 @@ class MicroBatch(NamedTuple):
 
 
 def train(
-    task: Task[Any], settings: TrainSettings, seed: int, folder: Place, reporter: Reporter, until: int | None = None
+    task: Task[Any],
+    settings: TrainSettings,
+    seed: int,
+    folder: Place,
+    reporter: Reporter,
+    until: int | None = None,
+    halvings: int = 0,
 ) -> Place:
     """Train, going on from the checkpoint in `folder` if there is one. Returns the best model's folder.
 
     It pauses after `until` steps, if that is short of the end, and then returns the model as it is there.
+    `halvings` counts the earlier attempts that ran out of memory.
     """
     rank, until = dist.get_rank(), until or settings.steps
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))  # DeepSpeed's choice; Ray's can differ
     hardware = Hardware.find(settings.precision, settings.loaders)
-    sampler = Sampler(task.pool, settings.batch, settings.micro_batch, dist.get_world_size(), seed)
+    cutter_with(hardware.loaders)  # their server starts while the model is built
+    micro_batch = choose_micro_batch(task, settings, hardware, halvings)
+    sampler = Sampler(task.pool, settings.batch, micro_batch, dist.get_world_size(), seed)
     torch.manual_seed(seed)
     model = task.build_model()
-    torch.backends.cudnn.benchmark = task.tune(model, hardware)
-    engine = start_engine(model, task.lr_scale, settings, sampler.passes, hardware)
+    torch.backends.cudnn.benchmark = compiled = task.tune(model, hardware)
+    engine = start_engine(model, task.lr_scale, settings, sampler, hardware)
     checkpoints = Checkpoints(folder, task.state())
     position = checkpoints.restore(engine)
-    remaining = range(position.step * sampler.passes, until * sampler.passes)
-    micro_batches = hardware.copied_ahead(hardware.prefetch(partial(_load, task, sampler, rank), remaining))
-    meter = Meter(hardware.device, task.unit)
+    passes = (
+        PassSamples(step, sampler.share(step, rank, forward_pass), sampler.global_batch(step))
+        for step in range(position.step, until)
+        for forward_pass in range(sampler.passes)
+    )
+    micro_batches = hardware.copied_ahead(hardware.prefetch(partial(_load, task, sampler), passes, micro_batch))
+    meter, estimate = Meter(hardware.device, task.unit), Estimate(settings, hardware.device, compiled)
 
     for step in range(position.step, until):
         hardware.seed(int(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0]))
@@ -65,6 +90,8 @@ def train(
         task.end_step(loss_share)
 
         position.step = step + 1
+        if (left := estimate.seconds_left(position.step)) is not None and rank == 0:
+            reporter.report(position.step, {SECONDS_LEFT: left, MICRO_BATCH: micro_batch})
         validating = position.step % settings.validate_every == 0 or position.step == settings.steps
         saving = (
             position.step % settings.checkpoint_every == 0 or position.step == until
@@ -86,11 +113,10 @@ def train(
     return folder / "paused"
 
 
-def _load(task: Task[Any], sampler: Sampler, rank: int, number: int) -> MicroBatch:
-    step, forward_pass = divmod(number, sampler.passes)
-    everyone, mine = sampler.global_batch(step), sampler.share(step, rank, forward_pass)
+def _load(task: Task[Any], sampler: Sampler, samples: PassSamples, cutter: Cutter) -> MicroBatch:
+    step, mine, everyone = samples
     # Workers must keep in step, so one with nothing to do runs a sample that counts for nothing.
-    batch = task.load(mine if len(mine) else everyone[:1], [sampler.seed, step])
+    batch = task.load(mine if len(mine) else everyone[:1], [sampler.seed, step], cutter, everyone)
     units = int(task.pool.units[mine].sum())
     # DeepSpeed averages over workers and passes, which would favour those with few units.
     weight = sampler.workers * sampler.passes / int(task.pool.units[everyone].sum())

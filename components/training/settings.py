@@ -1,12 +1,12 @@
 """What the training loop is told."""
 
 import json
-from typing import Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializationInfo, model_serializer, model_validator
 
 from actorlab.components.places import Place
-from actorlab.components.section import Section
+from actorlab.components.section import FINGERPRINT, Section
 
 LATEST_CHECKPOINT = "latest.json"  # written last, so it marks a whole one
 
@@ -17,9 +17,13 @@ def checkpointed_step(folder: Place) -> int:
 
 
 class TrainSettings(Section):
+    section: ClassVar[str] = "train"  # its key in params.yaml
+    cpu_recipe: ClassVar[str] = "default-cpu"
+    unset_micro_batch: ClassVar[int] = 8  # in fingerprints
+
     steps: int = Field(10_000, ge=1, description="Optimiser steps")
     batch: int = Field(16, ge=1, description="The global batch, whatever the number of workers")
-    micro_batch: int = Field(8, ge=1, description="The most of them in one forward pass; the rest accumulate")
+    micro_batch: int | None = Field(None, ge=1, description="The most in one forward pass; null: as many as fit")
 
     optimizer: Literal["adamw", "sgd"] = Field("adamw", description="sgd has Nesterov momentum of 0.9")
     lr: float = Field(1e-3, gt=0, description="The peak learning rate")
@@ -36,6 +40,7 @@ class TrainSettings(Section):
     zero: Literal[0, 1, 2, 3] = Field(0, description="DeepSpeed's ZeRO stage")
     offload: bool = Field(False, description="Keep the optimiser's state in the host's memory; needs ZeRO 1 or above")
     precision: Literal["auto", "bf16", "fp32"] = Field("auto", description="auto: bf16 on a GPU or CPU that has it")
+    max_cpu_hours: float | None = Field(24, gt=0, description="Refuse a longer training on a CPU; null: no limit")
 
     log_every: int = Field(10, ge=1, description="Steps between points on the curves")
     checkpoint_every: int = Field(500, ge=1, description="Steps between checkpoints")
@@ -54,8 +59,16 @@ class TrainSettings(Section):
             raise ValueError("offload works only with `zero` at 1, 2 or 3")
         return self
 
+    @model_serializer(mode="wrap")
+    def _serialize(self, serialize: Any, info: SerializationInfo) -> Any:
+        """Results in workspaces are found by the fingerprint that these settings had in version 0.1."""
+        fields = serialize(self)
+        if info.context == FINGERPRINT:
+            del fields["max_cpu_hours"]
+            fields["micro_batch"] = self.micro_batch or self.unset_micro_batch
+        return fields
+
     def essence(self) -> Self:
         """Without the settings that only say how the work is done, so that changing one keeps the checkpoints."""
-        return type(self)(
-            **self.model_dump(exclude={"workers", "micro_batch", "loaders", "compile", "log_every", "checkpoint_every"})
-        )
+        how = {"workers", "micro_batch", "loaders", "compile", "max_cpu_hours", "log_every", "checkpoint_every"}
+        return type(self)(**self.model_dump(exclude=how))

@@ -11,6 +11,10 @@ from torch import nn
 from actorlab.components.hardware import Hardware
 from actorlab.components.places import Place
 from actorlab.components.training.sampling import Pool
+from actorlab.components.video.crops import Cutter, cut_here
+
+# Reported once, after the first steps.
+SECONDS_LEFT, MICRO_BATCH = "speed/expected_seconds", "train/micro_batch"
 
 
 class Task[Batch](Protocol):
@@ -19,6 +23,7 @@ class Task[Batch](Protocol):
     pool: Pool
     unit: str  # what the loss is averaged over, such as "boxes"
     score_name: str  # of what `validate` returns
+    max_micro_batch: int | None = None  # if something other than memory limits it
 
     def build_model(self) -> nn.Module: ...
 
@@ -28,8 +33,16 @@ class Task[Batch](Protocol):
 
     def lr_scale(self, parameter_name: str) -> float: ...
 
-    def load(self, samples: np.ndarray, seed: list[int]) -> Batch:
-        """Read and augment. How a sample looks depends on `seed`, never on the samples beside it."""
+    def load(
+        self, samples: np.ndarray, seed: list[int], cutter: Cutter = cut_here, global_batch: np.ndarray | None = None
+    ) -> Batch:
+        """Read and augment. Several threads may call this at once.
+
+        A sample's loss may depend on `seed` and on the step's `global_batch`, but never on how that is divided.
+        """
+
+    def largest_sample(self) -> Batch:
+        """The one that needs the most memory. Its loss is computed only to measure that."""
 
     def describe(self, samples: np.ndarray) -> list[str]:
         """Where a user can find each."""

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field
 
 from actorlab.components.section import Section
-from actorlab.components.video.crops import WHOLE, cut, cut_into, even, expand, mirrored, scaled_size
+from actorlab.components.video.crops import Cut, even, expand, mirrored, scaled_size
 from actorlab.components.video.reader import Video
 
 LONGEST_SIDE = 2.5  # of a whole frame, in short sides
@@ -76,13 +76,16 @@ class View:
         corner = (1 - extent) * self.scene_shift
         return np.concatenate([corner, corner + extent])
 
-    def crop_into(self, crops: list[np.ndarray], video: Video, times: np.ndarray) -> None:
+    def crops(self, into: list[np.ndarray], video: Video, times: np.ndarray) -> Cut:
         """A crop of each person and then, if there is one more to fill, of the scene."""
         boxes = np.vstack([self.people, self.scene_box(video.width, video.height)])
-        cut_into(crops, video, times, boxes[: len(crops)], self.look.flip)
+        return Cut(into, video, times, boxes[: len(into)], self.look.flip)
 
-    def whole(self, video: Video, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The whole frames, as uint8 (1, frames, height, width, 3), and the people in their pixels."""
-        size = scaled_size(video.width, video.height, self.look.size, LONGEST_SIDE * self.look.size)
+    def frame_size(self, video: Video) -> tuple[int, int]:
+        """The width and height at which whole frames are seen."""
+        return even(scaled_size(video.width, video.height, self.look.size, LONGEST_SIDE * self.look.size))
+
+    def people_in_frame(self, video: Video) -> np.ndarray:
+        """Their boxes, in the pixels of those frames."""
         boxes = mirrored(self.people) if self.look.flip else self.people
-        return cut(video, times, WHOLE[None], even(size), self.look.flip), boxes.clip(0, 1) * np.tile(even(size), 2)
+        return boxes.clip(0, 1) * np.tile(self.frame_size(video), 2)

@@ -1,6 +1,7 @@
 """Cutting rectangles out of a run of frames."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -9,6 +10,28 @@ from actorlab.components.video.reader import Video
 
 WHOLE = np.array([0.0, 0.0, 1.0, 1.0])
 BILINEAR = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+
+
+class Cut(NamedTuple):
+    """The arguments of `cut_into`: crops to fill from one clip, in this process or by a loader."""
+
+    crops: list[np.ndarray]
+    video: Video
+    seconds: np.ndarray
+    boxes: np.ndarray
+    flip: bool
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.crops[0].shape[2], self.crops[0].shape[1]
+
+
+type Cutter = Callable[[Sequence[Cut]], None]
+
+
+def cut_here(cuts: Sequence[Cut]) -> None:
+    for one in cuts:
+        cut_into(*one)
 
 
 def expand(boxes: np.ndarray, factors: np.ndarray) -> np.ndarray:

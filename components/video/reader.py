@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import chain
-from typing import Protocol
+from typing import Any, Protocol
 
 import av
 import numpy as np
@@ -31,13 +31,20 @@ class Video(Protocol):
 
 
 class StoredVideo:
-    """Holds no open file and no decoder, so it is safe across threads and forks."""
+    """Holds no open file and no decoder, so threads can share it."""
 
     def __init__(self, entry: Place) -> None:
         self.entry, (self._frames, index) = entry, layout.files_of(entry)
         with on_disk(index) as path:
             self._index = layout.Index.load(path)
         self.timeline, self.width, self.height = self._index.timeline, self._index.width, self._index.height
+
+    def __str__(self) -> str:
+        return str(self._frames)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A loader is sent the address alone."""
+        return open_stored, (self.entry, isinstance(self, OrderedVideo))
 
     def planes(self, seconds: ArrayLike) -> Iterator[tuple[int, Planes]]:
         runs, positions = self._locate(seconds)

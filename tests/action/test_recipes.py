@@ -14,7 +14,7 @@ SMALL = (
         "train.precision=auto",
         "clip.flip_swaps=[[walk left, walk right]]",
     ),
-    *("clip.frames=8", "clip.size=[32, 48]", "clip.test_size=32", "train.every=1"),
+    *("clip.frames=8", "clip.size=[32, 48]", "clip.test_size=32", "train.every=1", "train.loaders=2"),
     *("train.steps=2", "train.batch=2", "train.validation_keyframes=1", "train.warmup_steps=0"),
 )
 
@@ -24,7 +24,7 @@ SMALL = (
 @pytest.mark.parametrize("recipe", recipe_names())
 def test_a_recipe(recipe, prepared, small_sample, tmp_path):
     overrides = list(SMALL)
-    if recipe == "jhmdb-cpu":
+    if recipe.endswith("-cpu"):
         save_random_image_model(tmp_path / "dinov2", "dinov2")
         overrides.append(f"action.backbone.name={tmp_path / 'dinov2'}")
     small = type(prepared)(prepared.dataset.at(prepared.dataset.keyframes.groupby("video").head(1)), prepared.entries)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from tiny import Recorder, detector_task
+from tiny import Recorder, detector_task, distance
 
 from actorlab.components.data.dataset import Dataset, Manifest
 from actorlab.components.data.prepared import Prepared
@@ -19,6 +19,7 @@ from actorlab.components.platform.scaffold import RECIPES
 from actorlab.components.settings import load_settings
 from actorlab.components.training.loop import train
 from actorlab.components.training.sampling import Sampler
+from actorlab.components.video.crops import cut_into
 from actorlab.components.video.ingest import StoreSettings, ingest
 from actorlab.components.video.media import Media
 from actorlab.components.video.reader import open_stored
@@ -46,9 +47,9 @@ def test_boxes_follow_the_pixels(stills, window):
     settings, lefts = PictureSettings(window=window), set()
     for seed in range(30):
         rng = np.random.default_rng(seed)
-        picture, people, ignored = settings.augment(
-            open_stored(stills.entries["a"]), 0, WHITE_BOX, WHITE_BOX[:0], 150, rng
-        )
+        cut, people, ignored = settings.augment(open_stored(stills.entries["a"]), 0, WHITE_BOX, WHITE_BOX[:0], 150, rng)
+        cut_into(*cut)
+        picture = cut.crops[0][0]
         assert picture.shape == ((96, 96, 3) if window else (300, 150, 3))
         (box,) = np.vstack([people, ignored]).clip(0, np.tile(picture.shape[1::-1], 2))
         rows, columns = np.nonzero(picture[..., 0] > 128)
@@ -57,6 +58,20 @@ def test_boxes_follow_the_pixels(stills, window):
         assert len(people) or len(rows) < 0.55 * 30 * 90
         lefts.add(box[0].round())
     assert len(lefts) > 10 if window else lefts == {30, 90}
+
+
+@pytest.mark.usefixtures("process_group")
+def test_the_micro_batch_changes_nothing_among_pictures_of_several_shapes(prepared, stills, tmp_path):
+    def trained(micro_batch):
+        own = "steps=1", "warmup_steps=0", "optimizer=sgd", "lr=0.01", "batch=12", f"micro_batch={micro_batch}"
+        task, settings = detector_task(
+            prepared, MIXED, *(f"detector.train.{one}" for one in own), extras={"stills": stills}
+        )
+        best = train(task, settings, 0, tmp_path / str(micro_batch), Recorder())
+        return load_file(best / "model.safetensors"), task.build_model().state_dict()
+
+    (together, start), (apart, _) = trained(12), trained(1)
+    assert distance(together, apart) < 1e-5 < 1e-3 < distance(together, start)
 
 
 def test_datasets_are_drawn_by_weight_and_batched_by_shape(prepared, stills):

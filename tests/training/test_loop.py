@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from tiny import Recorder, action_task, distance, save_random_image_model
+from tiny import Recorder, action_task, distance, on_cluster, save_random_image_model
 
 from actorlab.components.errors import UserError
-from actorlab.components.platform.workers import Training, train_on_cluster
 from actorlab.components.training.loop import train
 from actorlab.components.training.sampling import Sampler
 
@@ -19,12 +18,6 @@ SGD = (*SHORT, "train.optimizer=sgd", "train.lr=0.2", "train.max_grad_norm=0")
 
 
 pytestmark = pytest.mark.usefixtures("process_group")
-
-
-def on_cluster(*job):
-    best = []
-    train_on_cluster([Training("action", *job, best.append)])
-    return best[0]
 
 
 @pytest.fixture
@@ -86,10 +79,6 @@ def test_the_best_weights_are_kept(prepared, tmp_path):
     task.validate = lambda model, hardware: next(scores)
     assert train(task, settings, 0, tmp_path, Recorder()) == tmp_path / "model-6"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["latest.json", "model-6", "state-8"]
-
-
-def test_loader_processes_change_nothing(trained):
-    assert distance(trained(*SHORT, "train.loaders=2")[0], trained(*SHORT, "train.loaders=0")[0]) == 0
 
 
 @pytest.mark.parametrize("zero", [0, 1, 2, 3])

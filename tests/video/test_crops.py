@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from painted import number_in, paint, write_video
 
 from actorlab.components.video.clips import ClipSettings, Look, View
-from actorlab.components.video.crops import cut, expand, to_pixels
+from actorlab.components.video.crops import cut, cut_into, expand, to_pixels
 
 corner = st.floats(-0.5, 1.5)
 side = st.integers(2, 2000)
@@ -41,7 +41,7 @@ def test_a_clip_spans_the_same_time_at_any_rate(tmp_path, store, rate, numbers):
     video = store(write_video(tmp_path / "bars.mkv", rate=rate))
     times = ClipSettings(frames=4, stride=4, fps=30).times(1.0)
     clip = np.empty((4, 64, 64, 3), np.uint8)
-    View(Look(64), np.array([[0, 0, 1, 1]])).crop_into([clip], video, times)
+    cut_into(*View(Look(64), np.array([[0, 0, 1, 1]])).crops([clip], video, times))
     assert [number_in(frame) for frame in clip] == numbers
 
 

@@ -83,7 +83,7 @@ class CascadeRCNN(nn.Module):
 
     def _sample(self, proposals: Tensor, truth: Truth) -> Tensor:
         boxes = torch.cat([proposals, truth.people])
-        return boxes[draw(self._targets(boxes, truth, STAGES[0]).labels, self.settings.sampled_proposals)]
+        return boxes[draw(self._targets(boxes, truth, STAGES[0]).labels, self.settings.sampled_proposals, truth.seed)]
 
     def _targets(self, proposals: Tensor, truth: Truth, stage: Stage) -> SetTargets:
         return set_targets(proposals, truth, self.settings.instances, stage.iou)

@@ -51,7 +51,7 @@ class ProposalNetwork(nn.Module):
 
     def _loss(self, logits: Tensor, deltas: Tensor, anchors: Tensor, truth: Truth) -> Tensor:
         labels, nearest = anchor_labels(anchors, truth)
-        drawn = draw(labels, SAMPLED_ANCHORS)
+        drawn = draw(labels, SAMPLED_ANCHORS, truth.seed)
         right = drawn[labels[drawn] == FOREGROUND]
         wanted = self._coder.encode(truth.people[nearest[right], None], anchors[right])[:, 0]
         class_loss = functional.binary_cross_entropy_with_logits(logits[drawn], labels[drawn].float(), reduction="sum")

@@ -15,6 +15,7 @@ class Truth(NamedTuple):
 
     people: Tensor
     ignored: Tensor
+    seed: int | None = None  # of the anchors and proposals that are drawn; None uses torch's global generator
 
     def hides(self, boxes: Tensor) -> Tensor:
         """Which boxes lie mostly in an ignore region."""
@@ -47,11 +48,13 @@ def set_targets(proposals: Tensor, truth: Truth, instances: int, threshold: floa
     return SetTargets(present, boxes, present[:, 0] | ~truth.hides(proposals))
 
 
-def draw(labels: Tensor, count: int) -> Tensor:
+def draw(labels: Tensor, count: int, seed: int | None = None) -> Tensor:
     """The positions of up to `count` random labels, of which at most half are foreground."""
     chosen = labels.new_empty(0)
+    generator = None if seed is None else torch.Generator(labels.device).manual_seed(seed)
     for label, limit in ((FOREGROUND, count // 2), (BACKGROUND, count)):
         places = (labels == label).nonzero()[:, 0]
-        luckiest = torch.rand(len(places), device=labels.device).topk(min(len(places), limit - len(chosen))).indices
+        luck = torch.rand(len(places), generator=generator, device=labels.device)
+        luckiest = luck.topk(min(len(places), limit - len(chosen))).indices
         chosen = torch.cat([chosen, places[luckiest]])
     return chosen

@@ -25,7 +25,6 @@ from actorlab.components.platform.workspace import Workspace
 GB = 1e9
 STORED_BYTES_PER_PIXEL, USUAL_FPS = 0.048, 30  # as for PETS 2009, at the default quantizer
 LEAST_SCRATCH = 2 * GB  # for a checkpoint or a video on its way, and Ray's logs
-LEAST_SHARED_MEMORY_PER_GPU = 2 * GB  # 16 loaders, each two batches ahead
 
 
 def check_cluster(workspace: Workspace) -> str:
@@ -51,7 +50,6 @@ class Node:
     gpus_of_driver: int
     cache_room: float
     scratch_free: int
-    shared_memory: int
 
     @classmethod
     def here(cls, shared: S3Place | None) -> Node:
@@ -70,7 +68,6 @@ class Node:
             gpus_of_driver=len(list(Path("/dev").glob("nvidia[0-9]*"))),
             cache_room=NodeCache.here().room() if shared else 0,
             scratch_free=shutil.disk_usage(tempfile.gettempdir()).free,
-            shared_memory=shutil.disk_usage("/dev/shm").total,
         )
 
     def check_software(self) -> str:
@@ -91,10 +88,6 @@ class Node:
     def check_space(self, workspace: Workspace) -> str:
         if self.scratch_free < LEAST_SCRATCH:
             raise UserError(f"Its temporary folder has {self.scratch_free / GB:.1f} GB free. Free some, or set TMPDIR.")
-        if self.shared_memory < (needed := LEAST_SHARED_MEMORY_PER_GPU * len(self.gpus)):
-            raise UserError(
-                f"Its /dev/shm is too small for the loaders. Give the container {needed / GB:g} GB or more."
-            )
         store = _store_bytes(Dataset.load(workspace.dataset_folder), workspace.settings.store.max_short_side)
         room: float
         if isinstance(workspace.store, Path):

@@ -125,7 +125,7 @@ def _locked(path: Path, how: int) -> Iterator[int]:
                 raise FileNotFoundError(f"{path} was evicted while we waited for it")
             yield file.fileno()
         finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough where a loader has been forked meanwhile
+            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough where a process has been forked meanwhile
 
 
 @contextmanager
