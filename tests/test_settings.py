@@ -7,7 +7,8 @@ from tiny import ROOT, sample_settings
 from actorlab.components.errors import UserError
 from actorlab.components.platform import stages
 from actorlab.components.platform.scaffold import RECIPES, recipe_names
-from actorlab.components.settings import Settings, load_settings
+from actorlab.components.section import fingerprint
+from actorlab.components.settings import Settings, load_settings, settings_from
 
 PIPELINE = YAML(typ="safe").load(ROOT / "dvc.yaml")["stages"]
 
@@ -104,3 +105,19 @@ def test_a_secret_is_refused_and_not_repeated(address):
     with pytest.raises(UserError, match=r"action\.start_from has a password or a signature") as error:
         sample_settings(f"action.start_from={address}")
     assert "hunter2" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("tree", "whole", "essence"),
+    [
+        ({}, "9afb12ae7745fe66e6638f1d", "287a8d09fd01f0e0e23f5b42"),
+        (
+            {"train": {"micro_batch": 4}, "detector": {"members": {"a": {}, "b": {"train": {"micro_batch": 3}}}}},
+            "a6c261c6de20bf7f800e2d94",
+            "ed0564d693a92669d9571038",
+        ),
+    ],
+)
+def test_settings_keep_the_fingerprints_by_which_version_0_1_named_its_results(tree, whole, essence):
+    settings = settings_from(tree, ())
+    assert (fingerprint(settings.train, settings.detector), fingerprint(settings.essence())) == (whole, essence)

@@ -1,0 +1,110 @@
+"""What loader processes cost in memory and start-up time: ours beside torch's DataLoader with forked workers.
+
+Each side trains the `default` recipe's ResNet-50 for four steps and validates twice, in a process of its own. The
+clips are small, so that the figures are those of the processes and not of decoding.
+"""
+
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from actorlab.components.action.task import ActionTask, Supplies
+from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.prepared import Prepared
+from actorlab.components.data.sample import generate_sample
+from actorlab.components.hardware import Hardware
+from actorlab.components.platform.scaffold import RECIPES
+from actorlab.components.settings import load_settings
+from actorlab.components.training import loop
+from actorlab.components.video.crops import cut_here
+from actorlab.components.video.ingest import StoreSettings, ingest
+from benchmarks.harness import conclude, run
+
+LOADERS, REPEATS = (2, 8), 3
+SETTINGS = (
+    *("action.backbone.pretrained=false", "clip={frames: 4, size: 64, flip: false}", "train.batch=4"),
+    *("train.steps=20", "train.validate_every=2", "train.log_every=1"),
+)
+
+
+def forked(hardware: Hardware, load: Callable, keys: Iterable, clips_each: int = 1) -> Iterator:
+    options = {"batch_size": None, "num_workers": hardware.loaders, "multiprocessing_context": "fork"}
+    yield from DataLoader(list(keys), collate_fn=lambda key: load(key, cut_here), **options)
+
+
+class Costs:
+    """The time from asking for batches to getting the first, and the memory that the other processes add."""
+
+    def __init__(self, prefetch: Callable[..., Iterator]) -> None:
+        self._prefetch, self.seconds, self.megabytes = prefetch, 0.0, 0.0
+
+    def prefetch(self, *arguments: Any) -> Iterator:
+        began, batches = time.perf_counter(), self._prefetch(*arguments)
+        first = next(batches)
+        self.seconds += time.perf_counter() - began
+        yield first
+        self.report()
+        yield from batches
+
+    def report(self, *_: object) -> None:
+        """Each page of the family is counted once, and those that this process would need anyway are taken off."""
+        me = psutil.Process()
+        family = sum(one.memory_full_info().pss for one in (me, *me.children(recursive=True)))
+        self.megabytes = max(self.megabytes, (family - me.memory_info().rss) / 1e6)
+
+
+def measure(side: str, loaders: int, folder: Path) -> dict[str, float]:
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dataset = Dataset.load(folder)
+    dataset.videos["split"] = ["train", "val"] * (len(dataset.videos) // 2)
+    prepared = Prepared(dataset, {video: folder / "store" / video for video in dataset.videos.video})
+    settings = load_settings(RECIPES / "default.yaml", [*SETTINGS, f"train.loaders={loaders}"])
+    supplies = Supplies(folder, folder)
+    task = ActionTask(prepared, settings.model_card(prepared, supplies), settings.train, supplies, 0)
+    costs = Costs(Hardware.prefetch if side == "ours" else forked)
+    Hardware.prefetch = lambda *arguments: costs.prefetch(*arguments)
+    if side == "forked":
+        loop.cutter_with = lambda loaders: None
+    with tempfile.TemporaryDirectory() as checkpoints:
+        loop.train(task, settings.train, 0, Path(checkpoints), costs, until=4)
+    return {"seconds": costs.seconds, "megabytes": costs.megabytes}
+
+
+def compare(loaders: int, folder: Path) -> dict[str, float]:
+    runs: dict[str, list[dict[str, float]]] = {"ours": [], "forked": []}
+    for side in [*runs] * REPEATS:
+        printed = run(sys.executable, "-m", "benchmarks.loaders", side, loaders, folder)
+        runs[side].append(json.loads(printed.splitlines()[-1]))
+    figures = {
+        f"{side}_{cost}": round(statistics.median(one[cost] for one in runs[side]), 2)
+        for cost in ("seconds", "megabytes")
+        for side in runs
+    }
+    ratio = min(figures[f"forked_{cost}"] / figures[f"ours_{cost}"] for cost in ("seconds", "megabytes"))
+    return figures | {"ratio": round(ratio, 2)}
+
+
+def main() -> None:
+    if len(sys.argv) > 1:
+        print(json.dumps(measure(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]))))
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        generate_sample(folder := Path(scratch), train_videos=10, test_videos=2)
+        for video, media in Dataset.load(folder).media(folder).items():
+            ingest(media, folder / "store" / video, StoreSettings())
+        conclude("loaders", "forked DataLoader", {f"{count} loaders": compare(count, folder) for count in LOADERS})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""What Ray's workers are set up with for a GPU's sake, checked without one."""
+
+import os
+
+import pytest
+import ray
+import torch
+import torch.distributed as dist
+from tiny import action_task
+
+from actorlab.components.hardware import Hardware
+from actorlab.components.platform.cluster import ray_cluster
+from actorlab.components.platform.patience import PATIENCE_SECONDS
+from actorlab.components.platform.placement import Share
+from actorlab.components.platform.trials import run_on_worker
+from actorlab.components.platform.worker_group import run_group
+from actorlab.components.training.engine import start_engine
+from actorlab.components.training.sampling import Sampler
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster_that_lists_a_gpu():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("CUDA_VISIBLE_DEVICES")
+        patch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 1}')
+        with ray_cluster(gpus=True):
+            assert ray.cluster_resources()["GPU"] == 1
+            yield
+
+
+def test_a_trials_work_on_a_gpu_leaves_no_process_to_hold_its_memory():
+    share = Share(workers=2, gpu=True, cores=1)
+    assert run_on_worker(share, os.getpid) != run_on_worker(share, os.getpid)
+
+
+def test_deepspeed_waits_for_a_worker_that_is_waiting_for_s3(prepared):
+    task, settings = action_task(prepared)
+
+    def seconds_waited(config):
+        cpu = Hardware(torch.device("cpu"), bf16=False, loaders=0)
+        engine = start_engine(task.build_model(), task.lr_scale, settings, Sampler(task.pool, 1, 1, 1, 0), cpu)
+        groups = dist.group.WORLD, engine.data_parallel_group, engine.seq_data_parallel_group
+        return min(group._get_backend(cpu.device).options._timeout.total_seconds() for group in groups)
+
+    assert run_group(seconds_waited, {}, Share(1, False, 1), private=True) > PATIENCE_SECONDS
