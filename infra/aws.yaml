@@ -23,7 +23,7 @@ docker:
     - --env AWS_DEFAULT_REGION=us-east-1
     - --ulimit nofile=65536
   worker_run_options:
-    - --shm-size=128g # Ray would size it for its object store alone, and the loaders need it too
+    - --shm-size=128g # Ray would size it for its object store alone, and NCCL needs it too
 
 head_node_type: head
 available_node_types:

@@ -103,7 +103,7 @@ services:
       MLFLOW_TRACKING_URI: http://mlflow:5000
     ports: ["127.0.0.1:8265:8265"]
     volumes: [cache:/home/ubuntu/.cache]
-    shm_size: ${SHM_SIZE:-32gb} # for Ray's object store and the loaders' batches; Docker's default is 64 MB
+    shm_size: ${SHM_SIZE:-32gb} # for Ray's object store; Docker's default is 64 MB
     ulimits: {nofile: 65536}
     depends_on:
       mlflow: {condition: service_healthy}

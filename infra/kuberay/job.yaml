@@ -39,7 +39,7 @@ spec:
                 - {name: shm, mountPath: /dev/shm}
           volumes: &volumes
             - {name: cache, emptyDir: {}}
-            - {name: shm, emptyDir: {medium: Memory}} # the loaders pass their batches through it
+            - {name: shm, emptyDir: {medium: Memory}} # for Ray's object store and NCCL
     workerGroupSpecs:
       - groupName: gpu
         replicas: 0

@@ -41,6 +41,11 @@ def test_the_user_is_told(prepared, tmp_path, caplog, monkeypatch):
     assert "Training action needs about" in caplog.text
 
 
+@pytest.mark.parametrize(("recipe", "advice"), [("default", "`--recipe default-cpu`"), ("default-cpu", "suits it")])
+def test_init_says_which_recipe_suits_the_machine(command, tmp_path, recipe, advice):
+    assert advice in command("init", tmp_path, "--recipe", recipe).out
+
+
 def test_durations():
     assert [duration(one) for one in (0.3, 119, 150, 7100, 380 * 3600)] == [
         *("2 seconds", "119 seconds", "2 minutes", "118 minutes", "380 hours")
