@@ -32,7 +32,7 @@ from benchmarks.harness import conclude, run
 
 LOADERS, REPEATS = (2, 8), 3
 SETTINGS = (
-    *("action.backbone.pretrained=false", "clip={frames: 4, size: 64, flip: false}", "train.batch=4"),
+    *("action.backbone.pretrained=false", "clip={frames: 2, size: 32, flip: false}", "train.batch=4"),
     *("train.steps=20", "train.validate_every=2", "train.log_every=1"),
 )
 
@@ -57,10 +57,15 @@ class Costs:
         yield from batches
 
     def report(self, *_: object) -> None:
-        """Each page of the family is counted once, and those that this process would need anyway are taken off."""
+        """Each page of the family is counted once, less this process's own. Mapped files, such as code, are left out."""
         me = psutil.Process()
-        family = sum(one.memory_full_info().pss for one in (me, *me.children(recursive=True)))
-        self.megabytes = max(self.megabytes, (family - me.memory_info().rss) / 1e6)
+        family = sum(_bytes(one, "smaps_rollup", "Pss_Anon", "Pss_Shmem") for one in (me, *me.children(recursive=True)))
+        self.megabytes = max(self.megabytes, (family - _bytes(me, "status", "RssAnon", "RssShmem")) / 1e6)
+
+
+def _bytes(process: psutil.Process, file: str, *names: str) -> int:
+    lines = (line.split() for line in Path(f"/proc/{process.pid}/{file}").read_text().splitlines())
+    return 1024 * sum(int(words[1]) for words in lines if words[0].rstrip(":") in names)
 
 
 def measure(side: str, loaders: int, folder: Path) -> dict[str, float]:
