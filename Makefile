@@ -1,7 +1,8 @@
 VENV := .venv
 READY := $(VENV)/installed
 # The user's own uv if there is one, and otherwise one that the first rule fetches.
-UV := $(or $(shell command -v uv),$(CURDIR)/.uv/bin/uv)
+FETCHED_UV := $(if $(shell uv --version 2>/dev/null),,.uv/bin/uv)
+UV := $(or $(FETCHED_UV),uv)
 export UV
 # uv compiles no bytecode, so Python has to keep its own, or every start would take three times as long.
 unexport PYTHONDONTWRITEBYTECODE
@@ -15,13 +16,14 @@ PYTEST := $(RUN) OMP_WAIT_POLICY=PASSIVE pytest --numprocesses 2 --dist loadgrou
 install: $(READY)
 
 # From another folder, as pyenv would look here for the Python of .python-version, which uv may have yet to fetch.
-$(CURDIR)/.uv/bin/uv:
+.uv/bin/uv:
 	cd / && python3 -m venv "$(CURDIR)/.uv"
 	.uv/bin/python -m pip install --quiet uv
 
-$(READY): requirements.lock pyproject.toml .python-version | $(UV)
-	$(VENV)/bin/python -V 2>/dev/null | grep -qF " $$(cat .python-version)." || "$(UV)" venv --clear $(VENV)
-	"$(UV)" pip install --python $(VENV) --requirement requirements.lock --editable .
+$(READY): requirements.lock pyproject.toml .python-version | $(FETCHED_UV)
+	$(VENV)/bin/python -V 2>/dev/null | grep -qF " $$(cat .python-version)." \
+		|| $(UV) venv --clear --python "==$$(cat .python-version).*,!=3.14.1" $(VENV)
+	$(UV) pip install --python $(VENV) --requirement requirements.lock --editable .
 	touch $@
 
 demo: $(READY)
@@ -43,7 +45,7 @@ test-gpu: $(READY)
 	$(RUN) pytest --confcutdir tests/gpu --durations 0 --durations-min 5 tests/gpu
 
 lint: $(READY)
-	"$(UV)" pip check --python $(VENV)
+	$(UV) pip check --python $(VENV)
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
@@ -55,9 +57,9 @@ bench: $(READY)
 
 wheel: $(READY)
 	rm -rf build dist
-	"$(UV)" build --wheel
+	$(UV) build --wheel
 
 # Takes the latest release of each library that the others allow.
-lock: | $(UV)
-	"$(UV)" pip compile pyproject.toml --extra dev --universal --upgrade --no-header --no-annotate --quiet \
+lock: | $(FETCHED_UV)
+	$(UV) pip compile pyproject.toml --extra dev --universal --upgrade --no-header --no-annotate --quiet \
 		--output-file requirements.lock

@@ -57,7 +57,7 @@ class Costs:
         yield from batches
 
     def report(self, *_: object) -> None:
-        """Each page of the family is counted once, less this process's own. Mapped files, such as code, are left out."""
+        """Each page of the family is counted once, less this process's own. Mapped files are left out."""
         me = psutil.Process()
         family = sum(_bytes(one, "smaps_rollup", "Pss_Anon", "Pss_Shmem") for one in (me, *me.children(recursive=True)))
         self.megabytes = max(self.megabytes, (family - _bytes(me, "status", "RssAnon", "RssShmem")) / 1e6)

@@ -30,6 +30,8 @@ class Hardware:
         cores, gpu = torch.get_num_threads(), torch.cuda.is_available()
         device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
         native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False) if gpu else _cpu_has_bf16()
+        if precision == "fp32":  # by default, a GPU's convolutions round their inputs to 10 bits
+            torch.backends.cudnn.allow_tf32 = False
         if loaders is None:
             loaders = min(cores - 1, 16) if gpu else cores // 8  # on the CPU, the model needs the cores more
         return cls(device, native_bf16 if precision == "auto" else precision == "bf16", loaders)

@@ -34,9 +34,8 @@ class TrainingKeyframes:
         self._video_of, self._videos = pd.factorize(keyframes.video)
         self._seconds = keyframes.seconds.to_numpy()
         self._people, self._ignored = (_ByKeyframe(parts, table) for table in ("boxes", "ignored"))
-        aspects = keyframes.aspect.to_numpy()
-        self.most_oblong = int(np.abs(np.log(aspects)).argmax())  # at one short side, it has the most pixels
-        groups = np.searchsorted(ASPECT_EDGES, aspects)
+        self.aspects = keyframes.aspect.to_numpy()  # width over height
+        groups = np.searchsorted(ASPECT_EDGES, self.aspects)
         self.pool = Pool(np.ones(len(keyframes), int), keyframes.weight.to_numpy(), groups)
 
     def describe(self, number: int) -> str:

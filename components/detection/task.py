@@ -85,8 +85,10 @@ class DetectorTask(Task[Batch]):
         return self._read(samples, seed, short_side, cutter, samples if global_batch is None else global_batch)
 
     def largest_sample(self) -> Batch:
-        sample = np.array([self._keyframes.most_oblong])
-        return self._read(sample, [0], max(self._settings.pictures.short_sides), cut_here, sample)
+        pictures, aspects = self._settings.pictures, self._keyframes.aspects
+        short_side, lengths = max(pictures.short_sides), np.maximum(aspects, 1 / aspects)
+        areas = lengths * np.minimum(short_side, pictures.max_long_side / lengths) ** 2
+        return self._read(sample := areas.argmax(keepdims=True), [0], short_side, cut_here, sample)
 
     def describe(self, samples: np.ndarray) -> list[str]:
         return [self._keyframes.describe(sample) for sample in samples]

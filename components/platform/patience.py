@@ -31,7 +31,7 @@ class Patience:
                     return call(*arguments, **options)
                 except Exception as error:
                     # A process that is leaving waits for its pools' threads, so they must not wait for the service.
-                    is_leaving = not threading.main_thread().is_alive()
+                    is_leaving = threading._SHUTTING_DOWN  # type: ignore[attr-defined]
                     if not self.is_outage(error) or time.monotonic() > deadline or is_leaving:
                         raise
                     if not warned:

@@ -20,7 +20,7 @@ from actorlab.components.platform.cluster import on_node, ray_cluster, result_of
 from actorlab.components.platform.placement import Share, share_out
 from actorlab.components.platform.relay import relay
 from actorlab.components.platform.spreading import start_fetching
-from actorlab.components.training.micro_batch import is_out_of_memory
+from actorlab.components.training.micro_batch import TOO_LARGE, is_out_of_memory
 from actorlab.components.training.sampling import Sampler
 from actorlab.components.training.settings import TrainSettings, checkpointed_step
 from actorlab.components.training.task import Reporter, Task
@@ -137,6 +137,8 @@ def _restarted(job: Job, error: Exception) -> Job:
     """The job's next attempt, if it may have one."""
     step = checkpointed_step(job.checkpoints)
     if isinstance(error, MemoryError | ray.exceptions.OutOfMemoryError):
+        if 2**job.halvings >= job.settings.batch:  # its micro-batch was one sample already
+            raise UserError(TOO_LARGE) from None
         log.warning("A worker ran out of memory. Going on from step %d, with half of the micro-batch.", step)
         job = replace(job, halvings=job.halvings + 1)
     elif job.restarts.count(step) < RESTARTS:
@@ -184,11 +186,11 @@ def _work(config: dict[str, Job]) -> Place:
         fetching = start_fetching(task.reads(sampler.epoch_from(checkpointed_step(job.checkpoints))))
     try:
         return train(task, job.settings, job.seed, job.checkpoints, job.reporter, job.until, job.halvings)
-    except torch._dynamo.exc.TorchDynamoException as error:
-        raise UserError(f"The backbone cannot be compiled here. Set `train.compile` to false. {error}") from error
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise MemoryError(str(error)) from None
+        if isinstance(error, torch._dynamo.exc.TorchDynamoException):
+            raise UserError(f"The backbone cannot be compiled here. Set `train.compile` to false. {error}") from error
         raise
     finally:
         if fetching:

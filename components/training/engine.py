@@ -3,7 +3,8 @@
 import gc
 import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,9 +19,10 @@ from actorlab.components.training.sampling import Sampler
 from actorlab.components.training.settings import TrainSettings
 
 
-def start_engine(
+@contextmanager
+def running_engine(
     model: nn.Module, lr_scale: Callable[[str], float], settings: TrainSettings, sampler: Sampler, hardware: Hardware
-) -> Engine:
+) -> Iterator[Engine]:
     """The process group must exist already."""
     deepspeed.utils.logger.setLevel(logging.ERROR)
     # On a CPU, DeepSpeed would first compile a shared-memory operator, which needs a compiler and 40 s.
@@ -48,7 +50,11 @@ def start_engine(
     optimizer = _optimizer(model, lr_scale, settings)
     if settings.max_grad_norm and not settings.zero:  # so would DeepSpeed's clipping of whole gradients
         optimizer.register_step_pre_hook(partial(_clip, list(model.parameters()), settings.max_grad_norm))
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    try:
+        yield engine
+    finally:
+        engine.destroy()  # or ZeRO's hooks would keep the model's memory for as long as the process lasts
 
 
 def whole_model(engine: Engine, build: Callable[[], nn.Module]) -> nn.Module:

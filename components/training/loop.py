@@ -2,7 +2,7 @@
 
 import math
 import os
-from functools import partial
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from actorlab.components.hardware import Hardware
 from actorlab.components.places import Place, writing
 from actorlab.components.training.checkpoints import Checkpoints, Position
 from actorlab.components.training.divergence import divergence
-from actorlab.components.training.engine import Engine, set_learning_rate, start_engine, whole_model
+from actorlab.components.training.engine import Engine, running_engine, set_learning_rate, whole_model
 from actorlab.components.training.estimate import Estimate
 from actorlab.components.training.meter import Meter
 from actorlab.components.training.micro_batch import choose_micro_batch
@@ -24,14 +24,6 @@ from actorlab.components.training.settings import TrainSettings
 from actorlab.components.training.task import MICRO_BATCH, SECONDS_LEFT, Reporter, Task
 from actorlab.components.video.crops import Cutter
 from actorlab.components.video.loaders import cutter_with
-
-
-class PassSamples(NamedTuple):
-    """The samples of one forward pass, with all of their step's."""
-
-    step: int
-    samples: np.ndarray
-    global_batch: np.ndarray
 
 
 class MicroBatch(NamedTuple):
@@ -64,63 +56,69 @@ def train(
     torch.manual_seed(seed)
     model = task.build_model()
     torch.backends.cudnn.benchmark = compiled = task.tune(model, hardware)
-    engine = start_engine(model, task.lr_scale, settings, sampler, hardware)
-    checkpoints = Checkpoints(folder, task.state())
-    position = checkpoints.restore(engine)
+
+    with running_engine(model, task.lr_scale, settings, sampler, hardware) as engine:
+        checkpoints = Checkpoints(folder, task.state())
+        position = checkpoints.restore(engine)
+        micro_batches = _micro_batches(task, sampler, hardware, range(position.step, until))
+        meter, estimate = Meter(hardware.device, task.unit), Estimate(settings, hardware.device, compiled)
+
+        for step in range(position.step, until):
+            hardware.seed(int(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0]))
+            rate = learning_rate(settings, step)
+            set_learning_rate(engine, rate)
+            loss_share = torch.zeros((), device=hardware.device)
+            for _ in range(sampler.passes):
+                batch, units, weight = meter.wait_for(micro_batches)
+                loss = task.summed_loss(engine, batch)
+                engine.backward(loss * weight)
+                engine.step()
+                meter.add(loss * bool(units), units)
+                loss_share += loss.detach() * weight / (sampler.workers * sampler.passes)
+            task.end_step(loss_share)
+
+            position.step = step + 1
+            if (left := estimate.seconds_left(position.step)) is not None and rank == 0:
+                reporter.report(position.step, {SECONDS_LEFT: left, MICRO_BATCH: micro_batch})
+            validating = position.step % settings.validate_every == 0 or position.step == settings.steps
+            saving = (
+                position.step % settings.checkpoint_every == 0 or position.step == until
+            ) and position.step < settings.steps
+            if validating or saving or position.step % settings.log_every == 0:
+                metrics = meter.read() | {"train/lr": rate}
+                if not math.isfinite(metrics["train/loss"]):
+                    raise divergence(meter.losses, position.step, sampler, task)
+                if validating:
+                    metrics |= _validate(task, engine, hardware, position, checkpoints)
+                if saving:
+                    checkpoints.save(engine, position)
+                if rank == 0:
+                    reporter.report(position.step, metrics)
+                meter.restart()
+        if until == settings.steps:
+            return checkpoints.model_folder(position.best_step)
+        _save(task, whole_model(engine, task.build_model), folder / "paused")
+        return folder / "paused"
+
+
+def _micro_batches(task: Task[Any], sampler: Sampler, hardware: Hardware, steps: range) -> Iterator[MicroBatch]:
+    """This worker's, on its device. The sampler stays on this thread, as it keeps its latest epochs."""
+
+    def load(chosen: tuple[int, np.ndarray, np.ndarray], cutter: Cutter) -> MicroBatch:
+        step, mine, everyone = chosen
+        # Workers must keep in step, so one with nothing to do runs a sample that counts for nothing.
+        batch = task.load(mine if len(mine) else everyone[:1], [sampler.seed, step], cutter, everyone)
+        units = int(task.pool.units[mine].sum())
+        # DeepSpeed averages over workers and passes, which would favour those with few units.
+        weight = sampler.workers * sampler.passes / int(task.pool.units[everyone].sum())
+        return MicroBatch(batch, units, weight if units else 0.0)
+
     passes = (
-        PassSamples(step, sampler.share(step, rank, forward_pass), sampler.global_batch(step))
-        for step in range(position.step, until)
+        (step, sampler.share(step, dist.get_rank(), forward_pass), sampler.global_batch(step))
+        for step in steps
         for forward_pass in range(sampler.passes)
     )
-    micro_batches = hardware.copied_ahead(hardware.prefetch(partial(_load, task, sampler), passes, micro_batch))
-    meter, estimate = Meter(hardware.device, task.unit), Estimate(settings, hardware.device, compiled)
-
-    for step in range(position.step, until):
-        hardware.seed(int(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0]))
-        rate = learning_rate(settings, step)
-        set_learning_rate(engine, rate)
-        loss_share = torch.zeros((), device=hardware.device)
-        for _ in range(sampler.passes):
-            batch, units, weight = meter.wait_for(micro_batches)
-            loss = task.summed_loss(engine, batch)
-            engine.backward(loss * weight)
-            engine.step()
-            meter.add(loss * bool(units), units)
-            loss_share += loss.detach() * weight / (sampler.workers * sampler.passes)
-        task.end_step(loss_share)
-
-        position.step = step + 1
-        if (left := estimate.seconds_left(position.step)) is not None and rank == 0:
-            reporter.report(position.step, {SECONDS_LEFT: left, MICRO_BATCH: micro_batch})
-        validating = position.step % settings.validate_every == 0 or position.step == settings.steps
-        saving = (
-            position.step % settings.checkpoint_every == 0 or position.step == until
-        ) and position.step < settings.steps
-        if validating or saving or position.step % settings.log_every == 0:
-            metrics = meter.read() | {"train/lr": rate}
-            if not math.isfinite(metrics["train/loss"]):
-                raise divergence(meter.losses, position.step, sampler, task)
-            if validating:
-                metrics |= _validate(task, engine, hardware, position, checkpoints)
-            if saving:
-                checkpoints.save(engine, position)
-            if rank == 0:
-                reporter.report(position.step, metrics)
-            meter.restart()
-    if until == settings.steps:
-        return checkpoints.model_folder(position.best_step)
-    _save(task, whole_model(engine, task.build_model), folder / "paused")
-    return folder / "paused"
-
-
-def _load(task: Task[Any], sampler: Sampler, samples: PassSamples, cutter: Cutter) -> MicroBatch:
-    step, mine, everyone = samples
-    # Workers must keep in step, so one with nothing to do runs a sample that counts for nothing.
-    batch = task.load(mine if len(mine) else everyone[:1], [sampler.seed, step], cutter, everyone)
-    units = int(task.pool.units[mine].sum())
-    # DeepSpeed averages over workers and passes, which would favour those with few units.
-    weight = sampler.workers * sampler.passes / int(task.pool.units[everyone].sum())
-    return MicroBatch(batch, units, weight if units else 0.0)
+    return hardware.copied_ahead(hardware.prefetch(load, passes, sampler.micro_batch))
 
 
 def _validate(

@@ -1,6 +1,7 @@
 """Choosing how many samples a worker puts through the network at once."""
 
 import math
+import re
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -18,6 +19,7 @@ from actorlab.components.training.task import Task
 
 # The rest is left to kernels' workspaces, batches that wait, and on a CPU the other processes.
 USABLE_MEMORY = {"cuda": 0.85, "cpu": 0.5}
+OUT_OF_MEMORY = re.compile("DefaultCPUAllocator|out of memory|_ALLOC_FAILED|_ALLOCATION_FAILED")
 TOO_LARGE = (
     "The training runs out of memory even with one sample at a time. Lower `clip.size`, `clip.frames` or "
     "`action.max_people` (for a detector, `pictures.short_sides`), or set `action.backbone.checkpointing`, "
@@ -45,8 +47,8 @@ def choose_micro_batch(task: Task[Any], settings: TrainSettings, hardware: Hardw
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch's allocator for the CPU raises a plain RuntimeError."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+    """Only torch's allocator for the GPU has a class for it. The CPU's, CUDA and its libraries say so in words."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(OUT_OF_MEMORY.search(str(error)))
 
 
 def _samples_that_fit(task: Task[Any], settings: TrainSettings, hardware: Hardware) -> int:
@@ -72,7 +74,8 @@ def activation_bytes(task: Task[Any], model: nn.Module, hardware: Hardware) -> i
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
     sample = moved(task.largest_sample(), hardware.device)
-    with _PeakMemory(model.state_dict().values()) as memory:
+    gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+    with _PeakMemory([*model.state_dict().values(), *gradients]) as memory:
         with hardware.autocast():
             loss = task.summed_loss(model, sample)
         loss.backward()

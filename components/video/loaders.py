@@ -21,9 +21,10 @@ from multiprocessing.connection import Connection
 from types import ModuleType
 
 import cv2
+import numpy as np
 
 from actorlab.components.video.crops import Cut, Cutter, cut, cut_here
-from actorlab.components.video.reader import OrderedVideo
+from actorlab.components.video.reader import OrderedVideo, forget_kept_frames
 
 _starting = threading.Lock()
 
@@ -66,8 +67,11 @@ class _Loader:
     def __init__(self) -> None:
         context = multiprocessing.get_context("forkserver")
         self._connection, theirs = context.Pipe()
+        process = context.Process(target=_serve, args=(theirs,), daemon=True)
         with theirs, _starting, _main_module_hidden():
-            context.Process(target=_serve, args=(theirs,), daemon=True).start()
+            process.start()
+        # At exit Python waits for our thread before it ends the loader, which may be waiting for S3.
+        threading._register_atexit(process.terminate)  # type: ignore[attr-defined]
 
     def fill(self, cuts: list[Cut]) -> Exception | None:
         """Returns what the loader raised, if anything."""
@@ -85,19 +89,33 @@ class _Loader:
 
 
 def _serve(connection: Connection) -> None:
-    """A loader's life. It ends when the other end closes, however that process ended."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that Ctrl-C prints no traceback for each loader
+    """A loader's main function."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for its parent, which may go on
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     cv2.setNumThreads(1)
     with _socket_of(connection) as pixels, suppress(EOFError, ConnectionError):
         while job := connection.recv_bytes():
             try:  # unpickling opens the videos, which may fail too
-                clips = [cut(*arguments) for arguments in pickle.loads(job)]
+                clips = _cut_all(pickle.loads(job))
             except Exception as error:
                 connection.send(error)
                 continue
             connection.send(None)
             while clips:
                 pixels.sendall(clips.pop(0).data)
+
+
+def _cut_all(job: list[tuple]) -> list[np.ndarray]:
+    if not isinstance(job[0][0], OrderedVideo):
+        forget_kept_frames()  # the validation that needed them is over
+    return [cut(*arguments) for arguments in job]
+
+
+def _exit_with_parent() -> None:
+    """However that ends, and whatever this process is waiting for."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(0)
 
 
 def _socket_of(connection: Connection) -> socket.socket:

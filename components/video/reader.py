@@ -113,6 +113,10 @@ def open_stored(entry: Place, in_order: bool = False) -> StoredVideo:
     return OrderedVideo(entry) if in_order else StoredVideo(entry)
 
 
+def forget_kept_frames() -> None:
+    _kept_runs.cache_clear()
+
+
 @lru_cache(maxsize=1)
 def _kept_runs(entry: Place) -> dict[int, list[av.VideoFrame]]:
     """Of one video at a time."""

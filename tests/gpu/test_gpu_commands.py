@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pandas as pd
 import pytest
+from mlflow import MlflowClient
 from tiny import hungry_backbone
 
 from actorlab.components.sweeps.ledger import Ledger
@@ -45,6 +46,9 @@ def test_a_sweep_of_two_trials_that_run_out_of_memory(demo):
     assert "2 finished" in actorlab(demo.root, "sweep", *settings, "train.micro_batch=6", space)
     latest = max(demo.root.glob("runs/sweep-*"), key=os.path.getmtime)
     assert [trial.latest.step for trial in Ledger(latest).trials.values()] == [12, 12]
+    client = MlflowClient(f"sqlite:///{demo.root}/mlflow.db")
+    experiment = client.get_experiment_by_name("actorlab").experiment_id
+    assert len(client.search_runs([experiment], "metrics.`train/restarts` > 0")) == 2
 
 
 def test_init_and_doctor_see_the_gpu(demo, tmp_path):

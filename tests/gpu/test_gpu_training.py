@@ -94,6 +94,7 @@ def test_detr_finds_what_it_finds_on_the_cpu(prepared, tmp_path, monkeypatch):
     transformers.DetrForObjectDetection(config).save_pretrained(tmp_path)
     transformers.DetrImageProcessor().save_pretrained(tmp_path)
     video = open_stored(prepared.entries["test-00"])
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     (on_gpu,) = HubDetector(str(tmp_path)).detect(video, np.zeros(1))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     (on_cpu,) = HubDetector(str(tmp_path)).detect(video, np.zeros(1))

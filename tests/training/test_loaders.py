@@ -1,6 +1,7 @@
 """Every kind of work with loader processes, as a GPU or a CPU of 16 cores would do it."""
 
 import multiprocessing
+import os
 import shutil
 import subprocess
 import sys
@@ -37,14 +38,21 @@ KINDS = {
     "frozen": ("action.backbone.frozen_stages=all",),
     "bank": ("action.bank={block: attention, seconds: 3, width: 16}",),
 }
-# It has no `if __name__` guard.
-KILLED_SCRIPT = """
+# It has no `if __name__` guard. Its loader waits for ever to open a pipe, and another thread for a service.
+STUCK_SCRIPT = """
 import multiprocessing, pathlib, sys
+from concurrent.futures import ThreadPoolExecutor
 import numpy as np
+from actorlab.components.platform.patience import Patience
 from actorlab.components.video import crops, loaders, reader
-print("started")
-video = reader.open_stored(pathlib.Path(sys.argv[1]))
-loaders.cutter_with(1)([crops.Cut([np.empty((1, 8, 8, 3), np.uint8)], video, np.zeros(1), crops.WHOLE[None], False)])
+print("started", flush=True)
+def read(entry):
+    video = reader.open_stored(pathlib.Path(entry))
+    loaders.cutter_with(1)([crops.Cut([np.empty((1, 8, 8, 3), "u1")], video, np.zeros(1), crops.WHOLE[None], False)])
+read(sys.argv[1])
+threads = ThreadPoolExecutor()
+threads.submit(read, sys.argv[2])
+threads.submit(Patience("S3", lambda error: True)(lambda: 1 / 0))
 print(multiprocessing.active_children()[0].pid, flush=True)
 sys.stdin.read()
 """
@@ -146,17 +154,24 @@ def test_a_loaders_error_is_raised_as_it_is_and_a_dead_loader_is_replaced(prepar
         np.testing.assert_array_equal(one.crops, cut(one.video, one.seconds, one.boxes, one.size, one.flip))
 
 
-def test_loaders_do_not_run_the_main_script_and_end_with_it(prepared, tmp_path):
-    (tmp_path / "script.py").write_text(KILLED_SCRIPT)
-    command = sys.executable, tmp_path / "script.py", prepared.entries["train-00"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as script:
+@pytest.mark.slow
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_stuck_loader_ends_with_its_script_and_never_runs_it(prepared, tmp_path, killed):
+    entry = prepared.entries["train-00"]
+    shutil.copy(files_of(entry)[1], tmp_path / "stuck.index")
+    os.mkfifo(tmp_path / "stuck.mp4")
+    (tmp_path / "script.py").write_text(STUCK_SCRIPT)
+    command = sys.executable, tmp_path / "script.py", entry, tmp_path / "stuck"
+    script = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    try:
         assert script.stdout.readline() == "started\n"
         loader = psutil.Process(int(script.stdout.readline()))
-        family = psutil.Process(script.pid).children(recursive=True)
+        assert loader in psutil.Process(script.pid).children(recursive=True)
+        if killed:
+            script.kill()
+        assert script.communicate(timeout=120)[0] == ""  # the pipe closes when all of its processes have ended
+    finally:
         script.kill()
-        assert script.stdout.read() == ""  # which ends when all of them have
-    assert loader in family
-    assert all(one.status() == psutil.STATUS_ZOMBIE for one in psutil.wait_procs(family, timeout=5)[1])
 
 
 def test_batches_come_in_order_and_few_are_read_ahead():

@@ -1,13 +1,20 @@
 """Finding a micro-batch that fits, and recovering when it does not."""
 
+import gc
+import weakref
+
 import pytest
+import ray
 from safetensors.torch import load_file
 from tiny import Recorder, action_task, detector_task, distance, hungry_backbone, on_cluster
 
 from actorlab.components.errors import UserError
 from actorlab.components.hardware import Hardware
+from actorlab.components.platform.placement import Share
+from actorlab.components.platform.workers import Job, fit
 from actorlab.components.training.loop import train
 from actorlab.components.training.micro_batch import USABLE_MEMORY, activation_bytes, choose_micro_batch
+from actorlab.components.training.settings import TrainSettings
 
 pytestmark = pytest.mark.usefixtures("process_group")
 
@@ -79,6 +86,27 @@ def test_a_training_that_runs_out_of_memory_goes_on_to_the_same_weights(prepared
     assert reports[0]["train/restarts"] == 1
     fitting = settings.model_copy(update={"micro_batch": 1})
     assert distance(recovered, weights(train(task, fitting, 0, tmp_path / "fitting", Recorder()))) < 1e-5
+
+
+def test_workers_that_are_killed_for_memory_at_any_size_are_not_restarted_for_ever(tmp_path):
+    def killed(job):
+        halvings.append(job.halvings)
+        raise ray.exceptions.OutOfMemoryError("Ray's monitor killed it.")
+
+    halvings, settings = [], TrainSettings(batch=6)
+    with pytest.raises(UserError, match="even with one sample"):
+        fit(Job(None, settings, 0, tmp_path, Share(1, False, 1), True, Recorder()), killed)
+    assert halvings == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("zero", [0, 2, 3])
+def test_a_finished_training_frees_its_model(prepared, tmp_path, zero):
+    task, settings = action_task(prepared, *SGD, "train.steps=1", f"train.zero={zero}")
+    build, models = task.build_model, weakref.WeakSet()
+    task.build_model = lambda: (model := build(), models.add(model))[0]
+    train(task, settings, 0, tmp_path, Recorder())
+    gc.collect()
+    assert list(models) == []
 
 
 def test_a_sample_that_does_not_fit_is_refused(prepared, tmp_path):

@@ -14,7 +14,7 @@ from actorlab.components.platform.patience import PATIENCE_SECONDS
 from actorlab.components.platform.placement import Share
 from actorlab.components.platform.trials import run_on_worker
 from actorlab.components.platform.worker_group import run_group
-from actorlab.components.training.engine import start_engine
+from actorlab.components.training.engine import running_engine
 from actorlab.components.training.sampling import Sampler
 
 pytestmark = pytest.mark.slow
@@ -40,8 +40,8 @@ def test_deepspeed_waits_for_a_worker_that_is_waiting_for_s3(prepared):
 
     def seconds_waited(config):
         cpu = Hardware(torch.device("cpu"), bf16=False, loaders=0)
-        engine = start_engine(task.build_model(), task.lr_scale, settings, Sampler(task.pool, 1, 1, 1, 0), cpu)
-        groups = dist.group.WORLD, engine.data_parallel_group, engine.seq_data_parallel_group
+        with running_engine(task.build_model(), task.lr_scale, settings, Sampler(task.pool, 1, 1, 1, 0), cpu) as engine:
+            groups = dist.group.WORLD, engine.data_parallel_group, engine.seq_data_parallel_group
         return min(group._get_backend(cpu.device).options._timeout.total_seconds() for group in groups)
 
     assert run_group(seconds_waited, {}, Share(1, False, 1), private=True) > PATIENCE_SECONDS
