@@ -31,12 +31,14 @@ settings.load_profile("seeded")
 LONGEST_FIRST = (
     "test_cluster",
     "demo",
-    "test_pipeline",
     "test_training_faults",
-    "test_two_stages",
-    "test_ensemble",
-    "test_sweep",
     "test_ways_in",
+    "test_two_workers",
+    "test_pipeline",
+    "test_onnx",
+    "test_sweep",
+    "test_ensemble",
+    "test_two_stages",
 )
 
 
@@ -50,8 +52,8 @@ def pytest_collection_modifyitems(items):
 
 
 def group_of(item):
-    """Tests that share a costly fixture run in one process, in their order."""
-    return "demo" if "demo" in item.fixturenames else item.path.stem
+    """Tests that share a costly fixture run in one process. The demo is one of those that need the wheel."""
+    return "demo" if "wheel" in item.fixturenames else item.path.stem
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import socketserver
 import threading
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -36,18 +37,30 @@ def outward_requests():
 
 
 def wait_for(url, process):
-    for _ in range(240):
+    for _ in range(1200):
         assert process.poll() is None, process.stdout.read()
         with suppress(requests.ConnectionError):
             return requests.get(url, timeout=60)
-        time.sleep(0.5)
+        time.sleep(0.1)
     pytest.fail(f"Nothing answered at {url}")
+
+
+def family_of(pid):
+    """A process and its descendants, with the forks that any of them stands in for."""
+    family = []
+    with suppress(psutil.NoSuchProcess):
+        family = [root := psutil.Process(pid), *root.children(recursive=True)]
+    for one in family.copy():
+        with suppress(psutil.Error, KeyError, OSError):
+            link = Path(one.environ()["FORK_SERVER"]).with_name(str(one.pid))
+            family += family_of(int(link.readlink().name))
+    return family
 
 
 def stop(process):
     if process.poll() is not None:
         return
-    family = [*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)]
+    family = family_of(process.pid)
     process.terminate()
     for survivor in psutil.wait_procs(family, timeout=20)[1]:
         survivor.kill()

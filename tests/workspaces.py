@@ -3,9 +3,14 @@
 import json
 import os
 import re
+import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
+import tempfile
+from contextlib import closing
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -14,6 +19,7 @@ from servers import outward_requests
 
 # Addresses, and what importing actorlab or training in this process has set.
 NOT_INHERITED = "RAY_", "MLFLOW_", "ACTORLAB_", "AWS_", "DVC_", "GX_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "GLOO_"
+FORKING = Path(__file__).with_name("forking")
 
 
 class Shell:
@@ -29,6 +35,23 @@ class Shell:
             "RAY_USAGE_STATS_ENABLED": "0",
             **environment,
         }
+
+    @property
+    def cold(self):
+        """The same folder, without the fork server: for tests of how processes start, and of how they die."""
+        shell = Shell(self.root)
+        shell.environment = {name: value for name, value in self.environment.items() if name != "FORK_SERVER"}
+        return shell
+
+    def copy(self, folder):
+        """A shell in a copy of this workspace. Earlier runs' artefacts are still read from the original."""
+        shell = Shell(shutil.copytree(self.root, folder, dirs_exist_ok=True))
+        shell.environment = self.environment.copy()
+        if (folder / "mlflow.db").exists():
+            move = "UPDATE experiments SET artifact_location = replace(artifact_location, ?, ?)"
+            with closing(sqlite3.connect(folder / "mlflow.db", autocommit=True)) as database:
+                database.execute(move, (self.root.as_uri(), folder.as_uri()))
+        return shell
 
     def start(self, *command):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -71,16 +94,39 @@ def shell_in():
 
 
 @pytest.fixture(scope="session")
-def new_workspace(small_sample, tmp_path_factory):
-    """Makes workspaces that hold the small sample and train for a few steps."""
+def forking():
+    """Variables with which commands and Ray's workers are forked from a server, and so need not import for seconds."""
+    with tempfile.TemporaryDirectory() as folder:  # a socket's path must be short
+        command = sys.executable, "-u", FORKING / "fork_server.py", folder
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, cwd=folder, env=Shell(folder).environment, **pipes) as server:
+            assert "Ready\n" in server.stdout
+            yield {"FORK_SERVER": f"{folder}/socket", "PYTHONPATH": str(FORKING)}
 
-    def new_workspace(members=False):
-        shell = Shell(tmp_path_factory.mktemp("a workspace"))
-        shell("actorlab", "init", ".", "--recipe", "sample")
-        shell("cp", "-r", small_sample, "data")
-        shell("dvc", "add", "data")
-        shell.edit("params.yaml", "steps: 1000", "steps: 20")
-        shell.edit("params.yaml", "validation: 0.2", "validation: 0.25")  # one of the three groups
+
+@pytest.fixture(scope="session")
+def unused_workspace(small_sample, forking, tmp_path_factory):
+    shell = Shell(tmp_path_factory.mktemp("unused"), **forking)
+    shell("actorlab", "init", ".", "--recipe", "sample")
+    shell("cp", "-r", small_sample, "data")
+    shell("dvc", "add", "data")
+    shell.edit("params.yaml", "steps: 1000", "steps: 20")
+    shell.edit("params.yaml", "validation: 0.2", "validation: 0.25")  # one of the three groups
+    return shell
+
+
+@pytest.fixture(scope="session")
+def new_workspace(unused_workspace, tmp_path_factory):
+    """Makes workspaces that hold the small sample and train for a few steps. Their commands are forked."""
+
+    @cache
+    def prepared_workspace():
+        shell = unused_workspace.copy(tmp_path_factory.mktemp("prepared"))
+        shell("dvc", "repro", "prepare")
+        return shell
+
+    def new_workspace(members=False, prepared=True):
+        shell = (prepared_workspace() if prepared else unused_workspace).copy(tmp_path_factory.mktemp("a workspace"))
         if not members:
             shell.edit("params.yaml", "boxes: detector", "boxes: truth")
             shell.edit("params.yaml", "    near: {}\n    far:", "    # near: {}\n    # far:")

@@ -3,6 +3,7 @@
 import os
 import time
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 import ray
@@ -16,8 +17,8 @@ from actorlab.components.platform.spreading import spread_on_cluster
 
 
 @pytest.fixture(scope="module")
-def private_cluster():
-    with ray_cluster():
+def private_cluster(forking):
+    with patch.dict(os.environ, forking), ray_cluster():
         yield
 
 

@@ -200,7 +200,7 @@ def test_doctor_names_the_fix_for_storage(top, command, monkeypatch, variable, v
 
 
 def test_doctor_names_every_other_fault_at_once(top, command, monkeypatch, new_workspace):
-    shell, nobody = new_workspace(), f"127.0.0.1:{free_port()}"
+    shell, nobody = new_workspace(prepared=False), f"127.0.0.1:{free_port()}"
     shell("dvc", "remote", "add", "--default", "storage", str(top / "dvc"))
     monkeypatch.chdir(shell.root)
     wrong = {

@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 import pytest
 from mlflow import MlflowClient
-from servers import free_port, stop, wait_for
+from servers import family_of, free_port, stop, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -36,16 +36,13 @@ def until(condition, process, pause=0.1):
         time.sleep(pause)
 
 
-def family_of(process):
-    return psutil.Process(process.pid).children(recursive=True)
-
-
-def worker_of(process):
-    for child in family_of(process):
+def workers_of(process):
+    workers = []
+    for child in family_of(process.pid):
         with suppress(psutil.Error):
-            if child.cmdline()[0].startswith("ray::fit_here"):
-                return child
-    pytest.fail("No worker is running")
+            workers += [child] * " ".join(child.cmdline()).startswith("ray::fit_here")
+    assert workers, "No worker is running"
+    return workers
 
 
 def survivors(family):
@@ -76,7 +73,7 @@ def outage(new_workspace, tmp_path_factory):
     with shell.start(*TRAIN, MEMORY) as training:
         try:
             until(lambda: checkpointed(shell), training)
-            worker = worker_of(training)
+            worker, *_ = workers_of(training)
             worker.suspend()  # so that it cannot finish before the server is down
             stop(server)
             worker.resume()
@@ -100,32 +97,35 @@ def test_an_mlflow_outage_only_delays_logging(outage):
 
 def test_a_lost_worker_a_lost_driver_and_sigterm_cost_nothing(new_workspace, outage):
     shell = new_workspace()
-    with shell.start(*TRAIN, MEMORY) as first:
+    with shell.cold.start(*TRAIN, MEMORY) as first:
         until(lambda: checkpointed(shell), first)
-        worker = worker_of(first)
+        worker, *_ = workers_of(first)
         until(lambda: checkpoint_files(shell, "state-40"), first, pause=0.005)  # which is now being written
         worker.kill()
         until(lambda: checkpointed(shell) >= 80, first)
-        family = family_of(first)
+        family = family_of(first.pid)[1:]
+        workers = workers_of(first)
         first.kill()
-    assert survivors(family) == []
+    assert survivors(workers) == []
 
-    with shell.start(*TRAIN, MEMORY) as second:
+    with shell.cold.start(*TRAIN, MEMORY) as second:
         reached = checkpointed(shell)
         until(lambda: checkpointed(shell) > reached, second)
-        family = family_of(second)
+        family += family_of(second.pid)[1:]
+        workers = workers_of(second)
         second.send_signal(signal.SIGTERM)
         second.communicate(timeout=120)
-    assert (second.returncode != 0, survivors(family)) == (True, [])
+    assert (second.returncode != 0, survivors(workers)) == (True, [])
 
     assert "Going on from the checkpoint" in shell(*TRAIN, MEMORY)
     assert weights(shell) == weights(outage)  # which is in another workspace, with the same seed
     (run,) = shell.runs("train-action")
     assert (run.info.status, run.data.metrics["train/restarts"]) == ("FINISHED", 1)
+    assert survivors(family) == []  # last, as one of Ray's agents takes a minute to end
 
 
 def test_two_flows_start_at_once_in_a_new_workspace(new_workspace):
-    shell = new_workspace()
+    shell = new_workspace(prepared=False)
     with shell.start("actorlab", "prepare") as first, shell.start("actorlab", "prepare") as second:
         printed = [flow.communicate(timeout=600)[0] for flow in (first, second)]
     assert (first.returncode, second.returncode) == (0, 0), printed

@@ -30,7 +30,7 @@ def test_members_share_the_cluster(nodes, workers, expected):
 
 
 @pytest.fixture(scope="module")
-def shell(new_workspace, tmp_path_factory):
+def trained(new_workspace, tmp_path_factory):
     """Three members, of which one also trains on COCO stills and one diverges."""
     shell, stills = new_workspace(members=True), tmp_path_factory.mktemp("stills")
     Image.new("RGB", (60, 90), "grey").save(stills / "one.jpg")
@@ -48,12 +48,17 @@ def shell(new_workspace, tmp_path_factory):
     return shell
 
 
+@pytest.fixture
+def shell(trained, tmp_path_factory):
+    return trained.copy(tmp_path_factory.mktemp("a copy"))
+
+
 @pytest.mark.slow
-def test_a_member_that_fails_costs_only_itself(shell):
-    assert "Error: far: The loss stopped being finite" in shell.failure
-    assert "Training near on 1 x" in shell.failure
-    assert ("Reused near" in shell.printed, "Trained far" in shell.printed) == (True, True)
-    members = [run for run in shell.runs("train-detector") if "actorlab.member" in run.data.tags]
+def test_a_member_that_fails_costs_only_itself(trained):
+    assert "Error: far: The loss stopped being finite" in trained.failure
+    assert "Training near on 1 x" in trained.failure
+    assert ("Reused near" in trained.printed, "Trained far" in trained.printed) == (True, True)
+    members = [run for run in trained.runs("train-detector") if "actorlab.member" in run.data.tags]
     outcomes = sorted((run.data.tags["actorlab.member"], run.info.status) for run in members)
     assert outcomes == [("far", "FAILED"), ("far", "FINISHED"), ("near", "FINISHED")]
 
@@ -92,7 +97,7 @@ def test_other_datasets_and_external_files_retrain_nothing(shell, monkeypatch):
 
 @pytest.mark.slow
 def test_ctrl_c_is_no_success(shell):
-    with shell.start("actorlab", "train-detector", "detector.train.steps=100000") as process:
+    with shell.cold.start("actorlab", "train-detector", "detector.train.steps=100000") as process:
         next(line for line in process.stdout if "loss=" in line)
         family = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGINT)

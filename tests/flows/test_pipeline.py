@@ -24,10 +24,15 @@ assert len(direct) == 6 * 3 * 7 and direct.score.equals(served.score)
 
 
 @pytest.fixture(scope="module")
-def shell(new_workspace):
-    shell = new_workspace()
+def reproduced(new_workspace):
+    shell = new_workspace(prepared=False)
     assert shell.repro() == ["prepare", "train-detector", "propose", "bank", "train-action", "evaluate", "register"]
     return shell
+
+
+@pytest.fixture
+def shell(reproduced, tmp_path_factory):
+    return reproduced.copy(tmp_path_factory.mktemp("a copy"))
 
 
 def results(shell):
@@ -71,7 +76,7 @@ def test_a_detector_reruns_no_training_and_travels_with_the_model(shell, shell_i
 
 
 def test_prepare_stops_the_pipeline_and_lists_everything(new_workspace):
-    shell = new_workspace()
+    shell = new_workspace(prepared=False)
     dataset = Dataset.load(shell.root / "data")
     dataset.boxes.loc[5, "x2"] = 640
     dataset.keyframes.loc[len(dataset.keyframes)] = "train-00", 60.0
@@ -87,7 +92,6 @@ def test_prepare_stops_the_pipeline_and_lists_everything(new_workspace):
 
 def test_a_growing_dataset_stores_only_its_new_videos_and_reports_name_those_left_out(new_workspace, tmp_path):
     shell = new_workspace()
-    shell("dvc", "repro", "prepare")
     stored = {path: path.stat().st_mtime_ns for path in (shell.root / ".actorlab/store").iterdir()}
     splits = Dataset.load(shell.root / "prepared").videos.set_index("video").split
 

@@ -28,7 +28,7 @@ def shell(new_workspace):
     shell.edit("params.yaml", "  size: 32\n", "  size: 32  # small\n  test_size: 48\n")
     shell.edit("params.yaml", "warmup_steps: 50", "warmup_steps: 2")
     shell.params = (shell.root / "params.yaml").read_text()
-    with shell.start("actorlab", "sweep", SWEEP) as process:
+    with shell.cold.start("actorlab", "sweep", SWEEP) as process:
         while sum(trial.is_settled for trial in ledger_of(shell).trials.values()) < 2:
             assert process.poll() is None, process.stdout.read()
             time.sleep(0.05)
@@ -109,7 +109,8 @@ def test_a_mistake_is_refused_before_any_trial(shell, command, monkeypatch, spac
     assert (result.code, message in result.err) == (2, True), result.err
 
 
-def test_optuna_sweeps_a_detector_on_two_workers(shell):
+def test_optuna_sweeps_a_detector_on_two_workers(new_workspace):
+    shell = new_workspace()
     space = "{detector.train.lr: {low: 0.001, high: 0.01, log: true}}"
     settings = "detector.members={near: {}}", "detector.train={steps: 6, batch: 2, workers: 2, precision: fp32}"
     shell("actorlab", "sweep", f"sweep={{space: {space}, search: optuna, trials: 1, first_look: 1}}", *settings)

@@ -62,7 +62,8 @@ def test_the_registered_model_carries_its_code_its_bank_and_its_rules(shell, she
     shell_in(tmp_path, MLFLOW_TRACKING_URI=shell.mlflow.tracking_uri)(sys.executable, "-c", PREDICT, small_sample)
 
 
-def test_a_final_training_from_the_registered_model(shell):
+def test_a_final_training_from_the_registered_model(shell, tmp_path):
+    shell = shell.copy(tmp_path)
     overrides = "action.start_from=models:/action@candidate", "action.bank={}", "train.final=true", "rescore={}"
     assert "New: nothing. Left behind: bank." in shell("actorlab", "train-action", *overrides)
     assert "no score on them" in shell("actorlab", "evaluate", *overrides)

@@ -14,11 +14,6 @@ from tiny import ROOT
 from actorlab.flows.cli import FLOWS
 
 
-@pytest.fixture(scope="module")
-def shell(new_workspace):
-    return new_workspace()
-
-
 def test_help_lists_the_flows_and_imports_no_heavy_library(shell_in, tmp_path):
     output = shell_in(tmp_path)(sys.executable, "-X", "importtime", "-c", "import actorlab.flows.cli as c; c.main()")
     assert all(f" {name} " in output for name in FLOWS)
@@ -48,7 +43,8 @@ def test_mistakes_exit_with_2(command, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_ray_job_submit(shell, shell_in, tmp_path):
+def test_ray_job_submit(new_workspace, shell_in, tmp_path):
+    shell = new_workspace(prepared=False)  # so that the job fills the store on the cluster
     # A home of its own keeps the token apart, and this file stops Ray from asking cloud metadata services.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     port = free_port()
@@ -70,7 +66,8 @@ def test_ray_job_submit(shell, shell_in, tmp_path):
 
 
 @pytest.mark.slow
-def test_mlflow_run_and_the_ui(shell):
+def test_mlflow_run_and_the_ui(new_workspace):
+    shell = new_workspace(prepared=False).cold
     shell("mlflow", "run", ".", "-e", "train-action", "--env-manager", "local", "-P", "train.lr=1e-4")
     run = shell.runs("train-action")[0]
     assert run.data.tags["mlflow.project.entryPoint"] == "train-action"
@@ -86,8 +83,8 @@ def test_mlflow_run_and_the_ui(shell):
 
 
 @pytest.mark.slow
-def test_a_private_cluster_keeps_to_loopback(shell):
-    hosts, programs = set(), set()
+def test_a_private_cluster_keeps_to_loopback(new_workspace):
+    shell, hosts, programs = new_workspace().cold, set(), set()
     with shell.start(sys.executable, "flows/train_action.py", "train.workers=2") as process:
         while process.poll() is None:
             with suppress(psutil.Error):

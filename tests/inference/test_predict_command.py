@@ -94,7 +94,11 @@ def test_a_rendered_video_keeps_its_times_and_shows_the_boxes(command, bundle, v
 
 
 @pytest.mark.slow
-def test_ray_data_gives_the_same_files_and_names_the_bad_video(command, bundle, small_sample, tmp_path):
+def test_ray_data_gives_the_same_files_and_names_the_bad_video(
+    command, bundle, small_sample, forking, monkeypatch, tmp_path
+):
+    for name, value in forking.items():
+        monkeypatch.setenv(name, value)
     videos = shutil.copytree(small_sample / "videos", tmp_path / "videos")
     (videos / "train-03.mkv").write_text("not a video")
     for where in ("cluster", "no-cluster"):
