@@ -13,13 +13,13 @@ import pytest
 import requests
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
-from servers import free_port
+from servers import family_of, free_port
 
 TOOLS = Path(sys.prefix) / "tools/bin"
 BUCKET = "actorlab"
 
 
-def until(condition, process=None, seconds=600, pause=0.25):
+def until(condition, process=None, seconds=600, pause=0.1):
     """The condition's first true answer."""
     deadline = time.monotonic() + seconds
     while not (answer := condition()):
@@ -44,9 +44,7 @@ class Process:
         return self._log.read_text(errors="replace")
 
     def family(self):
-        with suppress(psutil.NoSuchProcess):
-            return [root := psutil.Process(self.popen.pid), *root.children(recursive=True)]
-        return []
+        return family_of(self.popen.pid)
 
     def descendants(self, words):
         found = []
@@ -78,6 +76,10 @@ class Service:
     def wait(self):
         until(self.answers, self.process, seconds=120)
         return self
+
+    def revive(self):
+        if self.process.popen.poll() is not None:
+            self.start().wait()
 
     def kill(self):
         if self.process:

@@ -1,12 +1,13 @@
 """From a laptop's workspace to a promoted model on two nodes with no shared disk; then the same again, with faults.
 
-The tests run in this order, and each goes on from the one before.
+Each test starts from the promoted model, with a laptop of its own and every service running.
 """
 
 import json
 import os
 import re
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pandas as pd
 import psutil
@@ -18,7 +19,7 @@ from services import BUCKET, until
 pytestmark = pytest.mark.slow
 
 IN_OTHER_STORAGE = "env", f"ACTORLAB_STORAGE=s3://{BUCKET}/other"
-TRAIN = *IN_OTHER_STORAGE, "actorlab", "train-action"
+TRAIN = "env", f"ACTORLAB_STORAGE=s3://{BUCKET}/faults", "actorlab", "train-action"
 
 
 def cached(node, suffix):
@@ -32,25 +33,54 @@ def open_ports(node):
             yield from (address.port for address in listening if address.ip in ("0.0.0.0", "::"))
 
 
-def test_jobs_end_with_a_promoted_model(cluster):
-    assert "All is ready" in cluster.job("actorlab", "doctor")
+@pytest.fixture(scope="module")
+def promoted(running_cluster):
+    """Runs each flow as a job, and notes what later jobs would change."""
+    cluster, seen = running_cluster, SimpleNamespace()
+    cluster.new_laptop()
+    seen.doctor = cluster.job("actorlab", "doctor")
     cluster.job("python", "flows/prepare.py")
-    assert len(cluster.s3.objects("storage/store/")) == 2 * 8
+    seen.stored = cluster.s3.objects("storage/store/")
     cluster.job("actorlab", "train-detector")
     cluster.job("actorlab", "propose")
-    assert "on 2 x 1 cores" in cluster.job("actorlab", "train-action")
-    assert cached(cluster.head, ".mp4") and cached(cluster.worker, ".mp4")
+    seen.training = cluster.job("actorlab", "train-action")
+    seen.cached = [cached(node, ".mp4") for node in (cluster.head, cluster.worker)]
     cluster.job("actorlab", "evaluate")
     cluster.job("actorlab", "register")
     cluster.job("actorlab", "promote", "promote.minimum=0", "promote.max_latency_ms=1e6")
+    (seen.run,), (seen.chances,) = cluster.runs("train-action"), cluster.s3.objects("storage/chances/")
+    seen.left_behind = cluster.s3.objects("storage/checkpoints/") | cluster.s3.objects("storage/locks/")
+    return seen
 
-    champion, (trained,) = cluster.client.get_model_version_by_alias("action", "champion"), cluster.runs("train-action")
+
+@pytest.fixture(scope="module")
+def recorded(running_cluster, promoted):
+    """A laptop on which DVC has recorded, pushed and committed what the jobs made."""
+    laptop = running_cluster.new_laptop()
+    laptop.printed = laptop("env", f"RAY_ADDRESS={running_cluster.address}", "dvc", "repro")
+    laptop("dvc", "push")
+    laptop("git", "add", "--all")
+    laptop("git", "-c", "user.name=tests", "-c", "user.email=", "commit", "--message", "Record the results")
+    return laptop
+
+
+@pytest.fixture
+def cluster(running_cluster, promoted):
+    running_cluster.new_laptop()
+    yield running_cluster
+    running_cluster.restore()
+    assert running_cluster.secrets_written() == []
+
+
+def test_jobs_end_with_a_promoted_model(cluster, promoted):
+    assert "All is ready" in promoted.doctor and "on 2 x 1 cores" in promoted.training
+    assert (len(promoted.stored), all(promoted.cached), promoted.left_behind) == (2 * 8, True, {})
+    champion, trained = cluster.client.get_model_version_by_alias("action", "champion"), promoted.run
     assert champion.tags["actorlab.training_run"] == trained.info.run_id
     assert trained.data.tags["dvc.data_hash"] in (cluster.laptop.root / "data.dvc").read_text()
     assert len(trained.data.tags["actorlab.code_hash"]) == 24
     assert any(key.endswith("model.safetensors") for key in cluster.s3.objects("mlflow/"))
     assert not list(cluster.head.cache.parent.glob("ray/session_2*/runtime_resources/**/*.mkv"))
-    assert not cluster.s3.objects("storage/checkpoints/") and not cluster.s3.objects("storage/locks/")
 
 
 def test_predict_reads_and_writes_s3(cluster, tmp_path):
@@ -76,34 +106,29 @@ def test_a_sweep_with_a_bank_runs_on_both_nodes_and_is_applied_at_home(cluster):
     sweep += "action.bank={block: average, seconds: 3, threshold: 0.05}", "action.backbone.frozen_stages=all"
     printed = cluster.job(*sweep)
     assert "Running 2 trials at a time" in printed and "0 failed" in printed
-    params = (cluster.laptop.root / "params.yaml").read_text()
     assert "trials at a time" not in cluster.laptop(*sweep, "--apply")
     assert re.search(r"^  size: (16|24)$", (cluster.laptop.root / "params.yaml").read_text(), re.MULTILINE)
-    (cluster.laptop.root / "params.yaml").write_text(params)
 
 
-def test_dvc_records_what_the_jobs_made_and_a_second_clone_reruns_nothing(cluster, shell_in, tmp_path):
-    laptop = cluster.laptop
-    printed = laptop("env", f"RAY_ADDRESS={cluster.address}", "dvc", "repro")
+def test_dvc_records_what_the_jobs_made_and_a_second_clone_reruns_nothing(cluster, recorded, shell_in, tmp_path):
+    printed = recorded.printed
     assert "Reused near" in printed and "The model that a job trained" in printed and "Training" not in printed
     assert len(cluster.client.search_model_versions("name = 'action'")) == 1
-    laptop("dvc", "push")
-    laptop("git", "add", "--all")
-    laptop("git", "-c", "user.name=tests", "-c", "user.email=", "commit", "--message", "Record the results")
 
     clone = shell_in(tmp_path, **cluster.s3.environment)
-    clone("git", "clone", laptop.root, ".")
+    clone("git", "clone", recorded.root, ".")
     clone("dvc", "pull")
     assert clone.repro() == []
     assert (tmp_path / "models/action/model.safetensors").is_file()
 
 
-def test_a_killed_prepare_keeps_what_it_finished_and_a_job_reads_dvc_lock(cluster):
+def test_a_killed_prepare_keeps_what_it_finished_and_a_job_reads_dvc_lock(cluster, promoted, recorded):
     def stored():
         return cluster.s3.objects("other/store/")
 
+    cluster.new_laptop(recorded)
     killed = cluster.submit(*IN_OTHER_STORAGE, "actorlab", "prepare")
-    until(lambda: sum(key.endswith(".index") for key in stored()) >= 2, killed, pause=0.1)
+    until(lambda: sum(key.endswith(".index") for key in stored()) >= 2, killed)
     for driver in cluster.head.process.descendants("bin/actorlab prepare"):
         driver.kill()
     killed.end(code=1)
@@ -112,23 +137,23 @@ def test_a_killed_prepare_keeps_what_it_finished_and_a_job_reads_dvc_lock(cluste
     cluster.s3.client.put_object(Bucket=BUCKET, Key=f"{half}.mp4", Body=b"cut short")
     before = {key: at for key, at in stored().items() if key.partition(".")[0] in finished}
 
-    cluster.worker.kill()  # so that one worker scores what two did
+    cluster.lose_the_worker()  # so that one worker scores what two did
     printed = cluster.job(*IN_OTHER_STORAGE, "actorlab", "evaluate")
     assert "/models/action" in printed and "Proposed" not in printed and "Prepared" not in printed
     assert before and before.items() <= stored().items()
     assert cluster.s3.read(f"{half}.mp4") == cluster.s3.read(f"{half}.mp4".replace("other", "storage"))
-    (alone,), (together,) = (list(cluster.s3.objects(f"{one}/chances/")) for one in ("other", "storage"))
-    assert cluster.s3.read(alone) == cluster.s3.read(together)
+    (alone,) = cluster.s3.objects("other/chances/")
+    assert cluster.s3.read(alone) == cluster.s3.read(promoted.chances)
 
 
 def test_a_request_that_cannot_be_met_fails(cluster):
-    assert "`workers` is 2, but the cluster has 1 cores" in cluster.job(*TRAIN, code=1)
-    cluster.worker.start().wait()
+    cluster.lose_the_worker()
+    assert "`workers` is 2, but the cluster has 1 cores" in cluster.job("actorlab", "train-action", code=1)
 
 
-def test_a_training_survives_every_fault_with_the_same_weights(cluster):
+def test_a_training_survives_every_fault_with_the_same_weights(cluster, promoted, recorded):
     def checkpointed():
-        for key in cluster.s3.objects("other/checkpoints/"):
+        for key in cluster.s3.objects("faults/checkpoints/"):
             with suppress(ClientError):
                 if key.endswith("latest.json"):
                     return json.loads(cluster.s3.read(key))["step"]
@@ -142,6 +167,8 @@ def test_a_training_survives_every_fault_with_the_same_weights(cluster):
         worker.suspend()
         return worker
 
+    cluster.new_laptop(recorded)
+    earlier = len(cluster.runs("train-action"))
     first = cluster.submit(*TRAIN)
     worker = goes_on(first)
     assert "already running" in cluster.job(*TRAIN, code=1, own_folder=False)
@@ -178,7 +205,7 @@ def test_a_training_survives_every_fault_with_the_same_weights(cluster):
     first.end(code=1)
     assert "Going on from the checkpoint" in cluster.job(*TRAIN)
 
-    survivor, undisturbed = cluster.runs("train-action")
+    (survivor,), undisturbed = cluster.runs("train-action")[:-earlier], promoted.run
     assert survivor.data.tags["actorlab.model_hash"] == undisturbed.data.tags["actorlab.model_hash"]
     assert (survivor.info.status, survivor.data.metrics["train/restarts"]) == ("FINISHED", 2)
     curve = cluster.client.get_metric_history(survivor.info.run_id, "train/loss")
@@ -203,9 +230,4 @@ def test_the_cluster_wants_its_token_and_no_secret_is_written(cluster):
         for path in ("metrics", "api/jobs/", "logs/"):
             with suppress(requests.RequestException):  # most speak gRPC
                 assert not requests.get(f"http://127.0.0.1:{port}/{path}", timeout=10).ok, port
-    written = [path.read_bytes() for path in cluster.logs()] + [repr(run).encode() for run in cluster.runs("prepare")]
-    written += [
-        cluster.s3.read(key) for prefix in ("mlflow/", "storage/results/") for key in cluster.s3.objects(prefix)
-    ]
-    for name in ("AWS_SECRET_ACCESS_KEY", "RAY_AUTH_TOKEN"):
-        assert not any(cluster.laptop.environment[name].encode() in content for content in written)
+    assert cluster.secrets_written() == []
