@@ -1,6 +1,5 @@
 import logging
 import os
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,8 +7,6 @@ import pytest
 import torch.distributed as dist
 from hypothesis import settings
 
-from actorlab.components.data.dataset import Dataset
-from actorlab.components.data.prepared import Prepared
 from actorlab.components.data.sample import generate_sample
 from actorlab.components.video.ingest import StoreSettings, ingest
 from actorlab.components.video.media import Media
@@ -74,11 +71,9 @@ def small_sample(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def prepared(small_sample, tmp_path_factory):
-    store, dataset = tmp_path_factory.mktemp("store"), Dataset.load(small_sample)
-    for video, media in dataset.media(small_sample).items():
-        ingest(media, store / video, StoreSettings())
-    videos = dataset.videos.assign(split=["train"] * 4 + ["val"] * 2 + ["test"] * 2)
-    return Prepared(replace(dataset, videos=videos), {video: store / video for video in videos.video})
+    from tiny import stored_sample  # here, as DeepSpeed must not be imported before the GPUs are hidden
+
+    return stored_sample(small_sample, tmp_path_factory.mktemp("store"))
 
 
 @pytest.fixture(scope="session")
