@@ -7,19 +7,13 @@ from typing import Annotated, Any, Literal, get_args
 
 import typer
 
-from actorlab.components.data import adjusting
-from actorlab.components.data.checks.rules import find_problems, find_schema_problems
-from actorlab.components.data.dataset import MANIFEST, Dataset
-from actorlab.components.data.groups import read_groups
-from actorlab.components.data.growing import grown
-from actorlab.components.data.labels import to_dataset
-from actorlab.components.data.profile import left_out_notes
+from actorlab.components.data.adjusting import parse_renames
+from actorlab.components.data.importing import ImportOptions, add_labels
 from actorlab.components.data.shelf import Shelf
 from actorlab.components.data.splits import Split
-from actorlab.components.data.storing import plan_copies, write_dataset
-from actorlab.components.errors import UserError, refuse_if_any
+from actorlab.components.errors import UserError
 from actorlab.components.options import options_for
-from actorlab.components.platform.versioning import track_data, workspace_tracking
+from actorlab.components.platform.versioning import changing_dataset
 from actorlab.flows.launch import launch
 
 Format = Literal["ava", "tubes", "cvat", "via", "label-studio", "mot", "hie", "coco", "crowdhuman", "citypersons"]
@@ -45,6 +39,7 @@ def import_labels(
     fps: Annotated[float | None, _option("The rate of folders of frames.", min=0.001)] = None,
     start: Annotated[float | None, _option("Use each video only from this second.", min=0)] = None,
     end: Annotated[float | None, _option("Use each video only up to this second.", min=0)] = None,
+    replace: Annotated[bool, _option("Discard the labels that the dataset has for these videos.")] = False,
     skip_bad_videos: Annotated[bool, _option("Leave out missing and damaged videos.")] = False,
     drop_bad_boxes: Annotated[bool, _option("Leave out boxes that are empty, inverted or outside.")] = False,
     labels: Annotated[Path | None, _file("ava: the label map.")] = None,
@@ -60,7 +55,7 @@ def import_labels(
 ) -> None:
     """Convert labels and copy their videos into a dataset. Nothing is written unless everything is sound."""
     read = import_module(f"actorlab.components.data.importers.{label_format.replace('-', '_')}").read
-    names, side = _renames(rename or []), split if split in get_args(Split) else None
+    names, side = parse_renames(rename or []), split if split in get_args(Split) else None
     if split and not side and not (split.isdecimal() and label_format == "tubes"):
         raise UserError(f"--split is train, val or test or, for tubes, a number; not {split}.")
     options = options_for(
@@ -79,47 +74,20 @@ def import_labels(
         split=int(split) if split and not side else None,
         rename=names if label_format == "hie" else None,
     )
-    root, old = workspace_tracking(out), _existing(out)
-
+    common = ImportOptions(
+        split=side,
+        groups=groups,
+        renames=names,
+        interval=interval,
+        start=start,
+        end=end,
+        drop_bad_boxes=drop_bad_boxes,
+        replace=replace,
+    )
     shelf = Shelf(videos, out, fps, skip_bad_videos)
-    found = read(source, shelf, **options)
-    dataset = adjusting.limited(adjusting.renamed(to_dataset(found, shelf, source, label_format), names), start, end)
-    if drop_bad_boxes:
-        dataset = adjusting.without_bad_boxes(dataset)
-    durations = {name: footage.duration for name, footage in shelf.footage.items()}
-    problems = [*found.problems, *shelf.problems]
-    problems += find_problems(dataset, durations, needs_people=not old and not problems)
-    refuse_if_any(problems, f"{source} cannot be imported, and nothing was written.")
-
-    dataset = adjusting.sampled(dataset, found.interval if interval is None else interval)
-    if side:
-        dataset = adjusting.with_columns(dataset, split=side)
-    if groups:
-        group_of = read_groups(groups, dataset.videos.video.tolist())
-        dataset = adjusting.with_columns(dataset, group=dataset.videos.video.map(group_of))
-    dataset, copies = plan_copies(dataset, old, videos, out)
-    whole = grown(old, dataset, names.values()) if old else dataset
-    write_dataset(whole, copies, out)
-
-    if root:
-        track_data(root)
-    total = f", which now has {whole.summary()}" if old else ""
-    print(*left_out_notes(shelf.left_out), f"Imported {dataset.summary()} into {out}{total}.", sep="\n")
-
-
-def _renames(pairs: list[str]) -> dict[str, str]:
-    names = {old.strip(): new.strip() for old, _, new in (pair.partition("=") for pair in pairs)}
-    if not all(names) or not all(names.values()):
-        raise UserError('Write each --rename as "OLD=NEW".')
-    return names
-
-
-def _existing(folder: Path) -> Dataset | None:
-    if not (folder / MANIFEST).exists():
-        return None
-    dataset = Dataset.load(folder)
-    refuse_if_any(find_schema_problems(dataset), f"Nothing can be added to {folder}.")
-    return dataset
+    with changing_dataset(out):
+        report = add_labels(read(source, shelf, **options), shelf, source, label_format, common)
+    print(*report, sep="\n")
 
 
 if __name__ == "__main__":

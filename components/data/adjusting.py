@@ -21,6 +21,13 @@ def with_columns(dataset: Dataset, **columns: object) -> Dataset:
     return replace(dataset, videos=dataset.videos.assign(**columns))
 
 
+def parse_renames(pairs: list[str]) -> dict[str, str]:
+    names = {old.strip(): new.strip() for old, _, new in (pair.partition("=") for pair in pairs)}
+    if not all(names) or not all(names.values()):
+        raise UserError('Write each --rename as "OLD=NEW".')
+    return names
+
+
 def renamed(dataset: Dataset, names: Mapping[str, str]) -> Dataset:
     """Two classes that get one name become one class."""
     if unknown := [name for name in names if name not in dataset.classes]:

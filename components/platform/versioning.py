@@ -6,12 +6,14 @@ import os
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
 
+from filelock import FileLock
 from ruamel.yaml import YAML
 
 import actorlab
@@ -49,7 +51,22 @@ def run_tool(root: Path, *command: str, also_fine: Collection[int] = ()) -> None
         raise UserError(f"`{' '.join(command)}` failed in {root}; its own message is above.")
 
 
-def workspace_tracking(dataset: Path) -> Path | None:
+@contextmanager
+def changing_dataset(dataset: Path) -> Iterator[None]:
+    """Wait until no other command is changing the dataset, and update data.dvc afterwards if it is a workspace's."""
+    root, dataset = _workspace_tracking(dataset), dataset.resolve()
+    # A workspace's datasets share data.dvc, and so one lock. It lies outside data/, which DVC hashes.
+    lock = root / CACHE / "data.lock" if root else dataset.with_name(f".{dataset.name}.lock")
+    with FileLock(lock):
+        try:
+            yield
+            if root:
+                track_data(root)
+        finally:
+            lock.unlink()  # a waiting process notices, and locks a new file
+
+
+def _workspace_tracking(dataset: Path) -> Path | None:
     """The workspace whose data/ this folder is, or is in. Its tracked data must be there to be added to."""
     root = find_workspace(dataset)
     if root is None or not dataset.resolve().is_relative_to(root / DATA):
