@@ -12,11 +12,12 @@ from pydantic import Field, PositiveFloat
 from actorlab.components.action.balancing import balanced, imbalance
 from actorlab.components.action.batches import Keyframes
 from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.geometry import inside, iou
 from actorlab.components.data.name_lists import multi_hot
 from actorlab.components.data.prepared import Prepared
 from actorlab.components.data.tables import BOX, KEYFRAME
 from actorlab.components.errors import UserError
-from actorlab.components.metrics.matching import Boxes, best_overlap, inside, iou
+from actorlab.components.metrics.matching import Boxes, best_overlap
 from actorlab.components.metrics.ordering import pair_up
 from actorlab.components.places import Place
 from actorlab.components.training.sampling import Pool

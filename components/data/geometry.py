@@ -1,4 +1,4 @@
-"""What can be wrong with a box."""
+"""How boxes overlap, and what can be wrong with one."""
 
 import numpy as np
 import pandas as pd
@@ -29,3 +29,28 @@ def is_sound(boxes: pd.DataFrame) -> np.ndarray:
     """Boxes in pixels count as sound here: they are a fault of the whole file, which dropping rows would hide."""
     shape = measure(boxes)
     return (shape["extent"] > 0) & shape["in_picture"]
+
+
+def area(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
+def intersection(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    width, height = (np.minimum(a[..., n + 2], b[..., n + 2]) - np.maximum(a[..., n], b[..., n]) for n in (0, 1))
+    return np.maximum(width, 0) * np.maximum(height, 0)
+
+
+def iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Intersection over union of (..., 4) boxes, with broadcasting."""
+    shared = intersection(a, b)
+    return share(shared, area(a) + area(b) - shared)
+
+
+def inside(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The share of `a` that lies in `b`."""
+    return share(intersection(a, b), area(a))
+
+
+def share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """0 where the whole is."""
+    return np.divide(part, whole, out=np.zeros_like(part, float), where=whole > 0)

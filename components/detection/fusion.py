@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import linear_sum_assignment
 
+from actorlab.components.data.geometry import iou
 from actorlab.components.data.tables import BOX, KEYFRAME, keyframe_numbers
-from actorlab.components.metrics.matching import iou
 from actorlab.components.metrics.ordering import rows_by_group
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from actorlab.components.metrics.matching import inside
+from actorlab.components.data.geometry import inside
 from actorlab.components.section import Section
 from actorlab.components.video.crops import WHOLE, Cut, cut, even, mirrored, scaled_size, to_pixels
 from actorlab.components.video.reader import Video

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.geometry import area
 from actorlab.components.data.tables import BOX, keyframe_numbers
 from actorlab.components.metrics.frame_map import judge_people
-from actorlab.components.metrics.matching import area
 from actorlab.components.metrics.outcomes import Outcomes, Ranking
 from actorlab.components.metrics.protocols import PROTOCOLS, FrameProtocol, Judgement, Scores
 

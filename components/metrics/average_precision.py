@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from actorlab.components.metrics.matching import share
+from actorlab.components.data.geometry import share
 
 AreaRule = Callable[[np.ndarray, np.ndarray], np.ndarray]
 

@@ -3,8 +3,9 @@
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+from actorlab.components.data.geometry import inside, iou
 from actorlab.components.metrics.average_precision import unanchored_ap
-from actorlab.components.metrics.matching import Boxes, Pairs, best_overlap, inside, iou, match
+from actorlab.components.metrics.matching import Boxes, Pairs, best_overlap, match
 from actorlab.components.metrics.ordering import best_first, rows_by_group
 
 ABOVE_HALF = float(np.nextafter(0.5, 1))

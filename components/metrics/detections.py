@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.geometry import iou
 from actorlab.components.metrics.average_precision import best_threshold, unanchored_ap
 from actorlab.components.metrics.crowds import claimed_people, crowd_scores
-from actorlab.components.metrics.matching import Boxes, iou
+from actorlab.components.metrics.matching import Boxes
 from actorlab.components.metrics.ordering import best_first, pair_up
 
 OCCLUSION_EDGES = (0.1, 0.3, 0.5)  # of a person's greatest IoU with another

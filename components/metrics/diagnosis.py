@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from actorlab.components.data.geometry import inside, iou
 from actorlab.components.data.tables import BOX, KEYFRAME
 from actorlab.components.metrics.answers import Answers
-from actorlab.components.metrics.matching import Boxes, Pairs, best_overlap, inside, iou, match
+from actorlab.components.metrics.matching import Boxes, Pairs, best_overlap, match
 from actorlab.components.metrics.ordering import best_first
 from actorlab.components.metrics.outcomes import UNFITTED_THRESHOLD
 from actorlab.components.metrics.protocols import PROTOCOLS

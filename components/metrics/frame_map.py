@@ -8,9 +8,10 @@ import pandas as pd
 from pydantic import Field
 
 from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.geometry import inside, iou
 from actorlab.components.data.importers.label_maps import read_label_map
 from actorlab.components.errors import UserError
-from actorlab.components.metrics.matching import Boxes, best_overlap, inside, iou
+from actorlab.components.metrics.matching import Boxes, best_overlap
 from actorlab.components.metrics.protocols import PROTOCOLS, FrameProtocol, Judgement, Scores, judge_frames
 from actorlab.components.section import Section
 

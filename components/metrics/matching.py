@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from actorlab.components.data.geometry import iou
 from actorlab.components.data.tables import BOX, keyframe_numbers
 from actorlab.components.metrics.ordering import pair_up, rank_within
 
@@ -51,26 +52,6 @@ class Pairs:
         return cls(i, j, groups, iou(detections.corners[order[i]], truth.corners[j]))
 
 
-def area(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
-
-
-def intersection(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    width, height = (np.minimum(a[..., n + 2], b[..., n + 2]) - np.maximum(a[..., n], b[..., n]) for n in (0, 1))
-    return np.maximum(width, 0) * np.maximum(height, 0)
-
-
-def iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Intersection over union of (..., 4) boxes, with broadcasting."""
-    shared = intersection(a, b)
-    return share(shared, area(a) + area(b) - shared)
-
-
-def inside(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The share of `a` that lies in `b`."""
-    return share(intersection(a, b), area(a))
-
-
 def best_overlap(boxes: Boxes, regions: Boxes, overlap: Overlap) -> np.ndarray:
     """Each box's greatest overlap with a region of its frame, whatever their classes."""
     i, j, _ = pair_up(boxes.frames, regions.frames)
@@ -101,8 +82,3 @@ def match(pairs: Pairs, detections: int, threshold: float, second_choice: bool) 
         claims[winners] = pairs.truths[free[best]]
         taken[claims[winners]] = True
     return claims
-
-
-def share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
-    """0 where the whole is."""
-    return np.divide(part, whole, out=np.zeros_like(part, float), where=whole > 0)

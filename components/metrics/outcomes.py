@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from actorlab.components.data.geometry import share
 from actorlab.components.metrics.average_precision import AreaRule, average_precision, best_threshold
-from actorlab.components.metrics.matching import share
 from actorlab.components.metrics.ordering import rows_by_group
 
 UNFITTED_THRESHOLD = 0.5

@@ -3,10 +3,11 @@
 import numpy as np
 import pandas as pd
 
+from actorlab.components.data.geometry import iou
 from actorlab.components.data.tables import BOX
 from actorlab.components.errors import UserError
 from actorlab.components.metrics.average_precision import trapezoids
-from actorlab.components.metrics.matching import Pairs, iou
+from actorlab.components.metrics.matching import Pairs
 from actorlab.components.metrics.protocols import Protocol, Scores, judge_pairs
 
 TUBE = ["video", "class", "track"]

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 from PIL import Image, ImageDraw, ImageFont
 
+from actorlab.components.data.geometry import intersection
 from actorlab.components.data.tables import BOX, KEYFRAME
-from actorlab.components.metrics.matching import intersection
 from actorlab.components.places import Place
 from actorlab.components.video.crops import WHOLE
 from actorlab.components.video.reader import open_stored

@@ -6,13 +6,13 @@ import pandas as pd
 import pytest
 from tiny import detector_task, save_random_detector
 
+from actorlab.components.data.geometry import iou
 from actorlab.components.data.tables import BOX, KEYFRAME
 from actorlab.components.detection import sources
 from actorlab.components.detection.hub import HubDetector
 from actorlab.components.detection.lineup import Lineup, ProposeSettings
 from actorlab.components.detection.proposals import Proposer
 from actorlab.components.errors import UserError
-from actorlab.components.metrics.matching import iou
 from actorlab.components.video.ingest import StoreSettings
 
 HUB = {"members": {"detr": {"model": "detector"}}, "every": 3, "threshold": 0.5}

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.ops import nms
 
+from actorlab.components.data.geometry import iou
 from actorlab.components.detection.fusion import fuse, fuse_tables
 from actorlab.components.detection.rcnn.set_nms import set_nms
-from actorlab.components.metrics.matching import iou
 
 
 def crowd(seed, count):

@@ -8,12 +8,12 @@ import pandas as pd
 import pytest
 
 from actorlab.components.action.saved import ActionModel
+from actorlab.components.data.geometry import iou
 from actorlab.components.data.prepared import Prepared
 from actorlab.components.data.sample import MOTION_CLASSES
 from actorlab.components.data.tables import BOX
 from actorlab.components.detection.sources import true_people
 from actorlab.components.metrics.frame_map import frame_map
-from actorlab.components.metrics.matching import iou
 from actorlab.components.platform.versioning import tracked_hash
 
 pytestmark = pytest.mark.slow

@@ -5,9 +5,10 @@ import reference
 from hypothesis import given
 from hypothesis import strategies as st
 
+from actorlab.components.data.geometry import iou
 from actorlab.components.metrics.average_precision import average_precision, envelope, trapezoids
 from actorlab.components.metrics.crowds import crowd_scores
-from actorlab.components.metrics.matching import Boxes, iou
+from actorlab.components.metrics.matching import Boxes
 from actorlab.components.metrics.ordering import best_first
 from actorlab.components.metrics.protocols import PROTOCOLS, judge_frames
 from actorlab.components.metrics.video_map import video_map

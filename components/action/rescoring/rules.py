@@ -8,9 +8,9 @@ import pandas as pd
 from pydantic import Field, model_validator
 from scipy.special import expit, logit
 
+from actorlab.components.data.geometry import intersection
 from actorlab.components.data.tables import BOX, KEYFRAME
 from actorlab.components.errors import UserError
-from actorlab.components.metrics.matching import intersection
 from actorlab.components.metrics.ordering import pair_up
 from actorlab.components.section import Section
 from actorlab.components.video.crops import expand
