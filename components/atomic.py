@@ -1,18 +1,45 @@
-"""Files and folders that appear whole or not at all."""
+"""Files and folders that appear whole or not at all, and temporary folders that do not outlast a killed command."""
 
 import errno
+import shutil
+import socket
 import tempfile
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
+
+from filelock import FileLock
+
+SCRATCH_PREFIX = ".partial-actorlab-"  # git and DVC ignore `.partial-*`
+OTHER_HOST_SECONDS = 7 * 24 * 3600
+
+
+@contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """Yield a temporary folder in `parent`, or in the system's. If this process is killed, a later one removes it.
+
+    A lock file beside the folder is held for as long as the folder is in use.
+    """
+    parent = (parent or Path(tempfile.gettempdir())).absolute()
+    _remove_abandoned(parent)
+    lock = parent / f"{SCRATCH_PREFIX}{uuid.uuid4().hex[:12]}_{socket.gethostname()}.lock"
+    with FileLock(lock):
+        try:
+            lock.with_suffix("").mkdir(0o700)
+            yield lock.with_suffix("")
+        finally:
+            _remove(lock)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a place to build a file or folder, which takes the place of `path` if nothing goes wrong."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
-        draft = Path(scratch) / path.name
+    with scratch_folder(path.parent) as scratch:
+        draft = scratch / path.name
         yield draft
         while not _renamed(draft, path):  # another process may be putting its own there
             with suppress(FileNotFoundError):
@@ -27,3 +54,19 @@ def _renamed(draft: Path, path: Path) -> bool:
             raise
         return False
     return True
+
+
+@cache  # once in a process, because the clip store is a folder of many thousand entries
+def _remove_abandoned(parent: Path) -> None:
+    for lock in list(parent.glob(f"{SCRATCH_PREFIX}*.lock")):
+        with suppress(OSError):  # it is in use, is another user's, or has just been removed
+            # Some shared file systems do not show one host's locks to another.
+            is_local = lock.stem.endswith(f"_{socket.gethostname()}")
+            if is_local or time.time() - lock.stat().st_mtime > OTHER_HOST_SECONDS:
+                with FileLock(lock, blocking=False):
+                    _remove(lock)
+
+
+def _remove(lock: Path) -> None:
+    shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
+    lock.unlink(missing_ok=True)

@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Self
 
-from actorlab.components.atomic import replacing
+from actorlab.components.atomic import replacing, scratch_folder
 from actorlab.components.section import fingerprint
 
 TRANSFERS = 8
@@ -78,8 +77,8 @@ def as_it_is_now(place: Place) -> Iterator[Path]:
     if isinstance(place, Path):
         yield place
         return
-    with tempfile.TemporaryDirectory() as scratch:
-        place.download(copy := Path(scratch, place.name))
+    with scratch_folder() as scratch:
+        place.download(copy := scratch / place.name)
         yield copy
 
 
@@ -90,8 +89,8 @@ def writing(place: Place) -> Iterator[Path]:
         with replacing(place) as draft:
             yield draft
         return
-    with tempfile.TemporaryDirectory() as scratch:
-        yield (draft := Path(scratch, place.name))
+    with scratch_folder() as scratch:
+        yield (draft := scratch / place.name)
         place.upload(draft)
 
 

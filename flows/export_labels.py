@@ -1,14 +1,13 @@
 #!/usr/bin/env python3
 """A dataset in, labels that other tools read out."""
 
-import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from actorlab.components.atomic import replacing
+from actorlab.components.atomic import replacing, scratch_folder
 from actorlab.components.data.checks.rules import find_problems, find_schema_problems
 from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.exporters import ava, coco
@@ -33,13 +32,13 @@ def export_labels(
         raise UserError(f"{out} is not empty. Choose a new folder.")
     if time_offset and label_format != "ava":
         raise UserError(f"{label_format} does not take --time-offset.")
-    with replacing(out.resolve()) as draft, tempfile.TemporaryDirectory() as scratch:
+    with replacing(out.resolve()) as draft, scratch_folder() as scratch:
         draft.mkdir()
         for name, videos in dataset.videos.groupby(dataset.videos.split.fillna("labels")).video:
             if label_format == "ava":
                 ava.write(dataset.of_videos(videos), draft, name, time_offset)
             else:
-                stored = partial(_stored, store=store_for(folder) or Path(scratch))
+                stored = partial(_stored, store=store_for(folder) or scratch)
                 coco.write(dataset.of_videos(videos), draft, name, folder, stored)
     print(f"Exported {dataset.summary()} to {out}.")
 

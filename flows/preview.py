@@ -1,7 +1,6 @@
 #!/usr/bin/env python3
 """A keyframe in, a picture of its labels out."""
 
-import tempfile
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +9,7 @@ import numpy as np
 import pandas as pd
 import typer
 
+from actorlab.components.atomic import scratch_folder
 from actorlab.components.data.checks.rules import find_schema_problems
 from actorlab.components.data.dataset import Dataset
 from actorlab.components.errors import UserError, refuse_if_any
@@ -32,8 +32,8 @@ def preview(
     files = dataset.media(folder)
     if video not in files:
         raise UserError(f"{folder} has no video {video}. Nearest: {', '.join(get_close_matches(video, files, 3, 0))}.")
-    with tempfile.TemporaryDirectory() as scratch:
-        stored = StoredVideo(stored_entry(files[video], store_for(folder) or Path(scratch), StoreSettings()))
+    with scratch_folder() as scratch:
+        stored = StoredVideo(stored_entry(files[video], store_for(folder) or scratch, StoreSettings()))
         keyframe = _keyframe_shown(stored, dataset.keyframes.seconds[dataset.keyframes.video == video], seconds)
         picture = next(stored.pictures([keyframe]))
     shown = dataset.at(pd.DataFrame({"video": [video], "seconds": [keyframe]}))

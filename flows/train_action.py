@@ -2,7 +2,6 @@
 """Prepared clips in, an action model out."""
 
 import os
-import tempfile
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -15,6 +14,7 @@ from actorlab.components.action.rescoring.rescorer import Rescorer
 from actorlab.components.action.saved import FIRST_STAGE, copy_model, model_hash
 from actorlab.components.action.starting import Start
 from actorlab.components.action.task import ActionTask, Supplies
+from actorlab.components.atomic import scratch_folder
 from actorlab.components.errors import UserError
 from actorlab.components.places import as_it_is_now, carried, remove, writing
 from actorlab.components.platform.registry import local_copy
@@ -67,9 +67,8 @@ def train_model(
     with (
         checkpoints_of(workspace, training_key(workspace)) as folder,
         tracked(workspace, flow, attempt(folder)) as run,
-        tempfile.TemporaryDirectory() as scratch,
+        scratch_folder() as model,
     ):
-        model = Path(scratch)
 
         def keep(best: Path) -> None:  # before the wait for MLflow, if that is down
             assemble(best, bank_folder, model)

@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from actorlab.components.action.features import FeatureReader
 from actorlab.components.action.model import ActionNetwork
 from actorlab.components.action.scoring import Scorer
 from actorlab.components.action.windows import best_first
+from actorlab.components.atomic import scratch_folder
 from actorlab.components.hardware import Hardware
 from actorlab.components.places import Place, fetch_ahead
 from actorlab.components.progress import progress_bar
@@ -143,11 +143,11 @@ class ActionModel:
         if self.first_stage is None:
             yield None
             return
-        with tempfile.TemporaryDirectory() as scratch:
+        with scratch_folder() as scratch:
             self.first_stage.write_bank(
-                Path(scratch), people, entries, self.card.action.bank, kept or Path(scratch), spread if kept else map
+                scratch, people, entries, self.card.action.bank, kept or scratch, spread if kept else map
             )
-            yield Bank.of_folder(Path(scratch), self.card.action.bank)
+            yield Bank.of_folder(scratch, self.card.action.bank)
 
 
 class _Lot(NamedTuple):

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +13,7 @@ from ray import tune
 from ray.tune.search import Searcher
 from ray.util.queue import Queue
 
+from actorlab.components.atomic import scratch_folder
 from actorlab.components.places import Place, remove
 from actorlab.components.platform.capacity import needing, node_resources
 from actorlab.components.platform.cluster import on_node, ray_cluster
@@ -64,7 +64,7 @@ def run_sweep(
     with (
         patch.dict(os.environ, TUNE_OPTIONS),
         ray_cluster(gpus=torch.cuda.is_available()) as private,
-        tempfile.TemporaryDirectory() as tune_files,
+        scratch_folder() as tune_files,
     ):
         at_once, (share, *_) = share_out(node_resources(), [training] * settings.most_trials)
         log.info("Running %d trials at a time, each on %s.", at_once, share)
@@ -80,7 +80,7 @@ def run_sweep(
                 reuse_actors=True,
             ),
             run_config=tune.RunConfig(
-                storage_path=tune_files,
+                storage_path=str(tune_files),
                 verbose=0,
                 callbacks=[clerk],
                 failure_config=tune.FailureConfig(max_failures=RESTARTS),  # for a trial whose node is lost

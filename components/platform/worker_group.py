@@ -1,13 +1,12 @@
 """Several workers, or one on a named cluster, started by Ray Train."""
 
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import ray.train
 from ray.train.torch import TorchConfig, TorchTrainer
 
+from actorlab.components.atomic import scratch_folder
 from actorlab.components.errors import UserError
 from actorlab.components.platform.patience import PATIENCE_SECONDS
 from actorlab.components.platform.placement import Share
@@ -25,8 +24,8 @@ class _Trainer(TorchTrainer):
 
 def run_group(work: Callable[[dict[str, Any]], Any], config: dict[str, Any], share: Share, private: bool) -> Any:
     """What the first worker returns. A lost worker raises a `RayError`, as it does in a plain task."""
-    with tempfile.TemporaryDirectory() as ray_files:
-        backend, rendezvous = "nccl" if share.gpu else "gloo", Path(ray_files, "rendezvous").as_uri()
+    with scratch_folder() as ray_files:
+        backend, rendezvous = "nccl" if share.gpu else "gloo", (ray_files / "rendezvous").as_uri()
         by_file = FileRendezvous(backend, rendezvous, COLLECTIVE_SECONDS)
         trainer = _Trainer(
             work,
@@ -36,7 +35,7 @@ def run_group(work: Callable[[dict[str, Any]], Any], config: dict[str, Any], sha
             ),
             torch_config=by_file if private else TorchConfig(backend, timeout_s=COLLECTIVE_SECONDS),
             # A fresh place and name, or Ray would resume whichever run last had them.
-            run_config=ray.train.RunConfig(name=f"actorlab-{Path(ray_files).name}", storage_path=ray_files),
+            run_config=ray.train.RunConfig(name=f"actorlab-{ray_files.name}", storage_path=str(ray_files)),
         )
         try:
             return trainer.fit().return_value  # type: ignore[attr-defined]

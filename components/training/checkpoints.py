@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
@@ -17,6 +16,7 @@ from deepspeed.runtime.zero.config import ZeroStageEnum
 from deepspeed.utils.tensor_fragment import fragment_address
 from safetensors.torch import load_file, save_file
 
+from actorlab.components.atomic import scratch_folder
 from actorlab.components.errors import UserError, require_format
 from actorlab.components.places import Place, as_it_is_now, remove, writing
 from actorlab.components.training.engine import Engine
@@ -94,13 +94,13 @@ class Checkpoints:
     @contextmanager
     def _parts(self, step: int, ranks: set[int]) -> Iterator[Path]:
         """One folder with what these workers wrote."""
-        with tempfile.TemporaryDirectory() as scratch, ExitStack() as copies:
+        with scratch_folder() as scratch, ExitStack() as copies:
             for rank in ranks:
                 part = copies.enter_context(as_it_is_now(self._folder / f"state-{step}" / f"worker-{rank}"))
                 for file in (part / ENGINE_STATE).iterdir():
-                    Path(scratch, file.name).symlink_to(file.absolute())
+                    (scratch / file.name).symlink_to(file.absolute())
             # DeepSpeed wants every worker's shard to be there, but reads only its own.
-            for shard in list(Path(scratch).glob("*zero_pp_rank_0_*optim_states.pt")):
+            for shard in list(scratch.glob("*zero_pp_rank_0_*optim_states.pt")):
                 for rank in set(range(dist.get_world_size())) - ranks:
                     shard.with_name(shard.name.replace("pp_rank_0", f"pp_rank_{rank}")).touch()
-            yield Path(scratch)
+            yield scratch
