@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidatorFunctionWrapHandler, field_validator
+from pydantic_core import PydanticCustomError
 
 FINGERPRINT = "fingerprint"  # the context in which a section is serialized to be hashed
 
@@ -12,6 +15,23 @@ class Section(BaseModel):
     """Immutable, and strict about unknown keys."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _booleans_are_not_numbers(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        """pydantic reads `true` as 1 unless it is strict, and then it would refuse lists for tuples too."""
+        value = validate(given)
+        if _took_boolean_for_number(given, value):
+            raise PydanticCustomError("number_type", "Input should be a number")
+        return value
+
+
+def _took_boolean_for_number(given: Any, value: Any) -> bool:
+    if isinstance(given, Mapping) and isinstance(value, Mapping):
+        return _took_boolean_for_number([*given.values()], [*value.values()])
+    if isinstance(given, list | tuple) and isinstance(value, list | tuple):
+        return any(_took_boolean_for_number(*pair) for pair in zip(given, value, strict=False))
+    return isinstance(given, bool) and not isinstance(value, bool)
 
 
 def fingerprint(*parts: object) -> str:

@@ -23,6 +23,7 @@ from actorlab.components.errors import SECRET, UserError
 from actorlab.components.metrics.frame_map import EvaluateSettings
 from actorlab.components.metrics.gate import PromoteSettings
 from actorlab.components.section import Section
+from actorlab.components.settings_checks import find_mistakes
 from actorlab.components.sweeps.settings import SweepSettings
 from actorlab.components.video.clips import ClipSettings
 from actorlab.components.video.ingest import StoreSettings
@@ -145,10 +146,13 @@ def settings_from(params: dict[str, Any], arguments: Sequence[str]) -> Settings:
             "Download the file to data/external/, and name it there."
         )
     try:
-        return Settings.model_validate(tree)
+        settings = Settings.model_validate(tree)
     except ValidationError as error:
-        faults = [f"  {line}" for fault in error.errors() for line in _explain(fault)]
-        raise UserError("\n".join(["The settings (params.yaml and the arguments) are not valid:", *faults])) from error
+        faults = [line for fault in error.errors() for line in _explain(fault)]
+    else:
+        if not (faults := list(find_mistakes(settings))):
+            return settings
+    raise UserError("\n  ".join(["The settings (params.yaml and the arguments) are not valid:", *faults]))
 
 
 def section_of(tree: Any, key: str) -> tuple[Any, str]:

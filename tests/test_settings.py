@@ -1,14 +1,17 @@
+import json
 import re
 
 import pytest
 from ruamel.yaml import YAML
 from tiny import ROOT, sample_settings
 
+from actorlab.components.action.card import ModelCard
 from actorlab.components.errors import UserError
 from actorlab.components.platform import stages
 from actorlab.components.platform.scaffold import RECIPES, recipe_names
 from actorlab.components.section import fingerprint
 from actorlab.components.settings import Settings, load_settings, settings_from
+from actorlab.components.weights import read_card
 
 PIPELINE = YAML(typ="safe").load(ROOT / "dvc.yaml")["stages"]
 
@@ -39,6 +42,21 @@ def test_overrides_in_both_spellings():
         ("propose.members.near.file=boxes.csv", "takes no model or file"),
         ("action.bank.block=average propose.every=2", "propose.every must be 1"),
         ("action.interaction.blocks=P train.batch_of=boxes", "batch_of must be clips"),
+        ("action.hidden=[64, 0]", "action.hidden: .*greater than 0"),
+        ("clip.test_growth=[-1, 1]", "clip.test_growth: .*greater than 0"),
+        ("detector.members.far.train={schedule: steps, drop_at: [0]}", "members.far.train.drop_at: .*greater than 0"),
+        ("detector.pictures.short_sides=[1]", "at least 16 pixels"),
+        ("action.backbone.temporal_kernels=[0, 1, 1, 1, 1]", "must be odd"),
+        ("action.exclusive=[stand]", "at least two"),
+        ("action.exclusive=[stand, stand]", "listed once"),
+        ("evaluate.classes=[]", "at least one class"),
+        ("action.backbone.name=''", "should not be empty"),
+        ("rescore.places=[{action: stand, ground: [' ']}]", "should not be empty"),
+        ("rescore.company=[{together: a, alone: a}]", "should differ"),
+        ("promote.max_class_drop=5", "at most 1"),
+        ("sweep.space={train.lr: [0.1, 0.1]}", "each value once"),
+        ("train.extra_data={other: true}", "should be a number"),
+        ("sweep={search: random, space: {train.lr: {low: false, high: true}}}", "should be a number"),
         ("train.steps", "key=value"),
         ("clip.flip_swaps=[[a", "not valid YAML"),
     ],
@@ -46,6 +64,30 @@ def test_overrides_in_both_spellings():
 def test_mistakes(argument, message):
     with pytest.raises(UserError, match=message):
         sample_settings(*re.split(r" (?=\w+\.\w+=)", argument))
+
+
+def test_no_numeric_setting_takes_a_boolean():
+    def is_number(value):
+        return isinstance(value, int | float) and not isinstance(value, bool)
+
+    defaults = Settings().flat()
+    wrong = {key: "true" for key, value in defaults.items() if is_number(value)}
+    wrong |= dict.fromkeys(("train.workers", "train.detected", "propose.threshold", "promote.max_latency_ms"), "true")
+    lists = {key: value for key, value in defaults.items() if isinstance(value, list) and any(map(is_number, value))}
+    wrong |= {key: json.dumps([True, *value[1:]]) for key, value in lists.items()}
+    assert len(wrong) > 80
+    for key, text in wrong.items():
+        with pytest.raises(UserError, match=f"  {key}"):
+            settings_from({}, [f"{key}={text}"])
+    assert settings_from({}, ["action.backbone={kind: custom, options: {deep: true, label: ''}}"])
+
+
+def test_a_card_opens_with_values_that_are_now_refused(tmp_path):
+    """Version 0.1 trained with these."""
+    stored = {"clip": {"test_growth": [0, 0]}, "action": {"hidden": [0], "exclusive": ["sit"], "start_from": ""}}
+    (tmp_path / "model.json").write_text(json.dumps({"format_version": 1, "classes": ["sit"], **stored}))
+    card = read_card(ModelCard, tmp_path / "model.json")
+    assert (card.clip.test_growth, card.action.hidden) == ((0, 0), (0,))
 
 
 def test_a_member_differs_only_where_it_says():
