@@ -4,12 +4,11 @@ import base64
 import io
 from collections.abc import Iterable
 from functools import lru_cache
-from itertools import cycle, islice
-from pathlib import Path
+from itertools import accumulate, cycle, islice
 
 import numpy as np
 import pandas as pd
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from actorlab.components.data.geometry import intersection
 from actorlab.components.data.tables import BOX, KEYFRAME
@@ -40,7 +39,7 @@ def draw_boxes(
     for ((left, top, _, bottom), colour), lines in zip(outlined, labels, strict=False):
         if not lines:
             continue
-        plate = _plate("\n".join(lines), colour, max(9, image.height // 36))
+        plate = _plate(tuple(lines), colour, image.height // 36)
         width, height = plate.size
         x = max(0, min(left, image.width - width))
         tops = np.clip([top - height, bottom, top - 2 * height, bottom + height], 0, max(0, image.height - height))
@@ -71,14 +70,14 @@ def thumbnail(entry: Place, seconds: float, people: pd.DataFrame, longest_side: 
 
 
 @lru_cache(maxsize=1024)
-def _plate(text: str, colour: str, size: int) -> Image.Image:
-    """A video shows the same few over and over. Pillow's own font has only ASCII."""
-    import matplotlib  # here, so that a flow that draws nothing does not wait for it
+def _plate(lines: tuple[str, ...], colour: str, size: int) -> Image.Image:
+    """Black lines of text on a coloured rectangle. A video shows the same few over and over."""
+    from actorlab.components.reports.text import text_mask  # here, as matplotlib is slow to import
 
-    font = ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size)
-    *_, width, height = ImageDraw.Draw(Image.new("1", (1, 1))).textbbox((0, 0), text, font, spacing=0)
-    plate = Image.new("RGB", (int(width) + 4, int(height) + 2), colour)
-    ImageDraw.Draw(plate).text((2, -1), text, "black", font, spacing=0)
+    masks = [text_mask(line, size) for line in lines]
+    plate = Image.new("RGB", (max(mask.width for mask in masks) + 4, sum(mask.height for mask in masks)), colour)
+    for mask, top in zip(masks, accumulate((mask.height for mask in masks), initial=0), strict=False):
+        plate.paste("black", (2, top), mask)
     return plate
 
 
