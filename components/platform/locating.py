@@ -10,13 +10,18 @@ from actorlab.components.errors import UserError
 
 @contextmanager
 def located(model: str | Path, trust_code: bool = False) -> Iterator[Path]:
-    """A custom backbone is Python code. One from your registry is run; one in a folder only with `trust_code`."""
+    """Yield a model's folder as it is, or a registered version's. `register` has checked a version's code."""
     if str(model).startswith("models:/"):
         from actorlab.components.platform.registry import downloaded  # here, so that a folder needs no MLflow
 
         with downloaded(str(model)) as bundle:
             yield bundle
-    elif not trust_code and runs_own_code(Path(model)):
-        raise UserError(f"{model} has a custom backbone. To let its code run, pass --trust-code or trust_code=True.")
     else:
+        require_trusted(Path(model), trust_code)
         yield Path(model)
+
+
+def require_trusted(folder: Path, trust_code: bool) -> None:
+    """A custom backbone is Python code, which runs when its model is built. This checks every folder a user names."""
+    if not trust_code and runs_own_code(folder):
+        raise UserError(f"{folder} has a custom backbone. To let its code run, pass --trust-code or trust_code=True.")
