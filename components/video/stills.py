@@ -1,7 +1,7 @@
 """Image files as a video."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -21,22 +21,25 @@ class ImageSource:
     def __init__(self, media: Media) -> None:
         if not media.is_still and not media.fps:
             raise UnreadableVideo(media.path, "it is a folder of frames, which needs their rate: import with --fps")
-        self._files = [media.path] if media.is_still else _in_order(media)
-        self._fps = 1.0 if media.is_still else media.fps or 1.0
+        files = {0: media.path} if media.is_still else numbered_frames(media)
+        numbers, fps = list(files) or [0], 1.0 if media.is_still else media.fps or 1.0
+        self._files = list(files.values())
+        # When each picture appears, and then when the last one ends.
+        self._times = (np.array([*numbers, numbers[-1] + frame_step(numbers)]) - first_frame_number(numbers)) / fps
         self.starts: list[float] = []
 
     def frames(self) -> Iterator[av.VideoFrame]:
-        for number, path in enumerate(self._files):
-            self.starts.append(number / self._fps)
+        for start, path in zip(self._times.tolist(), self._files, strict=False):
+            self.starts.append(start)
             yield av.VideoFrame.from_ndarray(_load(path), format="rgb24")
 
     def timeline(self) -> Timeline:
-        return Timeline(np.round(self.starts, 6), round(len(self.starts) / self._fps, 6))
+        return Timeline(np.round(self.starts, 6), round(float(self._times[len(self.starts)]), 6))
 
     def skip_to_end(self) -> float:
         for last in self._files[1:][-1:]:
             _load(last)
-        return len(self._files) / self._fps
+        return float(self._times[-1])
 
 
 def _load(path: Path) -> np.ndarray:
@@ -50,8 +53,8 @@ def _load(path: Path) -> np.ndarray:
         raise UnreadableVideo(path, f"it is damaged, cut short or not an image ({error})") from error
 
 
-def _in_order(media: Media) -> list[Path]:
-    """By the last number in each name. A missing frame would shift the time of all that follow it."""
+def numbered_frames(media: Media) -> dict[int, Path]:
+    """A folder's pictures in order, by the last number in each name. They are every frame, or every nth."""
     numbered = []
     for path in media.files():
         digits = re.findall(r"\d+", path.stem)
@@ -59,7 +62,20 @@ def _in_order(media: Media) -> list[Path]:
             raise UnreadableVideo(media.path, f"{path.name} has no frame number")
         numbered.append((int(digits[-1]), path))
     numbered.sort()
+    step = min((following - number for (number, _), (following, _) in pairwise(numbered)), default=1)
     for (number, path), (following, next_path) in pairwise(numbered):
-        if following != number + 1:
-            raise UnreadableVideo(media.path, f"its frames are not consecutive: {next_path.name} follows {path.name}")
-    return [path for _, path in numbered]
+        # One picture a second of 29.97 is sometimes 29 frames after the last, and sometimes 30.
+        if not 0 < following - number <= step + (step > 1):
+            raise UnreadableVideo(media.path, f"its frames are not evenly spaced: {next_path.name} follows {path.name}")
+    return dict(numbered)
+
+
+def frame_step(numbers: Sequence[int]) -> int:
+    """1 if a folder holds every frame, or n if it holds every nth."""
+    return round((numbers[-1] - numbers[0]) / (len(numbers) - 1)) if len(numbers) > 1 else 1
+
+
+def first_frame_number(numbers: Sequence[int]) -> int:
+    """The number of the frame at 0 s. Every nth frame keeps its number in the whole video, from 0 or from 1."""
+    step = frame_step(numbers)
+    return numbers[0] if step == 1 else int(numbers[0] % step == 1)
