@@ -9,13 +9,16 @@ import numpy as np
 import pandas as pd
 
 from actorlab.components.data.dataset import Dataset, Manifest
+from actorlab.components.data.misreadings import refuse_other_layouts, refuse_other_sizes, without_repeated_tracks
 from actorlab.components.data.name_lists import flatten
 from actorlab.components.data.shelf import Shelf
 from actorlab.components.data.tables import BOX, KEYFRAME, empty, keyframe_numbers, to_frame, to_table
 from actorlab.components.errors import Problem, UserError, refuse_if_any
+from actorlab.components.video.stills import first_frame_number, frame_step
 from actorlab.components.video.survey import Footage
 
 ORIGIN = ["file", "row", "place"]
+SPLIT_NAMES = {"train": "train", "validation": "val", "valid": "val", "val": "val", "test": "test"}
 
 log = logging.getLogger(__name__)
 
@@ -39,15 +42,14 @@ class Labels:
     proposals: pd.DataFrame | None = None
     interval: float = 0  # between keyframes, unless the user says otherwise
     problems: list[Problem] = field(default_factory=list)
+    first_frame: int = 0  # the number that the file itself gives the first frame
+    signed_sizes: bool = False  # whether a box may be dragged in any direction, so that x2 < x1 is no fault
+    if_not_corners: str = ""  # where nothing says that the boxes are corners: the advice if they seem not to be
 
 
 def every_frame(counts: Mapping[str, int], shelf: Shelf) -> pd.DataFrame:
     """The first `counts[video]` frames of each video, as keyframes; no more than the video has."""
-    frames = {
-        name: np.arange(min(count, len(footage.timeline.starts)))
-        for name, count in counts.items()
-        if (footage := shelf.footage.get(name)) and footage.timeline
-    }
+    frames = {name: np.arange(min(count, shelf.frame_count(name))) for name, count in counts.items()}
     return table_by_video(frames, "frame")
 
 
@@ -64,7 +66,7 @@ def to_dataset(labels: Labels, shelf: Shelf, source: Path, label_format: str) ->
         ]
         no_labels = Problem(str(source), None, "no video is labelled", "Nothing to import", "choose another file.")
         refuse_if_any([*labels.problems, *shelf.problems, *left_out] or [no_labels], f"{source} cannot be imported.")
-    videos = _videos(labels, shelf)
+    videos, labels = _videos(labels, shelf), _by_picture(labels, shelf)
 
     def placed(rows: pd.DataFrame) -> pd.DataFrame:
         rows = rows[rows.video.isin(shelf.footage)].reset_index(drop=True)
@@ -75,11 +77,17 @@ def to_dataset(labels: Labels, shelf: Shelf, source: Path, label_format: str) ->
     if labels.in_pixels:
         sizes = videos.set_index("video").loc[regions.video, ["width", "height"]].to_numpy()
         regions[BOX] = regions[BOX].to_numpy(float) / np.tile(sizes, 2)
+    if labels.signed_sizes:
+        regions[BOX] = _in_order(regions[BOX].to_numpy(float))
+    if labels.if_not_corners:
+        refuse_other_layouts(regions, source, labels.if_not_corners)
+    if labels.in_pixels:
+        refuse_other_sizes(regions[~regions.video.isin(labels.sizes)], source)
     moments = [regions] if labels.keyframes is None else [regions, placed(labels.keyframes)]
     keyframes = pd.concat([rows.filter([*KEYFRAME, *ORIGIN]).drop_duplicates(KEYFRAME) for rows in moments])
     keyframes = keyframes.dropna(subset=KEYFRAME).drop_duplicates(KEYFRAME, ignore_index=True)
     ignore = regions.ignore.to_numpy(bool) if "ignore" in regions else np.zeros(len(regions), bool)
-    boxes = _typed("boxes", regions[~ignore])
+    boxes = without_repeated_tracks(_typed("boxes", regions[~ignore]), shelf.problems)
 
     counts = np.bincount(flatten(boxes.actions)[0], minlength=len(boxes))[boxes.actions.notna()]
     manifest = Manifest(
@@ -114,6 +122,42 @@ def _videos(labels: Labels, shelf: Shelf) -> pd.DataFrame:
         rows.append((name, path, width, height, footage.media.fps, labels.splits.get(name), labelled))
     columns = ["video", "path", "width", "height", "fps", "split", "labelled"]
     return to_frame(to_table("videos", pd.DataFrame(rows, columns=columns)))
+
+
+def _in_order(corners: np.ndarray) -> np.ndarray:
+    first, second = corners[:, :2], corners[:, 2:]
+    return np.hstack([np.minimum(first, second), np.maximum(first, second)])
+
+
+def _by_picture(labels: Labels, shelf: Shelf) -> Labels:
+    """Where a folder holds every nth frame: only the labels of those frames, numbered by their place in the folder."""
+    tables = {name: rows for name in ("boxes", "keyframes") if (rows := getattr(labels, name)) is not None}
+    if "frame" not in labels.boxes:
+        return labels
+    for video in shelf.footage:
+        numbers = shelf.picture_numbers(video)
+        if frame_step(numbers) == 1:
+            continue
+        # A folder that begins with 5 and 10 does not show whether it counts from 0, so it counts as the labels do.
+        first = numbers[0] if numbers[0] == 0 else first_frame_number(numbers) or labels.first_frame
+        frames = pd.Index(numbers) - first
+        labelled = np.unique(np.concatenate([rows.frame[rows.video == video] for rows in tables.values()]))
+        lacking = np.setdiff1d(labelled, frames)
+        if len(lacking) and labelled.max() + 1 == len(numbers):  # the labels count the pictures already
+            continue
+        if len(lacking) and labelled.max() < len(numbers):
+            found = f"it has {len(numbers)} pictures, numbered up to {numbers[-1]}, and the labels end before either"
+            fix = "if they count the pictures, number those without gaps; if the video's frames, give the whole video."
+            path, cause = shelf.footage[video].media.path, "It is not clear which frames the labels count"
+            shelf.problems.append(Problem(str(path), None, found, cause, fix))
+        elif len(lacking):
+            log.warning("Left out %d labelled frames of %s that its folder has no picture of.", len(lacking), video)
+        for name, rows in tables.items():
+            ours, position = (rows.video == video).to_numpy(), frames.get_indexer(rows.frame)
+            beyond = (rows.frame >= shelf.frame_count(video)).to_numpy()  # these stay, for the checks to report
+            rows = rows.assign(frame=np.where(ours & ~beyond, position, rows.frame))
+            tables[name] = rows[~ours | beyond | (position >= 0)]
+    return replace(labels, **tables)
 
 
 def _seconds(rows: pd.DataFrame, footage: Mapping[str, Footage]) -> np.ndarray:

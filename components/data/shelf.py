@@ -1,16 +1,27 @@
 """The user's folder of videos, as importers see it."""
 
+import logging
+import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from actorlab.components.data.video_files import find_candidates
+from actorlab.components.data.video_files import FileIndex, bare_name, find_candidates, index_files
 from actorlab.components.errors import Problem
 from actorlab.components.video.media import Media
+from actorlab.components.video.stills import frame_step, numbered_frames
 from actorlab.components.video.survey import EVERY_FRAME, Footage, survey
 
 OR_SKIP = "or leave such videos out with --skip-bad-videos."
+# What labelling tools call their files and folders, which says nothing of the video.
+EXPORT_NAME = re.compile(
+    r"annotations?|export|gt|labels?|train|val|valid|test|default|instances(_\w+)?|obj_\w+_data|job[-_ ]?\d+(\D.*)?",
+    re.IGNORECASE,
+)
+COPY_OR_JOB = re.compile(r"[-_ ]job[-_ ]?\d+$| ?\(\d+\)$", re.IGNORECASE)
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -24,9 +35,40 @@ class Shelf:
     footage: dict[str, Footage] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+    _indexes: dict[bool, FileIndex] = field(default_factory=dict)
 
     def candidates(self, names: Collection[str], stills: bool = False) -> dict[str, list[Path]]:
-        return find_candidates(names, self.folder, stills, self.dataset_folder)
+        if stills not in self._indexes:
+            self._indexes[stills] = index_files(self.folder, stills, self.dataset_folder)
+        return find_candidates(names, self._indexes[stills])
+
+    def named_after(self, names: Sequence[str]) -> str:
+        """The video of an export that does not name one, given the names of the export and the folders around it."""
+        telling = [name for name in names if not EXPORT_NAME.fullmatch(name)]
+        spellings = [bare_name(one) for name in telling for one in (name, COPY_OR_JOB.sub("", name))]
+        found = self.candidates(spellings)
+        if video := next((name for name in spellings if found[name]), None):
+            return video
+        own = [name for name in names[:-1] if name in telling]
+        videos = [name for name, paths in self._indexes[False].items() if paths]
+        if len(videos) == 1 and not own:
+            log.warning("The labels do not name their video, so they are read as those of %s.", videos[0])
+            return videos[0]
+        return bare_name([*own, *telling, *names][0])
+
+    def picture_numbers(self, name: str) -> list[int]:
+        """The numbers in the names of a video's pictures, if it was opened and is a folder of frames."""
+        media = self.footage[name].media
+        return list(numbered_frames(media)) if media.path.is_dir() else []
+
+    def frame_count(self, name: str) -> int:
+        """Of a video that was opened by frame, or 0. A folder of every nth frame counts those that it lacks too."""
+        footage = self.footage.get(name)
+        if not footage or not footage.timeline:
+            return 0
+        if footage.media.fps and frame_step(self.picture_numbers(name)) > 1:
+            return round(footage.duration * footage.media.fps)
+        return len(footage.timeline.starts)
 
     def open_by_time(self, last_labels: Mapping[str, float]) -> None:
         """For labels in seconds, which need only each video's size and length."""
@@ -46,8 +88,8 @@ class Shelf:
         """
         for name, footage in self.footage.items():
             if footage.timeline and (labelled := frame_counts.get(name)):
-                count = len(footage.timeline.starts)
-                if count + 1 < labelled or (whole and count > 1.1 * labelled + 2):
+                pictures, count = len(footage.timeline.starts), self.frame_count(name)
+                if count + 1 < labelled or (whole and pictures > 1.1 * labelled + 2):
                     found = f"{count} frames, but {labelled} are labelled"
                     fix = "use the video that was labelled, whole and at its own frame rate."
                     yield Problem(str(footage.media.path), None, found, "A video's length is not its labels'", fix)

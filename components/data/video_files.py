@@ -11,6 +11,7 @@ from actorlab.components.video.media import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS, 
 
 # What MOTChallenge calls the folder of a sequence's frames.
 FRAMES_FOLDER = "img1"
+FileIndex = dict[str, list[tuple[Path, Path]]]  # from a bare name to each such file, and the folder around it
 
 
 def bare_name(name: str) -> str:
@@ -19,11 +20,16 @@ def bare_name(name: str) -> str:
     return str(path.with_suffix("") if path.suffix.lower() in VIDEO_EXTENSIONS | IMAGE_EXTENSIONS else path)
 
 
-def find_candidates(names: Collection[str], folder: Path, stills: bool, avoid: Path) -> dict[str, list[Path]]:
-    """For each name, what under `folder` is called so and lies in the folders that agree best with it."""
-    by_name: dict[str, list[tuple[Path, Path]]] = defaultdict(list)
+def index_files(folder: Path, stills: bool, avoid: Path) -> FileIndex:
+    """The images under `folder`, or else its videos and folders of frames."""
+    by_name: FileIndex = defaultdict(list)
     for path, known_as in _walk(folder, stills, avoid.resolve()):
         by_name[bare_name(known_as.name)].append((path, known_as.parent))
+    return by_name
+
+
+def find_candidates(names: Collection[str], by_name: FileIndex) -> dict[str, list[Path]]:
+    """For each name, the files that are called so and lie in the folders that agree best with it."""
     wanted = {name: PurePosixPath(bare_name(name)) for name in names}
     named_folders = {name.parent.name for name in wanted.values()} - {""}
     present = {parent.name for options in by_name.values() for _, parent in options} - {""}

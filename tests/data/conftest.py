@@ -1,4 +1,6 @@
+import io
 import json
+import zipfile
 
 import pandas as pd
 import pytest
@@ -6,7 +8,13 @@ from painted import paint, write_video
 from PIL import Image
 
 from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.importers.formats import read_labels
+from actorlab.components.data.importers.roles import LabelOptions
+from actorlab.components.data.labels import to_dataset
+from actorlab.components.data.reading.archives import open_label_files
+from actorlab.components.data.shelf import Shelf
 from actorlab.components.data.tables import BOX
+from actorlab.components.errors import refuse_if_any
 
 
 class Desk:
@@ -30,6 +38,13 @@ class Desk:
         (self.root / name).write_bytes(content.encode() if isinstance(content, str) else content)
         return self.root / name
 
+    def zip(self, name, files):
+        content = io.BytesIO()
+        with zipfile.ZipFile(content, "w") as archive:
+            for entry, text in files.items():
+                archive.writestr(entry, text if isinstance(text, str | bytes) else json.dumps(text))
+        return self.file(name, content.getvalue())
+
     def _run(self, label_format, source, options):
         return self.command("import", label_format, source, "--videos", self.videos, "--out", self.out, *options)
 
@@ -45,6 +60,15 @@ class Desk:
         result = self._run(label_format, source, options)
         assert (result.code, self._contents()) == (2, before), result.err
         return result.err
+
+    def reads(self, label_format, source, people=(), ignore=(), actions=(), fps=None, size=None, **options):
+        """The labels as they are read, before the checks and the thinning, which take most of an import's time."""
+        shelf, asked = Shelf(self.videos, self.out, fps), LabelOptions(people, ignore, actions)
+        with open_label_files(source) as files:
+            found = read_labels(label_format, files, shelf, asked, options, size=size, drop_person_ids=False)
+            dataset = to_dataset(found, shelf, source, label_format)
+            refuse_if_any([*found.problems, *shelf.problems], "Refused.")
+        return dataset.at(dataset.keyframes)
 
     def _contents(self):
         return {path: path.is_file() and path.read_bytes() for path in self.root.rglob("*")}

@@ -60,7 +60,7 @@ def test_people_regions_and_empty_images(desk, label_format, content):
         ("coco", json.dumps(COCO)[:-9], "Invalid JSON"),
         ("coco", json.dumps(COCO).replace("Person", "cat"), "no category called person"),
         ("coco", json.dumps(COCO).replace('"image_id": 9', '"image_id": 8'), "annotation 3: 8"),
-        ("coco", json.dumps(COCO).replace("60", "-60"), "annotation 1"),
+        ("coco", json.dumps(COCO).replace("60", "0"), "annotation 1"),
         ("crowdhuman", ODGT[:-3], "row 3"),
         ("crowdhuman", ODGT.replace("60", "NaN"), "row 1"),
         ("citypersons", "not a MATLAB file", "not CityPersons"),

@@ -83,8 +83,11 @@ def test_cvat_actions_from_labels_and_ignore_regions(desk):
     tracks = track(box(0, rotation=90), label="sit") + track(box(0), label="blur", more='id="6"')
     source = desk.file("a.xml", cvat(tracks, {"sit": "", "stand": "", "blur": ""}))
     dataset = desk.imports("cvat", source, "--ignore", "blur")
-    assert (dataset.classes, desk.rows(dataset.boxes)) == (["sit", "stand"], [(0, [0.05, 0.2, 0.25, 0.4], 5, ["sit"])])
-    assert desk.rows(dataset.ignored) == [(0, [0.1, 0.1, 0.2, 0.5], 6)]
+    assert (dataset.classes, desk.rows(dataset.boxes)) == (
+        ["sit", "stand"],
+        [(0, [0.05, 0.2, 0.25, 0.4], None, ["sit"])],
+    )
+    assert desk.rows(dataset.ignored) == [(0, [0.1, 0.1, 0.2, 0.5], None)]
 
 
 def test_cvat_checkboxes_and_other_objects(desk):
@@ -117,7 +120,7 @@ def test_cvat_projects_number_frames_on_from_task_to_task(desk):
         ("a.xml", cvat(track(box(3, left=float("nan"), action="run"))), "track 5, frame 3"),
         ("a.xml", cvat(track(box(0, pose="sit")), {"person": SELECT.format("pose", "sit")}), "--actions"),
         ("a.xml", cvat(track(box(0, action="run")), meta=task(size=90)), "30 frames, but 90 are labelled"),
-        ("a.xml", cvat("<image/>"), "CVAT for video"),
+        ("a.xml", "<annotation><object/></annotation>", "CVAT for video"),
     ],
 )
 def test_cvat_faults(desk, name, content, message):
@@ -163,7 +166,7 @@ def test_label_studio_choices_for_a_region(desk):
 
 def test_label_studio_faults(desk):
     assert "past the end" in desk.refuses("label-studio", desk.file("a.json", label_studio((999, True, 10))))
-    assert "0/data: Field required" in desk.refuses("label-studio", desk.file("a.json", [{"video": "hall.mp4"}]))
+    assert "not a Label Studio export" in desk.refuses("label-studio", desk.file("a.json", ["hall.mp4"]))
 
 
 def via(regions, name="hall.mp4", kind=4):

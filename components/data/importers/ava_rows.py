@@ -1,11 +1,13 @@
 """Rows in AVA's layout, whether they are labels, proposals or predictions."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from actorlab.components.data.importers.box_columns import CORNERS, with_corners
 from actorlab.components.data.reading.dialect import NoRows
 from actorlab.components.data.reading.header import Column
 from actorlab.components.data.reading.text_table import problems_at, read_table, respelled
@@ -13,17 +15,11 @@ from actorlab.components.data.tables import BOX, KEYFRAME
 from actorlab.components.data.video_files import bare_name
 from actorlab.components.errors import Problem, refuse_if_any
 
-VIDEO = Column("video", ("videoid", "videoname", "clip", "file", "filename", "name"), text=True)
-SECONDS = Column("seconds", ("timestamp", "time", "middleframetimestamp", "second", "sec", "t"))
-CORNERS = [
-    Column("x1", ("xmin", "xtl", "left")),
-    Column("y1", ("ymin", "ytl", "top")),
-    Column("x2", ("xmax", "xbr", "right")),
-    Column("y2", ("ymax", "ybr", "bottom")),
-]
+VIDEO = Column("video", ("videoid", "videoname", "movie", "clip", "clipid", "file", "filename", "name"), text=True)
+SECONDS = Column("seconds", ("timestamp", "time", "middleframetimestamp", "timesec", "times", "second", "sec", "t"))
 ACTION = Column(
     "action",
-    ("actionid", "actionlabel", "actionname", "label", "labelid", "class", "classid"),
+    ("actionid", "actionlabel", "actionname", "activity", "label", "labelid", "class", "classid", "classname"),
     text=True,
     optional=True,
 )
@@ -33,9 +29,12 @@ NO_ACTION = ("", "-1")
 NOT_A_CLASS = re.compile(r"nan|[-+]?\d*[.,]\d+(e[-+]?\d+)?", re.IGNORECASE)
 
 
-def read_rows(path: Path, eighth: Column) -> tuple[pd.DataFrame, list[Problem]]:
-    """`has_box` is false for a row that only names a keyframe."""
-    rows, problems = read_table(path, [VIDEO, SECONDS, *CORNERS, ACTION, eighth])
+def read_rows(
+    path: Path, eighth: Column, columns: Sequence[Column] = (SECONDS, *CORNERS), titles: Sequence[str] = ()
+) -> tuple[pd.DataFrame, list[Problem]]:
+    """`columns` are those of the time and the box. `has_box` is false for a row that only names a keyframe."""
+    rows, problems = read_table(path, [VIDEO, *columns, ACTION, eighth], titles)
+    rows, when = with_corners(rows), columns[0].name
     rows["video"], rows["action"] = video_names(rows.video), class_ids(rows.action)
     finite = np.zeros(len(rows), np.int8)
     for corner in BOX:
@@ -44,8 +43,8 @@ def read_rows(path: Path, eighth: Column) -> tuple[pd.DataFrame, list[Problem]]:
 
     faults = [
         (
-            (rows.has_box & (finite < 4)) | ~np.isfinite(rows.seconds) | (rows.video == ""),
-            [*KEYFRAME, *BOX],
+            (rows.has_box & (finite < 4)) | ~np.isfinite(rows[when]) | (rows.video == ""),
+            ["video", when, *BOX],
             "A value is missing or infinite",
             "give a video and a time, and then either nothing or all of x1, y1, x2 and y2.",
         ),
@@ -56,6 +55,9 @@ def read_rows(path: Path, eighth: Column) -> tuple[pd.DataFrame, list[Problem]]:
             "put it in the seventh column, blank if there is none, and a score in the eighth.",
         ),
     ]
+    if when == "frame":
+        fix = "if these are seconds, title the column so."
+        faults.append(((rows.frame % 1 > 0) | (rows.frame.abs() >= 2**31), ["frame"], "A frame is not whole", fix))
     if eighth is TRACK:
         fix = "if these are scores, the file holds detections: give it as --proposals, or as --pred."
         faults.append(((rows.track % 1 > 0) | np.isinf(rows.track), ["track"], "A person id is not whole", fix))

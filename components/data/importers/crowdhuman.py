@@ -1,12 +1,17 @@
 """CrowdHuman's odgt: a line of JSON for each image, with full-body boxes."""
 
+from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from pydantic import BaseModel, ConfigDict
 
+from actorlab.components.data.importers.frames import place_stills
 from actorlab.components.data.importers.records import Record, corners_of, to_rows
+from actorlab.components.data.importers.roles import LabelOptions, choose_roles
 from actorlab.components.data.labels import Labels
+from actorlab.components.data.reading.archives import LabelFiles
 from actorlab.components.data.reading.documents import parse_json, read_text
 from actorlab.components.data.shelf import Shelf
 from actorlab.components.errors import Problem, UserError, refuse_if_any
@@ -58,8 +63,20 @@ def true_boxes(lines: dict[int, Truth]) -> pd.DataFrame:
     return to_rows(records, "seconds").assign(row=[row for row, line in lines.items() for _ in line.gtboxes])
 
 
-def read(source: Path, shelf: Shelf) -> Labels:
-    lines = read_lines(source, Truth)
-    images = [line.ID for line in lines.values()]
-    shelf.open_stills(images)
-    return Labels(true_boxes(lines), keyframes=pd.DataFrame({"video": images, "seconds": 0.0}))
+def read(files: LabelFiles, shelf: Shelf, asked: LabelOptions) -> Labels:
+    exports = {path: read_lines(path, Truth) for path in files.having(".odgt")}
+    lines = [line for export in exports.values() for line in export.values()]
+    tagged = [box for line in lines for box in line.gtboxes]
+    counts = Counter(box.tag for box in tagged)
+    roles = choose_roles(counts, asked, files.source, people=["person"], regions=["mask"])
+    boxes = pd.concat(true_boxes(export).assign(file=str(path)) for path, export in exports.items()).assign(
+        ignore=np.array([box.tag in roles.regions or bool(box.extra.ignore) for box in tagged], bool),
+        actions=[roles.actions_of(box.tag) for box in tagged],
+    )
+    return Labels(
+        boxes[np.array([roles.keeps(box.tag) for box in tagged], bool)],
+        keyframes=place_stills(dict.fromkeys(line.ID for line in lines), shelf),
+        classes=dict.fromkeys(roles.classes),
+        exclusive=True,
+        signed_sizes=True,
+    )

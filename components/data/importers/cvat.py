@@ -1,160 +1,214 @@
-"""CVAT for video 1.1: the XML of a task, job or project, or its zip."""
+"""CVAT for video 1.1 and CVAT for images 1.1: the XML of tasks, jobs or projects."""
 
 import logging
-import math
-import re
-import zipfile
-import zlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import combinations
 from pathlib import Path, PurePosixPath
 from xml.etree.ElementTree import Element
 
 import numpy as np
+import pandas as pd
 
-from actorlab.components.data.importers.cvat_actions import Actions
-from actorlab.components.data.importers.records import Corners, Record, glide, to_rows
-from actorlab.components.data.labels import Labels, table_by_video
-from actorlab.components.data.reading.documents import DOCUMENT_LIMIT, parse_xml, read_bytes, require_size
+from actorlab.components.data.importers.attributes import Actions
+from actorlab.components.data.importers.cvat_actions import is_outside, read_actions, words_in
+from actorlab.components.data.importers.cvat_shapes import Drawing
+from actorlab.components.data.importers.frames import CVAT_FRAME, on_images, place_images
+from actorlab.components.data.importers.joining import joined
+from actorlab.components.data.importers.records import to_rows
+from actorlab.components.data.importers.roles import LabelOptions, report_unused
+from actorlab.components.data.labels import SPLIT_NAMES, Labels
+from actorlab.components.data.reading.archives import LabelFiles
+from actorlab.components.data.reading.documents import parse_xml, read_bytes
 from actorlab.components.data.shelf import Shelf
 from actorlab.components.data.video_files import bare_name
 from actorlab.components.errors import Problem, UserError
-
-SUBSETS = {"train": "train", "validation": "val", "val": "val", "test": "test"}
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Task:
-    video: str
+    """A task or a job, with the tracks or images that its export has for it."""
+
+    path: Path
+    meta: Element
+    video: str  # empty if the export does not say
     frames: range  # of the video
     offset: int  # a project numbers frames on from its previous task
     size: tuple[int, int] | None
     split: str | None
+    tracks: list[tuple[int, Element]]  # with their places in the export
+    images: list[Element]
+
+    @property
+    def is_of_images(self) -> bool:
+        """A task that was made from a video may be exported as images too, which CVAT then names by their frames."""
+        from_video = self.meta.findtext("mode", "").strip() == "interpolation" or self.size is not None
+        return not all(from_video and CVAT_FRAME.fullmatch(bare_name(one.get("name", ""))) for one in self.images)
 
 
-def read(source: Path, shelf: Shelf, actions: Sequence[str] = (), ignore: Sequence[str] = ()) -> Labels:
-    root = parse_xml(_unzip(source) if source.suffix.lower() == ".zip" else read_bytes(source), source)
-    if root.tag != "annotations" or root.find("meta") is None or root.find("image") is not None:
-        raise UserError(f"{source} is not CVAT's format for video. Export it as `CVAT for video 1.1`.")
-    meaning, tasks = Actions(root, actions, ignore, source), _tasks(root, source)
-    if meaning.objects:
-        log.warning("Left out the tracks of %s, which are not people.", ", ".join(sorted(meaning.objects)))
-    shelf.open_by_frame(task.video for task in tasks.values())
-    problems = list(shelf.wrong_lengths({task.video: task.frames[-1] + 1 for task in tasks.values()}, whole=False))
-    lengths = {name: len(footage.timeline.starts) for name, footage in shelf.footage.items() if footage.timeline}
-    frames = {
-        t.video: range(t.frames.start, min(t.frames.stop, lengths.get(t.video, 0)), t.frames.step)
-        for t in tasks.values()
-    }
+def read(
+    files: LabelFiles, shelf: Shelf, asked: LabelOptions, stills: bool = False, first_frame: int | None = None
+) -> Labels:
+    roots = {path: parse_xml(read_bytes(path), path) for path in files.having(".xml")}
+    tasks = [task for path, root in roots.items() for task in _tasks(root, path)]
+    kinds = {task.is_of_images or (stills and bool(task.images)) for task in tasks}
+    if len(kinds) > 1:
+        raise UserError(f"{files.source} has both tasks of images and tasks of videos. Export and import them apart.")
+    meaning = read_actions(list(roots.values()), asked, files.source)
+    if kinds == {True}:
+        labels = _read_images(tasks, meaning, files, shelf, stills, first_frame)
+    else:
+        named = [replace(one, video=one.video or shelf.named_after(files.enclosing_names(one.path))) for one in tasks]
+        labels = _read_videos(named, meaning, shelf)
+    classes, offered = dict.fromkeys(meaning.classes), {str(path): words_in(root) for path, root in roots.items()}
+    return joined(replace(labels, classes=classes, exclusive=meaning.exclusive, signed_sizes=True), offered)
 
-    records: list[Record] = []
-    for position, track in enumerate(root.iter("track")):
-        if track.get("label") in meaning.objects:
-            continue
-        try:
-            task = tasks[track.get("task_id", "") if len(tasks) > 1 else next(iter(tasks))]
-            records += _track(track, int(track.get("id", position)), task, frames[task.video], meaning)
-        except (KeyError, ValueError) as error:
-            cause = "Unknown class or missing field" if isinstance(error, KeyError) else "A track cannot be read"
-            found = f"track {track.get('id', position)}: {error}"
-            problems.append(Problem(str(source), None, found, cause, "correct it in CVAT, and export again."))
+
+def _read_videos(tasks: list[Task], meaning: Actions, shelf: Shelf) -> Labels:
+    by_video: dict[str, list[Task]] = defaultdict(list)
+    for task in tasks:
+        by_video[task.video].append(task)
+    _refuse_namesakes(by_video)
+    shelf.open_by_frame(by_video)
+    lengths = {video: max(task.frames[-1] for task in parts) + 1 for video, parts in by_video.items()}
+    problems = list(shelf.wrong_lengths(lengths, whole=False))
+
+    boxes, keyframes = [], []
+    unused: Counter[str] = Counter()
+    for task in tasks:
+        frames = range(task.frames.start, min(task.frames.stop, shelf.frame_count(task.video)), task.frames.step)
+        drawing = Drawing(meaning)
+        labelled = (_draw_frames if task.images else _draw_tracks)(task, frames, drawing, problems)
+        if len(labelled) and not drawing.frames_with_people():
+            log.warning(
+                "Nobody is drawn on %d frames of %s, so they say that nobody is there.", len(labelled), task.video
+            )
+        boxes.append(to_rows(drawing.records, "frame").assign(video=task.video, file=str(task.path)))
+        keyframes.append(pd.DataFrame({"video": task.video, "frame": labelled, "file": str(task.path)}))
+        unused += drawing.unused
+    report_unused(unused)
     return Labels(
-        to_rows(records, "frame"),
-        keyframes=table_by_video({video: np.array(span, int) for video, span in frames.items()}, "frame"),
-        classes=dict.fromkeys(meaning.classes),
-        exclusive=meaning.exclusive,
-        sizes={task.video: task.size for task in tasks.values() if task.size},
-        splits={task.video: task.split for task in tasks.values() if task.split},
+        pd.concat(boxes, ignore_index=True),
+        pd.concat(keyframes, ignore_index=True),
+        sizes={task.video: task.size for task in tasks if task.size},
+        splits={task.video: task.split for task in tasks if task.split},
         interval=1,
         problems=problems,
     )
 
 
-def _unzip(source: Path) -> bytes:
-    """Only the XML is read, and nothing is written."""
+def _draw_tracks(task: Task, frames: range, drawing: Drawing, problems: list[Problem]) -> np.ndarray:
+    """Add a task's tracks to the drawing, and return the frames that are labelled."""
+    for position, track in task.tracks:
+        with _reporting(problems, task.path, f"track {track.get('id', position)}"):
+            shapes = [(int(shape.attrib["frame"]) - task.offset, shape) for shape in track if shape.tag != "attribute"]
+            if strays := [frame for frame, shape in shapes if frame not in task.frames and not is_outside(shape)]:
+                raise ValueError(f"frame {strays[0]} is not one of its task's frames")
+            if shapes:
+                shapes.sort(key=lambda pair: pair[0])
+                drawing.add_track(track, int(track.get("id", position)), shapes, frames, task.offset)
+    return drawing.keyframes(frames)
+
+
+def _draw_frames(task: Task, frames: range, drawing: Drawing, problems: list[Problem]) -> np.ndarray:
+    """The same for a video that was exported as images. The export leaves out the frames that were deleted."""
+    numbers = [int(bare_name(image.attrib["name"])[-6:]) - task.offset for image in task.images]
+    for frame, image in zip(numbers, task.images, strict=True):
+        _draw_image(image, frame, task, drawing, problems)
+    return np.intersect1d(drawing.keyframes(frames), numbers)
+
+
+def _read_images(
+    tasks: list[Task], meaning: Actions, files: LabelFiles, shelf: Shelf, stills: bool, first_frame: int | None
+) -> Labels:
+    images = [(task, image) for task in tasks for image in task.images]
+    drawing, sizes = Drawing(meaning), []
+    problems: list[Problem] = []
+    for row, (task, image) in enumerate(images):
+        _draw_image(image, row, task, drawing, problems)
+        sizes.append(
+            tuple(int(text) if (text := image.get(side, "")).isdecimal() else 0 for side in ("width", "height"))
+        )
+    drawing.drop_doubtful()
+    report_unused(drawing.unused)
+    names = [(bare_name(image.get("name", "")), files.enclosing_names(task.path)) for task, image in images]
+    places = place_images(names, shelf, stills, first_frame).assign(file=[str(task.path) for task, _ in images])
+    boxes = to_rows(drawing.records, "image").astype({"image": int})
+    boxes["file"] = places.file.to_numpy()[boxes.image]
+    return Labels(
+        *on_images(boxes, places.drop(index=drawing.doubtful)),
+        sizes={video: (w, h) for video, (w, h) in zip(places.video, sizes, strict=True) if w and h},
+        splits={video: task.split for video, (task, _) in zip(places.video, images, strict=True) if task.split},
+        problems=problems,
+    )
+
+
+def _draw_image(image: Element, frame: int, task: Task, drawing: Drawing, problems: list[Problem]) -> None:
+    place = f"image {image.get('name', '')}"
+    for shape in image:
+        with _reporting(problems, task.path, place):
+            drawing.add_shape(shape.get("label", "").strip(), shape, frame, place)
+
+
+@contextmanager
+def _reporting(problems: list[Problem], path: Path, place: str) -> Iterator[None]:
     try:
-        with zipfile.ZipFile(source) as archive:
-            for name in archive.namelist():
-                if re.search(r"^[/\\]|^\w:|(^|[/\\])\.\.([/\\]|$)", name):
-                    raise UserError(f"{source} has an entry that escapes its folder: {name}. Export it again.")
-            found = [one for one in archive.infolist() if PurePosixPath(one.filename).name == "annotations.xml"]
-            if len(found) != 1:
-                raise UserError(f"{source} should hold one annotations.xml, and has {len(found)}.")
-            require_size(f"{source}/annotations.xml", DOCUMENT_LIMIT, found[0].file_size)
-            return archive.read(found[0])
-    except (zipfile.BadZipFile, zlib.error, RuntimeError, OSError) as error:
-        raise UserError(f"Cannot read {source} as a zip: {error}") from error
+        yield
+    except (KeyError, ValueError) as error:
+        cause = "Unknown class or missing field" if isinstance(error, KeyError) else "A shape cannot be read"
+        problems.append(Problem(str(path), None, f"{place}: {error}", cause, "correct it in CVAT, and export again."))
 
 
-def _tasks(root: Element, source: Path) -> dict[str, Task]:
-    """By id. A job's export does not name its video, so the file's own name does."""
-    tasks: dict[str, Task] = {}
+def _refuse_namesakes(by_video: dict[str, list[Task]]) -> None:
+    """Jobs are parts of one task. Two tasks that label the same frames may well be of two videos with one name."""
+    for video, parts in by_video.items():
+        for a, b in combinations((task for task in parts if task.meta.tag == "task"), 2):
+            different = a.meta.findtext("id") != b.meta.findtext("id") or a.path == b.path
+            if different and a.frames.start <= b.frames[-1] and b.frames.start <= a.frames[-1]:
+                raise UserError(
+                    f"Two tasks, in {a.path} and {b.path}, label the same frames of a video called {video}. If it is "
+                    "one video, export and import them one at a time."
+                )
+
+
+def _tasks(root: Element, path: Path) -> list[Task]:
+    elements = root.findall("meta//task") or root.findall("meta/job")
+    if root.tag != "annotations" or not elements:
+        raise UserError(f"{path} describes no task or job. Export it as `CVAT for video 1.1` or `CVAT for images 1.1`.")
+    ids = [element.findtext("id", "").strip() for element in elements]
+    owned: dict[tuple[str, str], list[tuple[int, Element]]] = defaultdict(list)
+    for tag in ("track", "image"):
+        for position, child in enumerate(root.iterfind(tag)):
+            if (owner := child.get("task_id") if len(ids) > 1 else ids[0]) not in ids:
+                raise UserError(f"{path}: {tag} {child.get('id', position)} belongs to none of its tasks, {ids}.")
+            owned[tag, owner or ""].append((position, child))
+
+    tasks = []
     offsets: dict[str, int] = {}
-    for element in root.findall("meta//task") or root.findall("meta/job"):
+    for task_id, element in zip(ids, elements, strict=True):
         subset = element.findtext("subset", "").strip()
-        names = (element.findtext("source"), root.findtext("meta/source"), element.findtext("name"), source.stem)
-        video = PurePosixPath(bare_name(next(name for name in names if name and name.strip()).strip())).name
+        names = (element.findtext("source"), root.findtext("meta/source"), element.findtext("name"))
+        video = next((PurePosixPath(bare_name(name.strip())).name for name in names if name and name.strip()), "")
         try:
             frames, offset = _frames(element), offsets.get(subset, 0)
-            holder = element if element.find("original_size") is not None else root
+            holder = element if len(ids) > 1 or element.find("original_size") is not None else root
             sides = [int(holder.findtext(f".//original_size/{side}", "0")) for side in ("width", "height")]
         except ValueError as error:
-            raise UserError(f"{source}: the task for {video} has a bad size or frame range: {error}") from error
-        if any(task.video == video for task in tasks.values()):
-            raise UserError(f"Two tasks in {source} label a video called {video}. Export them one at a time.")
-        size = (sides[0], sides[1]) if all(sides) else None
-        tasks[element.findtext("id", video).strip()] = Task(video, frames, offset, size, SUBSETS.get(subset.lower()))
+            raise UserError(f"{path}: the {element.tag} {video} has a bad size or frame range: {error}") from error
+        size, split = (sides[0], sides[1]) if all(sides) else None, SPLIT_NAMES.get(subset.lower())
+        images = [image for _, image in owned["image", task_id]]
+        tasks.append(Task(path, element, video, frames, offset, size, split, owned["track", task_id], images))
         offsets[subset] = offset + frames.start + frames.step * len(frames)
-    if not tasks:
-        raise UserError(f"{source} describes no task or job under <meta>.")
     return tasks
 
 
 def _frames(task: Element) -> range:
     start, size = int(task.findtext("start_frame") or 0), int(task.findtext("size", ""))
-    step = int((task.findtext("frame_filter") or "step=1").strip().removeprefix("step="))
+    step = int((task.findtext("frame_filter") or "").strip().removeprefix("step=") or 1)
     if not 0 < size < 2**31 or step < 1 or start < 0:
         raise ValueError(f"{size} frames from {start} at step {step}")
     return range(start, start + size * step, step)
-
-
-def _track(track: Element, number: int, task: Task, frames: range, meaning: Actions) -> Iterator[Record]:
-    """Exports list every frame. Where a file has only keyframes, boxes glide and attributes hold, as in CVAT."""
-    label = track.get("label", "")
-    if label not in meaning.labels:
-        raise KeyError(label)
-    if shapes := {shape.tag for shape in track} - {"box", "attribute"}:
-        raise ValueError(f"it is drawn as {', '.join(sorted(shapes))}, and only boxes are read")
-    boxes = sorted(((int(box.attrib["frame"]) - task.offset, box) for box in track.iter("box")), key=lambda p: p[0])
-    sparse = any(b - a > frames.step for (a, box), (b, _) in pairwise(boxes) if box.get("outside") != "1")
-    attributes: dict[str, str] = {}
-    for (frame, box), (until, following) in pairwise([*boxes, (frames.stop if sparse else 0, None)]):
-        assert box is not None
-        attributes |= {one.get("name", ""): (one.text or "").strip() for one in box.iter("attribute")}
-        if box.get("outside") == "1":
-            continue
-        if frame not in task.frames:
-            raise ValueError(f"frame {frame} is not one of its task's frames")
-        ignore, corners = label in meaning.regions, _corners(box)
-        actions, goal = (
-            None if ignore else meaning.of(label, attributes),
-            corners if following is None else _corners(following),
-        )
-        place = f"track {number}, frame {frame + task.offset}"
-        yield Record(task.video, frame, corners, place, actions, number, ignore)
-        for between in range(frame + frames.step, min(until, frames.stop), frames.step):
-            moved = glide(corners, goal, (between - frame) / (until - frame))
-            yield Record(task.video, between, moved, place, actions, number, ignore)
-
-
-def _corners(box: Element) -> Corners:
-    """A box that was turned about its centre becomes the upright one around it."""
-    x1, y1, x2, y2 = (float(box.attrib[name]) for name in ("xtl", "ytl", "xbr", "ybr"))
-    if not (angle := math.radians(float(box.get("rotation", 0)))):
-        return x1, y1, x2, y2
-    cos, sin, width, height = abs(math.cos(angle)), abs(math.sin(angle)), x2 - x1, y2 - y1
-    wider, taller = (width * cos + height * sin - width) / 2, (width * sin + height * cos - height) / 2
-    return x1 - wider, y1 - taller, x2 + wider, y2 + taller

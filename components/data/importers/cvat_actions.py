@@ -1,86 +1,91 @@
-"""Which of a CVAT export's labels and attributes are the actions."""
+"""The labels and attributes of CVAT exports."""
 
-import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from actorlab.components.data.importers.attributes import Meanings, choose_attributes, is_switch
-from actorlab.components.data.importers.records import PERSON, REGION
-from actorlab.components.errors import UserError
+from actorlab.components.data.importers.attributes import HOLDS_ACTIONS, UNSET, Actions, Options, report_attributes
+from actorlab.components.data.importers.roles import LabelOptions
 
-FROM_LABELS = "label"
-UNSET = {"", "__undefined__"}
 OLD_SPELLING = re.compile(r"[@~](\w+)=([^:]+):(.*)", re.DOTALL)  # ~select=action:standing,walking
 
-log = logging.getLogger(__name__)
+
+def shapes_in(root: Element) -> Iterator[tuple[str, Element]]:
+    """Each visible shape or tag of an export, with its label."""
+    for parent in root:
+        for shape in parent if parent.tag in ("track", "image") else ():
+            if shape.tag != "attribute" and not is_outside(shape):
+                yield (parent if parent.tag == "track" else shape).get("label", "").strip(), shape
 
 
-class Actions:
-    def __init__(self, root: Element, asked: Sequence[str], ignore: Sequence[str], source: Path) -> None:
-        declared = [label.findtext("name", "").strip() for label in root.iterfind("meta//labels/label")]
-        labels = list(dict.fromkeys(declared or [track.get("label", "") for track in root.iter("track")]))
-        if unknown := [name for name in ignore if name not in labels]:
-            raise UserError(f"--ignore names {unknown}, but the labels in {source} are {labels}.")
-        self.labels = labels
-        self.regions = {*ignore, *filter(REGION.fullmatch, labels)}
-        options = _declared_options(root)
-        people = [name for name in labels if name not in self.regions]
-        chosen = [] if list(asked) == [FROM_LABELS] else _choose(options, asked, people, source)
-        if unused := [name for name in options if name not in chosen]:
-            log.info("These attributes are not read as actions, unless --actions names them: %s.", ", ".join(unused))
-
-        self._meanings, self._chosen = Meanings({name: options[name] for name in chosen}), chosen
-        self._by_label = not chosen and bool(asked or not all(map(PERSON.fullmatch, people)))
-        carriers = [name for name in people if not chosen or _carries(root, name, chosen)]
-        self.objects = {name for name in people if name not in carriers and not PERSON.fullmatch(name)}
-        self.classes = people if self._by_label else self._meanings.classes
-        self.exclusive = len(chosen) <= 1 and not self._meanings.switches
-
-    def of(self, label: str, attributes: Mapping[str, str]) -> list[str] | None:
-        """None for someone whose actions were not labelled. Raises KeyError for a value that is not declared."""
-        if self._by_label:
-            return [label]
-        answers = [(name, attributes[name]) for name in self._chosen if attributes.get(name, "") not in UNSET]
-        return self._meanings.of(answers) if answers else None
+def is_outside(shape: Element) -> bool:
+    """A skeleton is out of view when all of its points are."""
+    points = shape.findall("points")
+    return shape.get("outside") == "1" or (bool(points) and all(map(is_outside, points)))
 
 
-def _choose(options: dict[str, list[str]], asked: Sequence[str], people: list[str], source: Path) -> list[str]:
-    """The attributes that hold the actions; none where the labels do, or where there are no actions."""
-    if named := choose_attributes(asked, options, source):
-        return named
-    switches, is_person = [name for name in options if is_switch(options[name])], list(map(PERSON.fullmatch, people))
-    if any(is_person) and switches:
-        return switches
-    if (all(is_person) and not options) or (not any(is_person) and not switches):
-        return []
-    raise UserError(
-        f"It is not clear where the actions are in {source}. If they are its labels, {people}, import with "
-        f"`--actions {FROM_LABELS}`. Otherwise give --actions for each attribute that holds them, out of "
-        f"{list(options)}, or --ignore for each label that is not a person."
-    )
+def attributes_of(element: Element) -> dict[str, str]:
+    return {one.get("name", "").strip(): (one.text or "").strip() for one in element.iterfind("attribute")}
 
 
-def _carries(root: Element, label: str, chosen: list[str]) -> bool:
-    tracks = (track for track in root.iter("track") if track.get("label") == label)
-    return any(attribute.get("name") in chosen for track in tracks for attribute in track.iter("attribute"))
+def read_actions(roots: Sequence[Element], asked: LabelOptions, source: Path) -> Actions:
+    """Labels that are only for skeletons, polygons, tags and the like get no role, unless they name a person."""
+    counts: Counter[str] = Counter()
+    options: dict[str, Options] = {}
+    answers: Counter[tuple[str, str, str]] = Counter()
+    not_boxes = set()
+    for root in roots:
+        for element in root.iterfind("meta//labels/label"):
+            label = element.findtext("name", "").strip()
+            counts[label] += 0
+            if element.findtext("type", "any").strip() not in ("any", "rectangle") or element.findtext("parent"):
+                not_boxes.add(label)
+            for name, values in _declared_options(element):
+                known = options.setdefault(label, {})
+                known[name] = list(dict.fromkeys(known.get(name, []) + values))
+        for label, shape in shapes_in(root):
+            counts[label] += shape.tag == "box"
+            if shape.tag != "box":
+                not_boxes.add(label)
+            answers.update((label, *pair) for pair in attributes_of(shape).items() if pair[1] not in UNSET)
+        for track in root.iterfind("track"):
+            answers.update((track.get("label", "").strip(), *pair) for pair in attributes_of(track).items())
+
+    # Free text is a choice too, among the values that it has, where it holds the actions.
+    declared = {(label, name) for label, known in options.items() for name in known}
+    for label, name, value in answers:
+        if (label, name) not in declared and (HOLDS_ACTIONS.fullmatch(name) or name in asked.attributes):
+            options.setdefault(label, {}).setdefault(name, []).append(value)
+
+    unboxed = {label for label in not_boxes if not counts[label] and not asked.means_person(label)}
+    named = {*asked.people, *asked.ignore}
+    actions = Actions({label: n for label, n in counts.items() if label not in unboxed - named}, options, asked, source)
+    uses: Counter[str] = Counter()
+    for (label, name, _), count in answers.items():
+        uses[name] += count * (label in actions.roles.people)
+    report_attributes(uses, actions.chosen)
+    return actions
 
 
-def _declared_options(root: Element) -> dict[str, list[str]]:
-    """The values of each attribute that is a choice. Free text counts where it is called action, by its use."""
-    options: dict[str, dict[str, None]] = {}
-    for attribute in root.iterfind("meta//labels/label/attributes/attribute"):
+def words_in(root: Element) -> set[str]:
+    """The names of an export's labels and attributes, and the values of those."""
+    words = {one.get("label", "").strip() for one in root.iter() if "label" in one.attrib}
+    for label in root.iterfind("meta//labels/label"):
+        words.add(label.findtext("name", "").strip())
+        words.update(word for name, values in _declared_options(label) for word in (name, *values))
+    return words | {(one.text or "").strip() for one in root.iter("attribute")}
+
+
+def _declared_options(label: Element) -> Iterator[tuple[str, list[str]]]:
+    """The values of each attribute that is a choice."""
+    for attribute in label.iterfind("attributes/attribute"):
         if old := OLD_SPELLING.fullmatch((attribute.text or "").strip()):
             kind, name, values = old[1], old[2], old[3].split(",")
         else:
-            kind, name = attribute.findtext("input_type", ""), attribute.findtext("name", "")
+            kind, name = attribute.findtext("input_type", "").strip(), attribute.findtext("name", "")
             values = attribute.findtext("values", "").splitlines()
-        if kind.strip() in ("checkbox", "radio", "select"):
-            choices = ["true"] if kind.strip() == "checkbox" else map(str.strip, values)
-            options.setdefault(name.strip(), {}).update(dict.fromkeys(v for v in choices if v not in UNSET))
-    free = {attribute.get("name", "") for attribute in root.iterfind("track/box/attribute")} - options.keys()
-    for name in choose_attributes((), sorted(free), Path()):
-        used = ((one.text or "").strip() for one in root.iterfind("track/box/attribute") if one.get("name") == name)
-        options[name] = dict.fromkeys(value for value in used if value not in UNSET)
-    return {name: list(values) for name, values in options.items() if values}
+        choices = ["true"] if kind == "checkbox" else [value for value in map(str.strip, values) if value not in UNSET]
+        if kind in ("checkbox", "radio", "select") and choices:
+            yield name.strip(), choices

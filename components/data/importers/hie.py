@@ -11,7 +11,9 @@ import pandas as pd
 from pydantic import BaseModel, BeforeValidator
 
 from actorlab.components.data.importers.records import Record, to_rows
+from actorlab.components.data.importers.roles import LabelOptions, people_only, report_unused
 from actorlab.components.data.labels import Labels
+from actorlab.components.data.reading.archives import LabelFiles
 from actorlab.components.data.reading.documents import parse_json, parse_objects, parse_xml, read_bytes, read_text
 from actorlab.components.data.shelf import Shelf
 from actorlab.components.errors import Problem, UserError
@@ -51,26 +53,27 @@ class _File(BaseModel):
     annotation: _Frame
 
 
-def read(source: Path, shelf: Shelf, rename: Mapping[str, str] | None = None) -> Labels:
+def read(files: LabelFiles, shelf: Shelf, asked: LabelOptions) -> Labels:
     """Actions are labelled on one frame in twenty. Those frames, and the ones with nobody, are the keyframes."""
-    files: dict[str, list[Path]] = defaultdict(list)
-    for path in sorted(source.rglob("*")) if source.is_dir() else []:
-        if path.suffix.lower() in (".xml", ".json") and path.stem.isdecimal():
-            files[path.absolute().parent.name].append(path)
-    if not files:
-        raise UserError(f"{source} should be a folder with files such as 000000.xml, or a folder of such folders.")
-    shelf.open_by_frame(files)
+    by_video: dict[str, list[Path]] = defaultdict(list)
+    for path in files.having(".xml", ".json"):
+        if path.stem.isdecimal() and path != files.source:
+            by_video[files.enclosing_names(path)[1]].append(path)
+    if not by_video:
+        raise UserError(f"{files.source} should be a folder with files such as 000000.xml, or hold such folders.")
+    shelf.open_by_frame(by_video)
 
     classes: dict[str, int | None] = {name: number for number, name in enumerate(CLASSES, 1)}
-    classes |= {name: None for name in rename or () if name not in classes}
-    records, origins, keyframes, sizes, problems = [], [], [], {}, []
-    for video, paths in files.items():
+    classes |= {name: None for name in asked.rename if name not in classes}
+    records, origins, keyframes, sizes, problems, between = [], [], [], {}, [], 0
+    for video, paths in by_video.items():
         for path in paths:
             frame = _parse(path)
             people = [_record(video, int(path.stem), person, classes) for person in frame.object]
             if frame.size:
                 sizes[video] = frame.size.width, frame.size.height
             if people and all(person.actions is None for person in people):
+                between += len(people)
                 continue
             fix = f"use one of HiEve's {len(CLASSES)} names, or map it with --rename."
             for person in people:
@@ -84,7 +87,9 @@ def read(source: Path, shelf: Shelf, rename: Mapping[str, str] | None = None) ->
             keyframes.append((video, int(path.stem), str(path)))
     boxes = to_rows(records, "frame").assign(file=origins)
     moments = pd.DataFrame(keyframes, columns=["video", "frame", "file"])
-    return Labels(boxes, moments, classes, exclusive=True, sizes=sizes, problems=problems)
+    report_unused({"boxes on frames that have no actions": between})
+    labels = Labels(boxes, moments, classes, exclusive=True, sizes=sizes, problems=problems, signed_sizes=True)
+    return people_only(labels, asked, files.source)
 
 
 def _parse(path: Path) -> _Frame:

@@ -7,7 +7,9 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from actorlab.components.data.reading.documents import read_text
+from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt
+
+from actorlab.components.data.reading.documents import parse_json, parse_objects, parse_yaml, read_text
 from actorlab.components.errors import UserError
 
 QUOTED = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
@@ -16,6 +18,9 @@ BLOCK = re.compile(rf"\b(?:item|label)\s*:?\s*\{{((?:{QUOTED}|[^{{}}\"'])*)\}}",
 FIELD = re.compile(rf"(\w+)\s*:\s*({QUOTED}|[^\s,;]+)")
 # After a colon the rest of the line is the name; in a table, only the next cell is.
 NUMBERED = re.compile(r""""?(\d+)"?\s*(?:[:=]\s*(\S.*)|[,;\t]\s*((?:"[^"]*"|\([^)]*\)|[^,;\t])+).*)""")
+STRUCTURED = re.compile(r"""\s*(\{|\[\s*["{\]])""")
+BACKGROUND = re.compile(r"[\W_]*(background|bg|none|no.action)[\W_]*", re.IGNORECASE)
+WRAPPERS = ("id2label", "label2id", "names", "classes", "labels", "categories", "actions")
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +40,15 @@ class LabelMap:
         shifted = {number + (1 if first == 0 else -1): name for number, name in self.names.items()}
         by_position = dict(enumerate(self.names.values(), other_first))
         if used <= as_written.keys():
-            if not self.numbered and used and used <= shifted.keys():
+            # Ids from 1 are the rule, so a map that says so is believed; one from 0 has often been written apart.
+            if (
+                (not self.numbered or (first == 0 and not BACKGROUND.fullmatch(self.names[0])))
+                and used
+                and (used <= shifted.keys())
+            ):
                 raise UserError(
-                    f"{self.path} has no ids, and the labels' ids ({min(used)} to {max(used)}) fit counting "
-                    "its names from 0 and from 1. Import with --first-id 0 or --first-id 1."
+                    f"The labels' ids ({min(used)} to {max(used)}) fit counting the names in {self.path} from 0 and "
+                    f"from 1. Import with --first-id 0 or --first-id 1, whichever is their id for {self.names[first]}."
                 )
             return as_written
         # Only the id that the other numbering adds can show that the labels use it.
@@ -61,13 +71,37 @@ class LabelMap:
         return fitting[0]
 
 
+def number_classes(
+    used: list[str], path: Path | None, first_id: int | None
+) -> tuple[dict[str, int | None], dict[str, int]]:
+    """The classes with their ids, and the position among them of each id or name that the labels may use."""
+    by_id = all(name.isdecimal() for name in used)
+    if path is None:
+        if first_id is not None:
+            raise UserError("--first-id says how ids meet a label map, so it needs --labels.")
+        if by_id and used:
+            log.warning("Without --labels, the classes are named by their ids.")
+        return {name: int(name) if by_id else None for name in used}, {name: n for n, name in enumerate(used)}
+    label_map = read_label_map(path)
+    position = {name: number for number, name in enumerate(label_map.names.values())}
+    classes: dict[str, int | None] = {name: number for number, name in label_map.names.items()}
+    if not by_id:
+        return classes, {str(number): position[name] for number, name in label_map.names.items()} | position
+    names = label_map.name_ids(set(map(int, used)), first_id)
+    return classes, {str(number): position[name] for number, name in names.items()}
+
+
 def read_label_map(path: Path) -> LabelMap:
-    """Protobuf text as AVA has it, lines of `1: name`, or a name on each line."""
+    """Protobuf text as AVA has it, JSON, YAML, lines of `1: name`, or a name on each line."""
     text = read_text(path)
     plain = COMMENT.sub(r"\1", text)
     lines = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith(("#", "//"))]
     numbered = [re.sub(r"\s+#(\s.*)?$", "", line) for line in lines]
-    if re.search(r"\b(item|label)\s*:?\s*\{", plain, re.IGNORECASE):
+    if STRUCTURED.match(text):
+        pairs, has_ids = _structured(parse_json(text, object, path, "a label map in JSON"), path)
+    elif path.suffix.lower() in (".yaml", ".yml"):
+        pairs, has_ids = _structured(parse_yaml(text, path), path)
+    elif re.search(r"\b(item|label)\s*:?\s*\{", plain, re.IGNORECASE):
         blocks = BLOCK.findall(plain)
         if re.search(r"[{}]", BLOCK.sub("", plain)):
             raise UserError(f"{path} has a brace or a quote that is not closed, or is cut short.")
@@ -83,6 +117,25 @@ def read_label_map(path: Path) -> LabelMap:
         raise UserError(f"{path} gives two classes the id {repeated[0]}. Keep one of them.")
     # Two ids are two classes, even under one name.
     return LabelMap(path, {n: f"{name} ({n})" if names[name] > 1 else name for n, name in sorted(pairs)}, has_ids)
+
+
+class _Entry(BaseModel):
+    id: NonNegativeInt = Field(validation_alias=AliasChoices("id", "label_id"))
+    name: str
+
+
+def _structured(content: object, path: Path) -> tuple[list[tuple[int, str]], bool]:
+    """The ids and names in a mapping either way round or a list, and whether it gave the ids."""
+    if isinstance(content, dict):
+        content = next((content[key] for key in WRAPPERS if isinstance(content.get(key), dict | list)), content)
+    kind = "a map between class names and ids"
+    if isinstance(content, list) and all(isinstance(one, dict) for one in content):
+        return [(one.id, one.name) for one in parse_objects(content, list[_Entry], path, kind)], True
+    if isinstance(content, list):
+        return list(enumerate(map(str, parse_objects(content, list[str | int], path, kind)), 1)), False
+    if isinstance(content, dict) and all(str(key).isdecimal() for key in content):
+        return [(n, str(name)) for n, name in parse_objects(content, dict[int, str | int], path, kind).items()], True
+    return [(n, name) for name, n in parse_objects(content, dict[str, NonNegativeInt], path, kind).items()], True
 
 
 def _entry(block: str, path: Path) -> tuple[int, str]:

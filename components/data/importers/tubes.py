@@ -9,8 +9,10 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt
 
+from actorlab.components.data.importers.roles import LabelOptions, people_only
 from actorlab.components.data.labels import Labels, every_frame
 from actorlab.components.data.name_lists import gather
+from actorlab.components.data.reading.archives import LabelFiles
 from actorlab.components.data.reading.documents import parse_objects
 from actorlab.components.data.reading.pickles import load_pickle
 from actorlab.components.data.shelf import Shelf
@@ -63,14 +65,17 @@ def load_tubes(source: Path, split: int) -> tuple[Tubes, dict[str, str | None]]:
     return content, side_of
 
 
-def read(source: Path, shelf: Shelf, split: int = 1) -> Labels:
+def read(files: LabelFiles, shelf: Shelf, asked: LabelOptions, split: int = 1) -> Labels:
+    source, *others = files.having(".pkl", ".pickle")
+    if others:
+        raise UserError(f"{files.source} holds several pickles, each with its own splits. Import them one at a time.")
     content, side_of = load_tubes(source, split)
     if unlisted := content.gttubes.keys() - side_of:
         log.warning("Left out %d videos that are on neither side of split %d.", len(unlisted), split)
     shelf.open_by_frame(side_of)
     boxes = content.boxes(list(side_of))
     actions = gather(np.arange(len(boxes)), boxes["class"].to_numpy(), content.labels, np.zeros(len(boxes), bool))
-    return Labels(
+    labels = Labels(
         boxes.assign(frame=boxes.frame - 1, actions=actions, place="frame " + boxes.frame.astype(str)),
         keyframes=every_frame(content.nframes, shelf),
         classes={name: number for number, name in enumerate(content.labels)},
@@ -78,7 +83,10 @@ def read(source: Path, shelf: Shelf, split: int = 1) -> Labels:
         sizes={name: (width, height) for name, (height, width) in content.resolution.items()},
         splits={name: side for name, side in side_of.items() if side},
         problems=list(shelf.wrong_lengths(content.nframes, whole=True)),
+        first_frame=1,
+        if_not_corners="Write each tube's rows as frame, x1, y1, x2, y2.",
     )
+    return people_only(labels, asked, source)
 
 
 def _contradictions(content: Tubes, source: Path, names: list[str], in_both: list[str]) -> Iterator[Problem]:

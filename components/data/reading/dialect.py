@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import mode
 
-from actorlab.components.data.reading.header import Column, is_header, places_in
+from actorlab.components.data.reading.documents import TABLE_LIMIT, require_size, require_utf8
+from actorlab.components.data.reading.header import Column, named_in, places_in
 from actorlab.components.errors import UserError
 
 SEPARATORS = ",;\t| "
@@ -32,31 +33,57 @@ class Dialect:
     first_byte: int
 
 
-def sniff(path: Path, columns: Sequence[Column]) -> Dialect:
-    """Columns are in the given order, unless a header says otherwise. Titles above the data are passed over."""
+@dataclass(frozen=True)
+class _Head:
+    """The first lines of a table."""
+
+    raw: list[bytes]
+    separator: str
+    rows: list[list[str]]
+    header: list[str]
+    data: list[int]  # the lines that hold numbers, from 0
+    start: int  # the first line after the titles and the header
+
+
+def sniff(path: Path, columns: Sequence[Column], titles: Sequence[str] = ()) -> Dialect:
+    """Columns are in the given order, unless `titles` or else a header says otherwise."""
+    head = _read_head(path, columns)
+    header = list(titles) or head.header
+    places = places_in(header, columns, path) if header else {one.name: place for place, one in enumerate(columns)}
+    numbers = [cell for n in head.data for cell in _numbers(head.rows[n])]
+    commas, points = (sum(mark in cell for cell in numbers) for mark in ",.")
+    width, first_byte = mode(len(head.rows[n]) for n in head.data), sum(map(len, head.raw[: head.start]))
+    return Dialect(head.separator, ",."[points >= commas], places, header, width, head.start + 1, first_byte)
+
+
+def header_of(path: Path, columns: Sequence[Column]) -> list[str]:
+    """The titles in a table's header, or none. `columns` are all that it might name."""
+    return _read_head(path, columns).header
+
+
+def _read_head(path: Path, columns: Sequence[Column]) -> _Head:
+    require_size(path, TABLE_LIMIT)
     with path.open("rb") as file:
         raw = (file.read(HEAD_BYTES) + file.readline(HEAD_BYTES)).splitlines(keepends=True)
     lines = [line.removeprefix(codecs.BOM_UTF8).decode(errors="replace").rstrip("\r\n") for line in raw]
     separator = max(SEPARATORS, key=lambda mark: sum(len(_numbers(_cells(line, mark))) for line in lines))
     rows = [_cells(line, separator) for line in lines]
 
-    header_at = next((n for n, row in enumerate(rows[:50]) if is_header(row, columns) and not _numbers(row)), -1)
-    data = [n for n in range(header_at + 1, len(rows)) if _numbers(rows[n]) and not lines[n].startswith(COMMENT)]
+    at = next((n for n, row in enumerate(rows[:50]) if len(named_in(row, columns)) >= 2 and not _numbers(row)), -1)
+    data = [n for n in range(at + 1, len(rows)) if _numbers(rows[n]) and not lines[n].startswith(COMMENT)]
     if not data:
+        require_utf8(path)
         raise NoRows(f"{path} has no rows of {', '.join(column.name for column in columns)}.")
-    if header_at >= 0:
-        header, start = rows[header_at], header_at + 1
-        example = max((rows[n] for n in data), key=len)
-        places = places_in(header, [bool(NUMBER.fullmatch(cell)) for cell in example], columns, path)
-    else:
-        # A line that begins as the data does is a spoilt row, not a title.
-        firsts = {rows[n][0] for n in data}
-        header, start = [], next(n for n, row in enumerate(rows) if row and row[0] in firsts)
-        places = {column.name: place for place, column in enumerate(columns)}
-    numbers = [cell for n in data for cell in _numbers(rows[n])]
-    commas, points = (sum(mark in cell for cell in numbers) for mark in ",.")
-    width = mode(len(rows[n]) for n in data)
-    return Dialect(separator, ",."[points >= commas], places, header, width, start + 1, sum(map(len, raw[:start])))
+    if at >= 0:
+        return _Head(raw, separator, rows, rows[at], data, at + 1)
+    # A line that begins as the data does is a spoilt row, not a title.
+    firsts = {rows[n][0] for n in data}
+    start = next(n for n, row in enumerate(rows) if row and row[0] in firsts)
+    # A line with a word above each column is a header too, though we know none of its words.
+    above = next((rows[n] for n in reversed(range(start)) if any(rows[n]) and not lines[n].startswith(COMMENT)), [])
+    filled = max(len(list(filter(None, rows[n]))) for n in data)
+    is_header = len(list(filter(None, above))) == filled and (filled > 2 or bool(named_in(above, columns)))
+    return _Head(raw, separator, rows, above if is_header else [], data, start)
 
 
 def _cells(line: str, separator: str) -> list[str]:

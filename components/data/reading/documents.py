@@ -1,6 +1,7 @@
-"""Text, JSON and XML files, with one clear error for each way that they can be wrong."""
+"""Text, JSON, YAML and XML files, with one clear error for each way that they can be wrong."""
 
 import codecs
+import re
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -9,6 +10,7 @@ from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException, ElementTree
 from pydantic import TypeAdapter, ValidationError
+from ruamel.yaml import YAML, YAMLError
 
 from actorlab.components.errors import ROWS_SHOWN, UserError
 
@@ -66,9 +68,18 @@ def parse_objects[Shape](content: object, shape: type[Shape], name: object, kind
     return _validated(_adapter(shape).validate_python, content, name, kind)
 
 
-def parse_xml(content: bytes, name: object) -> Element:
+def parse_yaml(text: str, name: object) -> object:
     try:
-        return ElementTree.fromstring(content.removeprefix(codecs.BOM_UTF8).lstrip())
+        return YAML(typ="safe").load(text)
+    except YAMLError as error:
+        raise UserError(f"{name} is not valid YAML: {error}") from error
+
+
+def parse_xml(content: bytes, name: object) -> Element:
+    # XML allows no blank line before its declaration. Moving them after it keeps the lines' numbers in messages.
+    content = re.sub(rb"\A(\s+)(<\?xml.*?\?>)", rb"\2\1", content.removeprefix(codecs.BOM_UTF8), count=1)
+    try:
+        return ElementTree.fromstring(content)
     except DefusedXmlException as error:
         raise UserError(f"{name} declares XML entities, which are never expanded. Export it again.") from error
     except (ParseError, ValueError, LookupError) as error:

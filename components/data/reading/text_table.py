@@ -1,5 +1,6 @@
 """Tables of numbers as people save them, read at Arrow's speed."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,15 +18,22 @@ from actorlab.components.errors import Problem, UserError
 
 TEXT = pa.dictionary(pa.int32(), pa.string())
 
+log = logging.getLogger(__name__)
 
-def read_table(path: Path, columns: Sequence[Column]) -> tuple[pd.DataFrame, list[Problem]]:
+
+def read_table(path: Path, columns: Sequence[Column], titles: Sequence[str] = ()) -> tuple[pd.DataFrame, list[Problem]]:
     """The sound rows, with `row` as their line in the file, and what is wrong with the others.
 
-    An absent cell is NaN, or "" in a column of text. A cell that spells NaN is a problem.
+    An absent cell is NaN, or "" in a column of text. A cell that spells NaN is a problem. `titles` name the columns
+    in place of a header.
     """
     require_size(path, TABLE_LIMIT)
     require_utf8(path)
-    dialect = sniff(path, columns)
+    dialect = sniff(path, columns, titles)
+    if unread := [
+        title for place, title in enumerate(dialect.header) if title and place not in dialect.places.values()
+    ]:
+        log.warning("These columns of %s are not read: %s.", path.name, ", ".join(unread))
     texts, numbers = ([one.name for one in columns if one.text == wanted] for wanted in (True, False))
     table = _read_clean(path, dialect, texts, numbers)
     problems: list[Problem] = []

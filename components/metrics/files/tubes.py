@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from actorlab.components.data.geometry import FURTHEST_REACH
-from actorlab.components.data.importers.ava_rows import CORNERS, TRACK, VIDEO, class_ids
+from actorlab.components.data.importers.ava_rows import TRACK, VIDEO, class_ids
+from actorlab.components.data.importers.box_columns import CORNERS
 from actorlab.components.data.importers.tubes import load_tubes
 from actorlab.components.data.reading.header import Column
 from actorlab.components.data.reading.text_table import problems_at, read_table

@@ -1,0 +1,61 @@
+"""Signs that a whole file was misread, although each of its rows could be right. The user is asked which is meant."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from actorlab.components.data.tables import BOX, KEYFRAME
+from actorlab.components.errors import Problem, UserError
+
+OVERSHOOT = 0.05  # how far past the picture's edge a box that was drawn on it may reach
+MOST_OUTSIDE = 0.2  # the share of boxes; tracking benchmarks follow a few people out of the picture
+RARE = 0.01
+
+log = logging.getLogger(__name__)
+
+
+def refuse_other_layouts(boxes: pd.DataFrame, source: Path, advice: str) -> None:
+    """Refuse boxes in fractions that are sounder as a point and a size than as corners.
+
+    Dropping the inverted ones would keep all the others with the wrong corners.
+    """
+    point, size = boxes[BOX[:2]].to_numpy(float), boxes[BOX[2:]].to_numpy(float)
+    inverted = np.count_nonzero((size <= point).any(axis=1))
+    if not inverted:
+        return
+    for start in (point, point - size / 2):
+        fits = ((size > 0) & (start >= -OVERSHOOT) & (start + size <= 1 + OVERSHOOT)).all(axis=1)
+        if fits.sum() > len(boxes) - inverted:
+            raise UserError(
+                f"Read as corners, {inverted} of the {len(boxes)} boxes in {source} are inverted. Their last two "
+                f"numbers may be a width and a height. {advice}"
+            )
+
+
+def refuse_other_sizes(boxes: pd.DataFrame, source: Path) -> None:
+    """Refuse boxes that were in pixels of a picture of unstated size, if many lie beyond the right or bottom edge."""
+    outside = ((boxes.x1 >= 1) | (boxes.y1 >= 1)).groupby(boxes.video).agg(["sum", "mean"])
+    if len(wrong := outside.index[(outside["sum"] > 1) & (outside["mean"] > MOST_OUTSIDE)]):
+        raise UserError(
+            f"Many boxes in {source} lie outside the picture, in {', '.join(wrong[:5])}, so they may have been drawn "
+            "on a larger copy. Give the size of the picture that was labelled, as in `--size 1920x1080`."
+        )
+
+
+def without_repeated_tracks(boxes: pd.DataFrame, problems: list[Problem]) -> pd.DataFrame:
+    """One person has one box on a keyframe. A rare exception loses its id, and more are added to `problems`."""
+    tracked = boxes[boxes.track.notna()]
+    repeated = tracked[tracked.duplicated([*KEYFRAME, "track"], keep=False)]
+    if repeated.empty:
+        return boxes
+    if len(repeated) <= RARE * len(tracked):
+        log.warning("%d boxes share a person id with another on their keyframe, and lose that id.", len(repeated))
+        return boxes.assign(track=boxes.track.mask(boxes.index.isin(repeated.index)))
+    cause = "One person id has several boxes on a keyframe"
+    fix = "correct the times, if these are different moments. If the ids mean nothing, import with --drop-person-ids."
+    for box in repeated.reindex(columns=["file", "row", *KEYFRAME, "track"]).itertuples(index=False):
+        found = f"person {box.track:.0f} of {box.video} at {box.seconds:g} s"
+        problems.append(Problem(box.file, None if pd.isna(box.row) else int(box.row), found, cause, fix))
+    return boxes

@@ -1,0 +1,121 @@
+"""Tables that are like AVA's or MOT's, and label maps. The video is 3 s of 200x100 at 10 fps."""
+
+import pytest
+
+from actorlab.components.data.importers.label_maps import read_label_map
+from actorlab.components.errors import UserError
+
+WALKER = [(1, [0.1, 0.2, 0.3, 0.8], None, ["walk"])]
+
+
+@pytest.fixture
+def table(desk):
+    desk.video()
+    return lambda text, label_format="ava", **options: desk.reads(label_format, desk.file("hall.csv", text), **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("hall,1,20,20,60,80,walk", {}),
+        ("hall,1,40,40,120,160,walk", {"size": "400x200"}),
+        ("hall,1,10,20,30,80,walk", {"units": "percent"}),
+        ("video,time,x,y,w,h,label\nhall,1,.1,.2,.2,.6,walk", {}),
+        ("video,time,x_center,y_center,width,height,label\nhall,1,.2,.5,.2,.6,walk", {}),
+        ("label,video,frame_id,left,top,width,height\nwalk,hall,11,60,80,-40,-60", {"first_frame": 1}),
+        ("hall,10,.1,.2,.2,.6,walk", {"columns": "video frame x y w h action".split(), "first_frame": 0}),  # noqa: SIM905
+        ("video,frame,time,width,height,xmin,ymin,xmax,ymax,class\nhall,7,1,200,100,20,20,60,80,walk", {}),
+    ],
+)
+def test_frames_pixels_and_sizes(desk, table, text, options):
+    assert desk.rows(table(text, **options).boxes) == WALKER
+
+
+@pytest.mark.parametrize(("frames", "seconds"), [((0, 10), [0, 1]), ((11, 30), [1, 2.9])])
+def test_frames_that_show_where_they_start(table, frames, seconds):
+    text = "video,frame,x1,y1,x2,y2\n" + "".join(f"hall,{frame},.1,.2,.3,.8\n" for frame in frames)
+    assert table(text).boxes.seconds.tolist() == seconds
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("video,frame,x1,y1,x2,y2,action\nhall,10,.1,.2,.3,.8,walk", "--first-frame 0 or 1"),
+        ("hall,10,.1,.2,.3,.8,walk\nhall,20,.1,.2,.3,.8,walk", "frame numbers"),
+        ("hall,1,.4,.05,.45,.9,walk\nhall,2,.8,.4,.15,.5,walk", "width and a height"),
+        ("hall,1,.9,.5,.2,.9,walk", "width and a height"),
+        ("hall,1,300,200,400,380,walk\nhall,2,300,200,400,380,walk", "--size"),
+        ("Film,Bild,links,oben,Breite,Höhe,Tat\nhall,1,.1,.2,.3,.8,walk", "no video column"),
+        ("video,ms,x1,y1,x2,y2,action\nhall,1,.1,.2,.3,.8,walk", "no seconds column"),
+        (
+            "\n# note\nhall,0,.1,.1,.3,.8,walk,5\n\nhall,0,.2,.1,.4,.8,walk,5",
+            "(?s)row 3: person 5.*row 5.*--drop-person",
+        ),
+    ],
+)
+def test_two_readings_are_asked_about(table, text, message):
+    with pytest.raises(UserError, match=message):
+        table(text)
+
+
+def test_pixels_or_percent(desk):
+    desk.video(size=(320, 240), frames=2)
+    with pytest.raises(UserError, match="--units"):
+        desk.reads("ava", desk.file("a.csv", "hall,0,10,20,30,80,walk"))
+
+
+@pytest.mark.slow
+def test_the_advice_leads_to_the_right_dataset(desk, table):
+    source = desk.file("a.csv", "hall,10,.4,.05,.45,.9,walk,0\nhall,10,.8,.4,.15,.5,walk,0")
+    assert "--columns" in desk.refuses("ava", source, "--drop-bad-boxes")
+    options = "--columns", "video,frame,x,y,w,h,action,person", "--first-frame", 0, "--drop-person-ids"
+    assert [row[:3] for row in desk.rows(desk.imports("ava", source, *options).boxes)] == [
+        (1, [0.4, 0.05, 0.85, 0.95], None),
+        (1, [0.8, 0.4, 0.95, 0.9], None),
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "frame,id,bb_left,bb_top,bb_width,bb_height,conf,x,y,z\n11,3,20,20,40,60,1,-1,-1,-1",
+        "frame,track_id,class,x1,y1,x2,y2\n11,3,person,20,20,60,80\n11,4,car,20,20,60,80",
+        "11,3,60,80,-40,-60",
+    ],
+)
+def test_mot_columns(desk, table, text):
+    assert desk.rows(table(text, "mot").boxes) == [(1, [0.1, 0.2, 0.3, 0.8], 3, None)]
+
+
+def test_a_zip_of_tables_with_their_label_map(desk, table):
+    desk.video("yard.mp4")
+    files = {"a.csv": "hall,1,.1,.2,.3,.8,1", "b.csv": "yard,2,.1,.2,.3,.8,2", "excluded.csv": "hall,2"}
+    source = desk.zip("a.zip", files | {"map.pbtxt": 'item { name: "walk" id: 1 } item { name: "run" id: 2 }'})
+    dataset = desk.reads("ava", source)
+    assert (dataset.keyframes.to_numpy().tolist(), dataset.instances()) == (
+        [["hall", 1], ["yard", 2]],
+        {"walk": 1, "run": 1},
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("map", '{\n\t"walk": 1,\n\t"run": 2\n}'),
+        ("map.json", '{"2": "run", "1": "walk"}'),
+        ("map.json", '["walk", "run"]'),
+        ("map.json", '{"categories": [{"id": 1, "name": "walk"}, {"id": 2, "name": "run"}]}'),
+        ("map.json", '{"model_type": "x", "id2label": {"1": "walk", "2": "run"}}'),
+        ("data.yaml", "path: .\nnames:\n  1: walk\n  2: run"),
+    ],
+)
+def test_label_maps_in_json_and_yaml(desk, name, text):
+    assert read_label_map(desk.file(name, text)).names == {1: "walk", 2: "run"}
+
+
+def test_ids_that_fit_a_map_from_0_either_way(desk):
+    label_map = read_label_map(desk.file("map", "0: walk\n1: run\n2: sit"))
+    with pytest.raises(UserError, match="--first-id 0 or --first-id 1"):
+        label_map.name_ids({1, 2}, None)
+    assert (label_map.name_ids({0, 1}, None)[1], label_map.name_ids({1, 2}, 1)[1]) == ("run", "walk")
+    assert read_label_map(desk.file("map", "0: background\n1: run\n2: sit")).name_ids({1, 2}, None)[1] == "run"
