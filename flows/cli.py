@@ -16,6 +16,7 @@ FLOWS = {
     "import": ("import_labels", "Convert labels and their videos into a dataset, or add them to one."),
     "import-weights": ("import_weights", "Make a model from a released detection checkpoint."),
     "check": ("check", "Describe a dataset, and list everything that is wrong with it."),
+    "classes": ("classes", "List, rename, join or remove a dataset's classes."),
     "preview": ("preview", "Draw a keyframe's labels on it."),
     "export-labels": ("export_labels", "Write a dataset as AVA or COCO labels."),
     "prepare": ("prepare", "Check and split the dataset, and fill the clip store."),

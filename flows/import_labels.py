@@ -6,7 +6,7 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from actorlab.components.data.adjusting import parse_renames
+from actorlab.components.data.classes import parse_renames
 from actorlab.components.data.importers.ava import Units
 from actorlab.components.data.importers.formats import Format, read_labels
 from actorlab.components.data.importers.roles import LabelOptions

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from actorlab.components.atomic import replacing
 from actorlab.components.data.adjusting import with_columns
+from actorlab.components.data.classes import renamed, unlabelled_classes
 from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.prepared import Prepared
 from actorlab.components.data.profile import Profile, left_out_notes
-from actorlab.components.data.splits import assign_splits, split_units
+from actorlab.components.data.splits import assign_splits, split_units, with_copies_grouped, without_leaks
 from actorlab.components.errors import UserError, refuse_if_any
 from actorlab.components.places import Place, fetch_ahead
 from actorlab.components.platform.ingesting import Source, fill_store
@@ -16,6 +17,7 @@ from actorlab.components.platform.stages import PREPARE
 from actorlab.components.platform.tracking import tracked
 from actorlab.components.platform.workspace import Workspace
 from actorlab.components.reports.dataset import write_dataset_page
+from actorlab.components.section import fingerprint
 from actorlab.components.video.layout import files_of
 from actorlab.components.video.media import UnreadableVideo
 from actorlab.components.video.reader import open_stored
@@ -81,15 +83,21 @@ def _prepare(workspace: Workspace) -> Path:
 
     checked, settings = _checked(workspace, workspace.dataset_folder), workspace.settings.data
     dataset, heading = checked.dataset, HAS_PROBLEMS.format(workspace.dataset_folder)
-    split = assign_splits(dataset, settings)
+    if unlabelled := unlabelled_classes(dataset):
+        print(f"Left out the classes that no video is labelled for: {', '.join(unlabelled)}.")
+        dataset = renamed(dataset, dict.fromkeys(unlabelled))
+    media, hashes_of = dataset.media(workspace.dataset_folder), workspace.data_version.hashes_of
+    contents = {video: fingerprint(list(hashes_of(one).values())) for video, one in media.items()}
+    split = assign_splits(with_copies_grouped(dataset, contents), settings)
     if not (dataset.videos.split == "val").any():
         refuse_if_any(rules.find_split_problems(split.videos, split_units(split.videos, settings)), heading)
+    split = without_leaks(split, contents)
 
     destination = workspace.destination(PREPARE)
     with workspace.writing(PREPARE, destination) as draft:
         Prepared(split, checked.entries).save(draft)
     sizes = ", ".join(f"{count} {name}" for name, count in split.videos.split.value_counts().items())
-    print(f"Prepared {dataset.summary()} ({sizes}) in {destination}.")
+    print(f"Prepared {split.summary()} ({sizes}) in {destination}.")
     return destination
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from answered import answers_of
 
-from actorlab.components.data.adjusting import renamed
+from actorlab.components.data.classes import renamed
 from actorlab.components.data.profile import Profile
 from actorlab.components.metrics.bootstrap import Bootstrap
 from actorlab.components.metrics.comparison import Comparison

@@ -75,4 +75,4 @@ class Exam:
     @cached_property
     def _labelled(self) -> np.ndarray:
         foreign = ~np.isin(self.classes, self.truth.classes)  # they still take their share of a softmax
-        return self.truth.labelled_matrix(self.people.video, self.classes) | foreign
+        return self.truth.labelled_matrix(self.people, self.classes) | foreign

@@ -78,8 +78,14 @@ class Examples:
             people = people.assign(video=extra_name(name, "") + people.video, source=source)
             parts.append((people[usable], actions[usable], labelled[usable]))
             entries |= {extra_name(name, video): entry for video, entry in extras[name].entries.items()}
-        people, actions, labelled = zip(*parts, strict=True)
-        return cls(pd.concat(people, ignore_index=True), np.concatenate(actions), np.concatenate(labelled), entries)
+        all_people, all_actions, all_labelled = zip(*parts, strict=True)
+        labelled = np.concatenate(all_labelled)
+        if untrained := [name for name, known in zip(classes, labelled.any(axis=0), strict=True) if not known]:
+            raise UserError(
+                f"No training video is labelled for {untrained}, so the model's scores for them would be random. "
+                "Label them in a training video, or remove them with `actorlab classes data --remove NAME`."
+            )
+        return cls(pd.concat(all_people, ignore_index=True), np.concatenate(all_actions), labelled, entries)
 
     def pool(
         self, keyframes: Keyframes, settings: ActionTrainSettings, max_people: int, persons: np.ndarray | None = None
@@ -121,7 +127,7 @@ def _labelled_people(dataset: Dataset, classes: list[str], fault: str) -> Part:
     return (
         dataset.boxes[[*KEYFRAME, *BOX]].assign(source=0, person=dataset.boxes.index),
         actions,
-        dataset.labelled_matrix(dataset.boxes.video, classes),
+        dataset.labelled_matrix(dataset.boxes, classes),
     )
 
 
@@ -132,7 +138,7 @@ def _detected_people(truth: Dataset, proposals: pd.DataFrame) -> Part:
     i, j, _ = pair_up(found.frames, people.frames)
     overlaps = iou(found.corners[i], people.corners[j].clip(0, 1))
     best = np.flatnonzero((overlaps >= SAME_PERSON) & (overlaps == pd.Series(overlaps).groupby(i).transform("max")))
-    actions, labelled = np.zeros((len(found), len(truth.classes)), bool), truth.labelled_matrix(proposals.video)
+    actions, labelled = np.zeros((len(found), len(truth.classes)), bool), truth.labelled_matrix(proposals)
     usable = (best_overlap(found, ignored, inside) <= 0.5) & labelled.any(axis=1)
     actions[i[best]], usable[i[best]] = truth.action_matrix()[j[best]], truth.boxes.actions.notna().to_numpy()[j[best]]
     person = len(people) + np.arange(len(found))

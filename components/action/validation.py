@@ -39,7 +39,7 @@ class Validation:
         """Every worker calls this, scores its share, and gets the same answer."""
         truth, share = self._truth, (dist.get_rank(), dist.get_world_size())
         scorer = Scorer(self._card, network, hardware, self._reader, bank, share)
-        chances = scorer.chances(truth.labelled_matrix(truth.boxes.video), self._card.clip.test_looks()[:1])
+        chances = scorer.chances(truth.labelled_matrix(truth.boxes), self._card.clip.test_looks()[:1])
         everyones = torch.from_numpy(chances).to(hardware.device)
         dist.all_reduce(everyones)
         return frame_map(truth, truth.boxes, everyones.cpu().numpy(), "ava-uncapped").map

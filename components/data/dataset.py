@@ -12,12 +12,21 @@ import pyarrow.parquet as pq
 from pydantic import ValidationError
 
 from actorlab.components.data.name_lists import flatten, multi_hot
-from actorlab.components.data.tables import BOX_TABLES, KEYFRAME, SCHEMAS, empty, to_frame, to_table
+from actorlab.components.data.tables import (
+    BOX_TABLES,
+    KEYFRAME,
+    SCHEMAS,
+    SINCE_VERSION_2,
+    empty,
+    keyframe_numbers,
+    to_frame,
+    to_table,
+)
 from actorlab.components.errors import UserError, require_format
 from actorlab.components.section import Section
 from actorlab.components.video.media import Media
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "dataset.json"
 
 
@@ -39,6 +48,8 @@ class Dataset:
     boxes: pd.DataFrame
     ignored: pd.DataFrame = field(default_factory=lambda: empty("ignored"))  # regions where nothing is scored
     proposals: pd.DataFrame = field(default_factory=lambda: empty("proposals"))  # another tool's detections
+    partial: pd.DataFrame = field(default_factory=lambda: empty("partial"))
+    origins: pd.DataFrame = field(default_factory=lambda: empty("origins"))
 
     @property
     def classes(self) -> list[str]:
@@ -67,14 +78,16 @@ class Dataset:
         tables = {name: rows[rows.video.isin(videos)].reset_index(drop=True) for name, rows in self.tables().items()}
         return replace(self, **tables)
 
+    def with_manifest(self, **fields: object) -> Dataset:
+        return replace(self, manifest=self.manifest.model_copy(update=fields))
+
     def of_classes(self, names: Sequence[str]) -> Dataset:
-        classes = {name: self.manifest.classes[name] for name in names}
-        return replace(self, manifest=self.manifest.model_copy(update={"classes": classes}))
+        return self.with_manifest(classes={name: self.manifest.classes[name] for name in names})
 
     def leaving_out(self, reasons: Mapping[str, str]) -> Dataset:
         """Without these videos, which the manifest then names."""
-        manifest = self.manifest.model_copy(update={"left_out": self.manifest.left_out | dict(reasons)})
-        return replace(self.of_videos(set(self.videos.video) - set(reasons)), manifest=manifest)
+        kept = self.of_videos(set(self.videos.video) - set(reasons))
+        return kept.with_manifest(left_out=self.manifest.left_out | dict(reasons))
 
     def of_split(self, split: str) -> Dataset:
         part = self.of_videos(self.videos.video[self.videos.split == split])
@@ -104,9 +117,14 @@ class Dataset:
         """(boxes, classes): who does what."""
         return multi_hot(self.boxes.actions, self.classes)
 
-    def labelled_matrix(self, videos: pd.Series, classes: Sequence[str] | None = None) -> np.ndarray:
-        """(len(videos), classes): where an absent action really is absent, and not merely unlabelled."""
-        return multi_hot(self.videos.labelled, classes or self.classes)[pd.Index(self.videos.video).get_indexer(videos)]
+    def labelled_matrix(self, rows: pd.DataFrame, classes: Sequence[str] | None = None) -> np.ndarray:
+        """(rows, classes): whether, at each row's video and time, an absent action is absent and not unlabelled."""
+        classes = self.classes if classes is None else classes
+        labelled = multi_hot(self.videos.labelled, classes)[pd.Index(self.videos.video).get_indexer(rows.video)]
+        if len(self.partial):
+            numbers = keyframe_numbers(self.partial, rows).to_numpy()
+            labelled[numbers >= 0] = multi_hot(self.partial.labelled, classes)[numbers[numbers >= 0]]
+        return labelled
 
     def save(self, folder: Path) -> None:
         """The manifest goes last, so a folder that has one is whole."""
@@ -120,13 +138,17 @@ class Dataset:
         """The tables as they are on disk; `checks` says whether they make sense."""
         if not (folder / MANIFEST).is_file():
             raise UserError(f"{folder} is not a dataset: it has no {MANIFEST}. Make one with `actorlab import`.")
-        return cls(_read_manifest(folder / MANIFEST), *(_read_table(folder / f"{name}.parquet") for name in SCHEMAS))
+        manifest = _read_manifest(folder / MANIFEST)
+        stored = [name for name in SCHEMAS if manifest.format_version > 1 or name not in SINCE_VERSION_2]
+        tables = {name: _read_table(folder / f"{name}.parquet") for name in stored}
+        return cls(manifest, **tables).with_manifest(format_version=FORMAT_VERSION)
 
 
 def _read_manifest(path: Path) -> Manifest:
     try:
         fields = json.loads(path.read_bytes())
-        require_format(fields.get("format_version"), FORMAT_VERSION, path)
+        if fields.get("format_version") != 1:
+            require_format(fields.get("format_version"), FORMAT_VERSION, path)
         return Manifest.model_validate(fields)
     except (json.JSONDecodeError, UnicodeDecodeError, AttributeError, ValidationError) as error:
         raise UserError(f"{path} is not a valid manifest: {error}") from error

@@ -1,92 +1,124 @@
-"""Adding an import to a dataset."""
+"""Adding an import to a dataset: its classes, its videos and its manifest. `merging` does the labels."""
 
 import logging
-import re
-from collections.abc import Collection
+from collections.abc import Mapping
+from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 
+from actorlab.components.data.classes import has_one_action_each, renamed, unlabelled_classes
 from actorlab.components.data.dataset import Dataset, Manifest
-from actorlab.components.data.tables import to_frame, to_table
+from actorlab.components.data.merging import Merge, match_people
+from actorlab.components.data.name_lists import flatten, gather, multi_hot
+from actorlab.components.data.tables import SCHEMAS, keyframe_numbers, stacked
 from actorlab.components.errors import UserError
+
+SAME_BOX = 0.999  # the least IoU
 
 log = logging.getLogger(__name__)
 
 
-def grown(old: Dataset, new: Dataset, renamed_to: Collection[str]) -> Dataset:
-    """Classes join by name. A video in both gets the new labels, and keeps its file, split and group."""
-    _refuse_lookalikes(old.classes, [name for name in new.classes if name not in renamed_to])
-    if bare := [name for name, number in new.manifest.classes.items() if _is_only_an_id(name, number, old)]:
+def with_origins(new: Dataset, old: Dataset | None) -> Dataset:
+    """Record, for each video that the dataset lacks, the number of this import and the classes that occur in it."""
+    known, number = (old.videos.video, max(old.origins.import_number, default=0) + 1) if old else ([], 1)
+    videos = new.videos.video.reset_index(drop=True)
+    positions, actions = flatten(new.boxes.actions)
+    rows, numbers = pd.Index(videos).get_indexer(new.boxes.video)[positions], actions.set_categories(new.classes).codes
+    classes = gather(rows, numbers, new.classes, np.zeros(len(videos), bool))
+    origins = pd.DataFrame({"video": videos, "import_number": number, "classes": classes})
+    return replace(new, origins=origins[~videos.isin(known)])
+
+
+def refuse_bare_ids(old: Dataset, new: Dataset) -> None:
+    known = old.manifest.classes
+    ids = new.manifest.classes.items()
+    if bare := [name for name, number in ids if name == str(number) and name not in known and number in known.values()]:
         raise UserError(f"The classes {bare} are bare ids, which the dataset has names for. Import with --labels.")
-    before = old.videos.set_index("video")
-    videos = new.videos.set_index("video").astype({"split": object, "group": object})
-    again = videos.index.intersection(before.index)
-    _explain_corrections(before.loc[again], videos.loc[again])
-    videos.update(before.loc[again, ["split", "group"]].astype(object))
-    for limit in ("start", "end"):  # a correction need not repeat the range, if its labels still fit
-        if videos[limit].isna().all():
-            videos[limit] = _still_fitting(before, new)[limit]
-
-    others = old.of_videos(set(before.index) - set(videos.index))
-    # Another tool's detections stay true when only the labels change.
-    proposals = [old.proposals[~old.proposals.video.isin(new.proposals.video)], new.proposals]
-    parts = {name: [rows, getattr(new, name)] for name, rows in others.tables().items()}
-    parts |= {"videos": [others.videos, videos.reset_index()], "proposals": proposals}
-    tables = {name: pd.concat([to_frame(to_table(name, part)) for part in both]) for name, both in parts.items()}
-    tables["videos"] = tables["videos"].sort_values("video", ignore_index=True)
-    joined = Dataset(_joined_manifest(old, new, others), **tables)
-    return joined.at(joined.keyframes)
 
 
-def _is_only_an_id(name: str, number: int | None, old: Dataset) -> bool:
-    return name == str(number) and name not in old.classes and number in old.manifest.classes.values()
+def corrected_names(old: Dataset, new: Dataset) -> dict[str, str]:
+    """The new names of classes, if `new` is the same labels under a corrected label map; otherwise none.
+
+    Another map's ids clash with the dataset's too, so every id must be on exactly the same boxes as before.
+    """
+    name_of = {number: name for name, number in new.manifest.classes.items() if number is not None}
+    labelled = set(flatten(old.videos.labelled)[1].categories)
+    pairs = {name: name_of[n] for name, n in old.manifest.classes.items() if n in name_of and name in labelled}
+    changed = {name: other for name, other in pairs.items() if name not in new.classes and other not in labelled}
+    if not changed or len(name_of) < 2:
+        return {}
+    old_boxes = old.boxes[keyframe_numbers(new.keyframes, old.boxes) >= 0]
+    new_boxes = new.boxes[keyframe_numbers(old.keyframes, new.boxes) >= 0]
+    before, after = multi_hot(old_boxes.actions, list(pairs)), multi_hot(new_boxes.actions, list(pairs.values()))
+    i, j = match_people(old_boxes, new_boxes, SAME_BOX)
+    return changed if 0 < (before[i] & after[j]).sum() == before.sum() == after.sum() else {}
 
 
-def _explain_corrections(before: pd.DataFrame, after: pd.DataFrame) -> None:
-    if len(before):
-        log.info("Replaced the labels of %d videos. Each keeps its split and group, if it had one.", len(before))
-    if any((before[column].isna() & after[column].notna()).any() for column in ("split", "group")):
-        log.warning(
-            "Some of them have a split or group for the first time, which may move them in or out of validation."
-        )
-    lost = {name for old, new in zip(before.labelled, after.labelled, strict=True) for name in set(old) - set(new)}
-    if lost:
-        log.warning(
-            "The new labels do not have these classes, so they are now masked there: %s.", ", ".join(sorted(lost))
-        )
+def renamed_in(old: Dataset, videos: pd.Series, names: Mapping[str, str]) -> Dataset:
+    """Rename classes in these videos. One that no other video is labelled for passes its id on to the new name."""
+    others = old.of_videos(set(old.videos.video) - set(videos))
+    ended = {name: other for name, other in names.items() if name in unlabelled_classes(others)}
+    whole, part = renamed(old, ended), renamed(old.of_videos(videos), names)
+    for name, other in names.items():
+        log.warning("Renamed %s to %s%s.", name, other, "" if name in ended else " in the videos of this import")
+    classes = whole.manifest.classes | {name: None for name in part.classes if name not in whole.classes}
+    return joined(whole.of_videos(others.videos.video), part, whole.manifest).with_manifest(classes=classes)
 
 
-def _still_fitting(before: pd.DataFrame, new: Dataset) -> pd.DataFrame:
-    times = new.keyframes.groupby("video").seconds.agg(["min", "max"]).join(before[["start", "end"]])
-    return times[~((times["min"] < times.start) | (times["max"] > times.end))]
+def grown(old: Dataset, merge: Merge) -> Dataset:
+    """The whole dataset after an import. Classes join by name, and those that no video is labelled for go."""
+    new, kept, again = merge.new, merge.kept, merge.merged()
+    others = old.of_videos(set(old.videos.video) - set(new.videos.video))
+    again = replace(again, videos=_videos(old, again, kept), origins=stacked("origins", old.origins, new.origins))
+    whole = joined(replace(others, origins=others.origins[:0]), again, old.manifest)
+    classes = old.manifest.classes | {name: None for name in new.classes if name not in old.classes}
+    whole = whole.with_manifest(classes=classes)
+    if added := [name for name in new.classes if name not in old.classes]:
+        log.info("New classes, which are masked wherever this import does not cover: %s.", ", ".join(added))
 
+    unlabelled = unlabelled_classes(whole)
+    taken = {number for name, number in classes.items() if name not in unlabelled}
+    offered = {name: n for name, n in new.manifest.classes.items() if classes[name] is None and n not in taken}
+    if unlabelled:
+        log.warning("Removed the classes that no video is labelled for any more: %s.", ", ".join(unlabelled))
+    whole = whole.with_manifest(classes=classes | offered)
+    whole = renamed(whole, dict.fromkeys(unlabelled))
 
-def _joined_manifest(old: Dataset, new: Dataset, others: Dataset) -> Manifest:
-    classes, taken = dict(old.manifest.classes), set(old.manifest.classes.values())
-    added = {name: None if n in taken else n for name, n in new.manifest.classes.items() if name not in classes}
-    if added:
-        log.info("New classes, which are masked in the %d other videos: %s.", len(others.videos), ", ".join(added))
-    with_actions = [part for part in (others, new) if part.boxes.actions.notna().any()]
-    present = {*old.videos.video, *new.videos.video}
-    return Manifest(
+    sources = [part for part in (others, kept, new) if part.boxes.actions.notna().any()]
+    single_label = sources and not any(part.manifest.multi_label for part in sources)
+    left_out = old.manifest.left_out | new.manifest.left_out
+    return whole.at(whole.keyframes).with_manifest(
         sources=tuple(dict.fromkeys(old.manifest.sources + new.manifest.sources)),
-        classes=classes | added,
-        multi_label=any(part.manifest.multi_label for part in with_actions) or not with_actions,
-        left_out={
-            name: why for name, why in (old.manifest.left_out | new.manifest.left_out).items() if name not in present
-        },
+        multi_label=not (single_label and has_one_action_each(whole.boxes)),
+        left_out={name: why for name, why in left_out.items() if name not in set(whole.videos.video)},
     )
 
 
-def _refuse_lookalikes(known: list[str], arriving: list[str]) -> None:
-    def letters(name: str) -> str:
-        return re.sub(r"[\W_]", "", name).casefold()
+def joined(first: Dataset, second: Dataset, manifest: Manifest) -> Dataset:
+    tables = {name: stacked(name, getattr(first, name), getattr(second, name)) for name in SCHEMAS}
+    return Dataset(manifest, **tables | {"videos": tables["videos"].sort_values("video", ignore_index=True)})
 
-    spelled = {letters(name): name for name in known}
-    pairs = {name: spelled[letters(name)] for name in arriving if name not in known and letters(name) in spelled}
-    if pairs:
-        options = " ".join(f'--rename "{name}={other}"' for name, other in pairs.items())
+
+def _videos(old: Dataset, new: Dataset, kept: Dataset) -> pd.DataFrame:
+    """A video in both keeps its split and group, and a range that holds all of its labels."""
+    videos = new.videos.set_index("video").astype({"split": object, "group": object, "start": float, "end": float})
+    before = old.videos.set_index("video").reindex(videos.index)
+    is_old = videos.index.isin(old.videos.video)
+    if any((is_old & before[column].isna() & videos[column].notna()).any() for column in ("split", "group")):
+        log.warning("Some videos get their first split or group, which may move them in or out of validation.")
+    videos.update(before[["split", "group"]].astype(object))
+
+    merged = videos.index.isin(kept.keyframes.video)
+    if len(changed := videos.index[merged & (videos.fps.fillna(0) != before.fps.fillna(0))]):
         raise UserError(
-            f"Some classes differ from the dataset's only in spelling. To join them, import with {options}. "
-            "To keep one apart, rename it to itself."
+            f"The frames of {changed[0]} were imported at {before.fps[changed[0]]:g} a second, so its earlier labels "
+            "would no longer fit. Give that --fps, or discard those labels with --replace."
         )
+    times = new.keyframes.groupby("video").seconds.agg(["min", "max"]).reindex(videos.index)
+    fits = ~((times["min"] < before.start) | (times["max"] > before.end))
+    for limit, wider in (("start", np.minimum), ("end", np.maximum)):
+        if videos[limit].isna().all():  # a correction need not repeat the range, if its labels still fit
+            videos[limit] = before[limit].where(fits)
+        videos[limit] = videos[limit].mask(merged, wider(videos[limit], before[limit]))
+    return videos.reset_index()

@@ -1,19 +1,22 @@
 """Checking an import, and writing it as a dataset or into one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from actorlab.components.data import adjusting
+from actorlab.components.data import adjusting, growing
 from actorlab.components.data.checks.rules import find_problems, find_schema_problems
+from actorlab.components.data.classes import refuse_lookalikes, renamed
 from actorlab.components.data.dataset import MANIFEST, Dataset
 from actorlab.components.data.groups import read_groups
-from actorlab.components.data.growing import grown
 from actorlab.components.data.labels import Labels, to_dataset
+from actorlab.components.data.merging import Merge, aligned, labelled_spans
 from actorlab.components.data.profile import left_out_notes
 from actorlab.components.data.shelf import Shelf
 from actorlab.components.data.storing import plan_copies, write_dataset
-from actorlab.components.errors import refuse_if_any
+from actorlab.components.data.tables import empty
+from actorlab.components.data.thinning import thinned
+from actorlab.components.errors import UserError, refuse_if_any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,28 +35,56 @@ class ImportOptions:
 
 def add_labels(found: Labels, shelf: Shelf, source: Path, label_format: str, options: ImportOptions) -> list[str]:
     """Write the labels and their videos to `shelf.dataset_folder`, and return the lines that report it."""
-    out = shelf.dataset_folder
-    old = _existing(out)
-    dataset = adjusting.renamed(to_dataset(found, shelf, source, label_format), options.renames)
-    dataset = adjusting.limited(dataset, options.start, options.end)
+    out, heading = shelf.dataset_folder, f"{source} cannot be imported, and nothing was written."
+    old, new = _existing(out), to_dataset(found, shelf, source, label_format)
+    in_labels, known = new.classes, old.classes if old else []
+    if unknown := [name for name in options.renames if name not in (*in_labels, *known)]:
+        raise UserError(f"--rename names {unknown}, but the labels' classes are {in_labels}.")
+    new = adjusting.limited(renamed(new, options.renames), options.start, options.end)
     if options.drop_bad_boxes:
-        dataset = adjusting.without_bad_boxes(dataset)
+        new = adjusting.without_bad_boxes(new)
     durations = {name: footage.duration for name, footage in shelf.footage.items()}
     problems = [*found.problems, *shelf.problems]
-    problems += find_problems(dataset, durations, needs_people=not old and not problems)
-    refuse_if_any(problems, f"{source} cannot be imported, and nothing was written.")
+    refuse_if_any([*problems, *find_problems(new, durations, needs_people=not old and not problems)], heading)
 
-    dataset = adjusting.sampled(dataset, found.interval if options.interval is None else options.interval)
     if options.split:
-        dataset = adjusting.with_columns(dataset, split=options.split)
+        new = adjusting.with_columns(new, split=options.split)
     if options.groups:
-        group_of = read_groups(options.groups, dataset.videos.video.tolist())
-        dataset = adjusting.with_columns(dataset, group=dataset.videos.video.map(group_of))
-    dataset, copies = plan_copies(dataset, old, shelf.folder, out)
-    whole = grown(old, dataset, options.renames.values()) if old else dataset
+        group_of = read_groups(options.groups, new.videos.video.tolist())
+        new = adjusting.with_columns(new, group=new.videos.video.map(group_of))
+    new, copies = plan_copies(new, old, shelf.folder, out)
+    new = growing.with_origins(new, old)
+    interval, interpolated = found.interval if options.interval is None else options.interval, found.interval > 0
+    if old:
+        old = _following_renames(old, new, in_labels, options.renames)
+    refuse_lookalikes(old.classes if old else [], new.classes, apart=options.renames.values())
+    if old:
+        merge = _merge(old, new, interval, interpolated, options.replace)
+        new, whole = merge.new, growing.grown(old, merge)
+        refuse_if_any(find_problems(whole, durations), heading)
+    else:
+        new = whole = thinned(new, interval, interpolated, required=empty("keyframes"))
     write_dataset(whole, copies, out)
     total = f", which now has {whole.summary()}" if old else ""
-    return [*left_out_notes(shelf.left_out), f"Imported {dataset.summary()} into {out}{total}."]
+    return [*left_out_notes(shelf.left_out), f"Imported {new.summary()} into {out}{total}."]
+
+
+def _following_renames(old: Dataset, new: Dataset, in_labels: list[str], renames: Mapping[str, str]) -> Dataset:
+    """Give the dataset's classes the names that --rename or a corrected label map gives them."""
+    growing.refuse_bare_ids(old, new)
+    old = renamed(old, {name: other for name, other in renames.items() if name not in in_labels})
+    corrected = growing.corrected_names(old.of_videos(new.videos.video), new)
+    names = {name: other for name, other in corrected.items() if renames.get(other) != other}
+    names |= {name: other for name, other in renames.items() if name in old.classes and name not in new.classes}
+    return growing.renamed_in(old, new.videos.video, names)
+
+
+def _merge(old: Dataset, new: Dataset, interval: float, interpolated: bool, discard: bool) -> Merge:
+    """Thin the new labels so that they keep the keyframes on which they add to the old."""
+    old = old.of_videos(new.videos.video)
+    new = aligned(new, old)
+    merge = Merge(old, new, labelled_spans(new.keyframes if interpolated else empty("keyframes")), discard)
+    return replace(merge, new=thinned(new, interval, interpolated, required=merge.shared_keyframes()))
 
 
 def _existing(folder: Path) -> Dataset | None:

@@ -25,6 +25,11 @@ def gather(rows: np.ndarray, classes: np.ndarray, names: Sequence[str], missing:
     return pd.Series(column, dtype=pd.ArrowDtype(NAMES))
 
 
+def from_multi_hot(matrix: np.ndarray, classes: Sequence[str], missing: np.ndarray | None = None) -> pd.Series:
+    rows, numbers = np.nonzero(matrix)
+    return gather(rows, numbers, classes, np.zeros(len(matrix), bool) if missing is None else missing)
+
+
 def multi_hot(lists: pd.Series, classes: Sequence[str]) -> np.ndarray:
     """(rows, classes): which row has which. Other names are passed over."""
     rows, names = flatten(lists)

@@ -1,13 +1,13 @@
 """A picture of a dataset, in figures."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 
 from actorlab.components.data.dataset import Dataset
-from actorlab.components.data.name_lists import flatten
+from actorlab.components.data.name_lists import flatten, multi_hot
 from actorlab.components.data.tables import keyframe_numbers
 
 UNASSIGNED = "unassigned"
@@ -25,6 +25,7 @@ class Profile:
     classes: dict[str, int]
     classes_by_split: dict[str, dict[str, int]]
     missing_from_split: dict[str, list[str]]
+    without_negatives: list[str]  # in a multi-label dataset: classes that every labelled person has
     box_heights: dict[str, int]  # in pixels
     people_per_keyframe: dict[str, int]
     divided_groups: list[str]  # on both sides of a split: an imported one, or ours with split_by: video
@@ -52,6 +53,7 @@ class Profile:
             classes=dataset.instances(),
             classes_by_split=by_split,
             missing_from_split={split: [name for name, n in row.items() if not n] for split, row in by_split.items()},
+            without_negatives=_without_negatives(dataset),
             box_heights=_histogram((boxes.y2 - boxes.y1) * np.append(videos.height, np.nan)[video_of], HEIGHT_STEPS),
             people_per_keyframe=_histogram(pd.Series(crowds), CROWD_STEPS),
             divided_groups=group_sides.index[group_sides > 1].tolist(),
@@ -64,6 +66,11 @@ class Profile:
         notes += [
             f"No {split} box has: {', '.join(names)}." for split, names in self.missing_from_split.items() if names
         ]
+        if names := self.without_negatives:
+            notes.append(
+                f"These classes have no negative example, as everyone labelled for them does them: {', '.join(names)}. "
+                "A model would say that everybody does. Label some people who do not."
+            )
         if groups := self.divided_groups:
             notes.append(f"The split divides {len(groups)} groups, which flatters its scores: {', '.join(groups)}.")
         return notes
@@ -71,6 +78,16 @@ class Profile:
 
 def left_out_notes(left_out: dict[str, str]) -> list[str]:
     return [f"Left out {video}: {why}." for video, why in left_out.items()]
+
+
+def _without_negatives(dataset: Dataset) -> list[str]:
+    """Among the people who may be trained on."""
+    videos = dataset.videos.drop_duplicates("video")
+    training = videos.video[~videos.split.isin(["val", "test"])]
+    people = dataset.boxes[dataset.boxes.actions.notna() & dataset.boxes.video.isin(training)]
+    does, labelled = multi_hot(people.actions, dataset.classes), replace(dataset, videos=videos).labelled_matrix(people)
+    lacking = does.any(axis=0) & ~(labelled & ~does).any(axis=0) & dataset.manifest.multi_label
+    return [name for name, lacks in zip(dataset.classes, lacking, strict=True) if lacks]
 
 
 def _histogram(values: pd.Series, steps: tuple[int, ...]) -> dict[str, int]:

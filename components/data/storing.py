@@ -2,9 +2,9 @@
 
 import filecmp
 import shutil
-import tempfile
 from pathlib import Path
 
+from actorlab.components.atomic import scratch_folder
 from actorlab.components.data.adjusting import with_columns
 from actorlab.components.data.dataset import MANIFEST, Dataset
 from actorlab.components.errors import Problem, refuse_if_any
@@ -43,13 +43,13 @@ def write_dataset(dataset: Dataset, copies: Copies, folder: Path) -> None:
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
     beside = folder if folder.exists() else folder.parent
-    with tempfile.TemporaryDirectory(dir=beside, prefix=".partial-") as scratch:
+    with scratch_folder(beside) as scratch:
         with progress_bar("Copying videos", len(copies), "file") as bar:
             for target, source in copies.items():
-                Path(scratch, target).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, Path(scratch, target))
+                (scratch / target).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, scratch / target)
                 bar.update()
-        dataset.save(Path(scratch))
+        dataset.save(scratch)
         for name in [*copies, *(Path(f"{table}.parquet") for table in dataset.tables()), Path(MANIFEST)]:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            Path(scratch, name).replace(folder / name)
+            (scratch / name).replace(folder / name)

@@ -29,7 +29,12 @@ SCHEMAS = {
     "boxes": pa.schema({**_PLACED_BOX, "track": _WHOLE, "actions": NAMES}),  # null actions: not labelled
     "ignored": pa.schema({**_PLACED_BOX, "track": _WHOLE}),
     "proposals": pa.schema({**_PLACED_BOX, "score": _REAL}),
+    # Keyframes on which only some of their video's classes were looked for.
+    "partial": pa.schema({"video": _TEXT, "seconds": _REAL, "labelled": NAMES}),
+    # The import that brought each video, and the classes that it had then. The validation split follows from these.
+    "origins": pa.schema({"video": _TEXT, "import_number": _WHOLE, "classes": NAMES}),
 }
+SINCE_VERSION_2 = ("partial", "origins")
 BOX_TABLES = ("boxes", "ignored", "proposals")
 NULLABLE = {"fps", "start", "end", "group", "split", "track", "actions"}
 
@@ -49,6 +54,11 @@ def to_table(name: str, rows: pd.DataFrame) -> pa.Table:
         for field in SCHEMAS[name]
     ]
     return pa.table(columns, schema=SCHEMAS[name])
+
+
+def stacked(name: str, *parts: pd.DataFrame) -> pd.DataFrame:
+    """The rows of all the parts, in the named table's types."""
+    return to_frame(pa.concat_tables([to_table(name, part) for part in parts]))
 
 
 def empty(name: str) -> pd.DataFrame:

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from actorlab.components.data.exporters.ava import class_ids, write_label_map
+from actorlab.components.data.classes import class_ids
+from actorlab.components.data.exporters.ava import write_label_map
 from actorlab.components.errors import UserError
 from actorlab.components.inference.moments import COLUMNS
 from actorlab.components.inference.predictor import Predictor, name_for_rules

@@ -53,7 +53,7 @@ class Diagnosis:
         truth, people, claims = self.answers.truth, self.answers.people, self._claims
         scores, does, placed = self.answers.actions, truth.action_matrix(), claims >= 0
         excess = scores - [thresholds.get(name, UNFITTED_THRESHOLD) for name in truth.classes]
-        known = truth.labelled_matrix(people.video) & (placed & truth.boxes.actions.notna().to_numpy()[claims])[:, None]
+        known = truth.labelled_matrix(people) & (placed & truth.boxes.actions.notna().to_numpy()[claims])[:, None]
         found, ignored = (Boxes.on(truth.keyframes, table) for table in (people, truth.ignored))
         nobody = ~placed & (best_overlap(found, ignored, inside) <= 0.5)
         return Mistakes(

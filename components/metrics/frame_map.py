@@ -39,7 +39,7 @@ def frame_map(truth: Dataset, people: pd.DataFrame, scores: np.ndarray, protocol
 def judge_people(
     truth: Dataset, people: pd.DataFrame, scores: np.ndarray, protocol: FrameProtocol
 ) -> tuple[Judgement, np.ndarray]:
-    """The detections are the cells of `scores` whose class is labelled in their video. That mask comes second.
+    """The detections are the cells of `scores` whose class is labelled on their keyframe. That mask comes second.
 
     A box in an ignore region, or on someone whose actions were not labelled, is never counted as wrong.
     """
@@ -56,7 +56,7 @@ def judge_people(
         rows, classes = np.nonzero(chosen)
         return Boxes(boxes.frames[rows], classes, boxes.corners[rows])
 
-    found, scored = located(people), truth.labelled_matrix(people.video)
+    found, scored = located(people), truth.labelled_matrix(people)
     excused = best_overlap(found, located(truth.ignored), inside) > 0.5
     excused |= best_overlap(found, located(truth.boxes[truth.boxes.actions.isna()]), iou) >= 0.5
     true_boxes = instances(located(truth.boxes), truth.action_matrix())

@@ -13,7 +13,7 @@ from actorlab.components.action.batches import Keyframes, Pick, PixelReader
 from actorlab.components.action.exam import Exam
 from actorlab.components.action.examples import Examples
 from actorlab.components.action.saved import ActionModel
-from actorlab.components.data.adjusting import renamed
+from actorlab.components.data.classes import renamed
 from actorlab.components.data.prepared import Prepared
 from actorlab.components.detection.sources import true_people
 from actorlab.components.errors import UserError
@@ -85,6 +85,12 @@ def test_an_extra_dataset_teaches_only_the_classes_that_it_shares(prepared):
         30,
         pytest.approx(2 / 3),
     )
+
+
+def test_a_class_that_no_training_video_is_labelled_for_is_refused(prepared):
+    dataset = prepared.dataset.with_manifest(classes=prepared.dataset.manifest.classes | {"fly": None})
+    with pytest.raises(UserError, match=r"No training video is labelled for \['fly'\]"):
+        Examples.of(Prepared(dataset, prepared.entries), sample_settings().train, {}, None)
 
 
 @pytest.mark.usefixtures("process_group")

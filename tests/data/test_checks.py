@@ -128,7 +128,30 @@ def test_check_names_bad_videos_and_bad_rows_together(command, small_sample, dat
 
 def test_a_later_format_is_refused(command, small_sample, tmp_path):
     manifest = shutil.copytree(small_sample, tmp_path / "data") / "dataset.json"
-    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 99'))
+    manifest.write_text(manifest.read_text().replace('"format_version": 2', '"format_version": 99'))
     result = command("check", manifest.parent)
     assert result.code == 2
     assert "format version 99" in result.err
+
+
+def test_a_class_with_no_negative_example_is_reported(desk, command):
+    desk.video("a.mp4")
+    rows = "a,1,0.1,0.1,0.5,0.5,sit\na,2,0.1,0.1,0.5,0.5,sit\na,2,0.1,0.1,0.5,0.5,talk"
+    desk.imports("ava", desk.file("a.csv", rows))
+    assert json.loads(command("check", desk.out, "--json").out)["without_negatives"] == ["sit"]
+    assert "no negative example" in command("check", desk.out).out
+
+
+@pytest.mark.slow
+def test_prepare_leaves_out_a_copy_and_a_class_that_nothing_is_labelled_for(desk, command, monkeypatch):
+    root = desk.root / "workspace"
+    command("init", root, "--recipe", "sample")
+    desk.out = root / "data"
+    for name, frames, side in (("a", 30, "train"), ("copy", 30, "val"), ("b", 31, "val")):
+        desk.video(f"{name}.mp4", frames)
+        dataset = desk.imports("ava", desk.file("a.csv", f"{name},1,0.1,0.1,0.5,0.5,sit"), "--split", side)
+    dataset.with_manifest(classes={"old": 1, "sit": 2}).save(desk.out)
+    monkeypatch.chdir(root)
+    assert "Left out copy: it is the same file as the train video a." in command("prepare").out
+    prepared = Dataset.load(root / "prepared")
+    assert (prepared.videos.video.tolist(), prepared.manifest.classes) == (["a", "b"], {"sit": 2})

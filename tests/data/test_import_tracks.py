@@ -101,11 +101,11 @@ def test_cvat_projects_number_frames_on_from_task_to_task(desk):
     desk.video("yard.mp4")
     stepped = "<start_frame>4</start_frame><frame_filter>step=5</frame_filter>"
     meta = f"<project><tasks>{task(size=5, extra=stepped)}{task('yard.mp4')}</tasks></project>"
-    tracks = track(box(9, action="run"), more='task_id="hall.mp4"') + track(
+    tracks = track(box(9, action="run"), box(14), more='task_id="hall.mp4"') + track(
         box(29 + 10, action="run"), more='task_id="yard.mp4"'
     )
     dataset = desk.imports("cvat", desk.file("a.xml", cvat(tracks, meta=meta)), "--interval", 0)
-    assert dataset.boxes[["video", "seconds"]].to_numpy().tolist() == [["hall", 0.9], ["yard", 1.0]]
+    assert dataset.boxes[["video", "seconds"]].to_numpy().tolist() == [["hall", 0.9], ["hall", 1.4], ["yard", 1.0]]
     assert dataset.keyframes.query("video == 'hall'").seconds.tolist() == [0.4, 0.9, 1.4, 1.9, 2.4]
 
 

@@ -1,6 +1,7 @@
 """The rules for each table."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import get_args
 
 import numpy as np
@@ -11,7 +12,7 @@ from actorlab.components.data.checks import expectations as rule
 from actorlab.components.data.checks.expectations import Rule, validate
 from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.geometry import FURTHEST_REACH, measure
-from actorlab.components.data.name_lists import flatten, multi_hot
+from actorlab.components.data.name_lists import flatten
 from actorlab.components.data.splits import Split
 from actorlab.components.data.tables import BOX, BOX_TABLES, KEYFRAME, NULLABLE, SCHEMAS, keyframe_numbers
 from actorlab.components.errors import Problem
@@ -38,7 +39,7 @@ def find_problems(dataset: Dataset, durations: Mapping[str, float], needs_people
     for table in BOX_TABLES:
         if len(getattr(dataset, table)) or (table == "boxes" and needs_people):
             problems += _check_boxes(dataset, table)
-    return [*problems, *_check_actions(dataset)]
+    return [*problems, *_check_partial(dataset), *_check_actions(dataset)]
 
 
 def find_split_problems(videos: pd.DataFrame, units: pd.Series) -> list[Problem]:
@@ -133,16 +134,24 @@ def _check_boxes(dataset: Dataset, table: str) -> Iterator[Problem]:
     return validate(table, rows, rules)
 
 
+def _check_partial(dataset: Dataset) -> Iterator[Problem]:
+    if len(dataset.partial):
+        rows = _each_name(dataset.partial, "labelled")
+        yield from validate("partial", rows, [_known_class("labelled", dataset, ["video"])])
+
+
 def _check_actions(dataset: Dataset) -> Iterator[Problem]:
     boxes, videos, shown = dataset.boxes, dataset.videos.drop_duplicates("video"), [*KEYFRAME, "actions"]
     positions, names = flatten(boxes.actions)
-    # The last row and column stand for unknown videos and classes, which other rules report.
-    allowed = np.pad(multi_hot(videos.labelled, dataset.classes), ((0, 1), (0, 1)), constant_values=True)
-    classes = names.set_categories(dataset.classes).codes
-    labelled = allowed[pd.Index(videos.video).get_indexer(boxes.video)[positions], classes]
+    classes, known = names.set_categories(dataset.classes).codes, boxes.video.isin(videos.video).to_numpy()
+    # Unknown videos, and unknown classes in the last column, are for other rules to report.
+    allowed = np.ones((len(boxes), len(dataset.classes) + 1), bool)
+    allowed[known, :-1] = replace(dataset, videos=videos).labelled_matrix(boxes[known])
+    labelled = allowed[positions, classes]
     suspects = ~labelled | (classes < 0)
     rows = boxes.iloc[positions[suspects]].assign(actions=np.asarray(names[suspects]), labelled=labelled[suspects])
-    cause, fix = "An action is not among the classes labelled in its video", "add it to that video's `labelled` list."
+    cause = "An action is not among the classes labelled in its video"
+    fix = "add it to that video's `labelled` list, and to its keyframe's in partial.parquet if it has one."
     rules = [_known_class("actions", dataset, KEYFRAME), rule.holds("labelled", cause, fix, shown)]
     yield from validate("boxes", rows, rules)
 

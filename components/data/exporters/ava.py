@@ -3,12 +3,12 @@
 import json
 import logging
 from collections.abc import Mapping
-from itertools import count
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from actorlab.components.data.classes import class_ids
 from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.name_lists import flatten
 from actorlab.components.data.tables import BOX, KEYFRAME, keyframe_numbers
@@ -40,17 +40,9 @@ def write(dataset: Dataset, out: Path, name: str, time_offset: float) -> None:
             table = table.assign(video=video_names(table.video), seconds=spelled)
             table.to_csv(file, header=False, index=False, lineterminator="\n")
 
-    unlabelled = boxes.actions.isna().sum() + (~dataset.labelled_matrix(boxes.video)).any(axis=1).sum()
+    unlabelled = boxes.actions.isna().sum() + (~dataset.labelled_matrix(boxes)).any(axis=1).sum()
     if len(dataset.ignored) or unlabelled:
         log.warning("%s.csv cannot hold ignore regions, or say that an action was not labelled. Both are lost.", name)
-
-
-def class_ids(source: Mapping[str, int | None]) -> dict[str, int]:
-    """The source's ids where it had them, moved up by one if they start at 0, which AVA's tools skip."""
-    shift = 0 in source.values()
-    kept = {name: number + shift for name, number in source.items() if number is not None}
-    free = (number for number in count(1) if number not in kept.values())
-    return {name: kept.get(name) or next(free) for name in source}
 
 
 def write_label_map(path: Path, ids: Mapping[str, int]) -> None:

@@ -10,6 +10,7 @@ import pandas as pd
 from PIL import Image
 
 from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.name_lists import from_multi_hot
 from actorlab.components.data.tables import BOX, keyframe_numbers
 from actorlab.components.video.media import Media
 from actorlab.components.video.reader import StoredVideo
@@ -21,8 +22,8 @@ def write(dataset: Dataset, out: Path, name: str, folder: Path, stored: Callable
     """`folder` is the dataset's own."""
     dataset = dataset.at(dataset.keyframes)
     images = [{"id": number, **image} for number, image in enumerate(_write_images(dataset, out, folder, stored), 1)]
-    labelled = dict(zip(dataset.videos.video, dataset.videos.labelled.tolist(), strict=True))
-    images = [image | {"labelled": list(labelled[image["video"]])} for image in images]
+    labelled = from_multi_hot(dataset.labelled_matrix(dataset.keyframes), dataset.classes).tolist()
+    images = [image | {"labelled": list(names)} for image, names in zip(images, labelled, strict=True)]
     regions = pd.concat([dataset.boxes.assign(iscrowd=0), dataset.ignored.assign(iscrowd=1)], ignore_index=True)
     annotations: list[dict[str, object]] = []
     for row, keyframe in zip(regions.to_dict("records"), keyframe_numbers(dataset.keyframes, regions), strict=True):
