@@ -73,7 +73,6 @@ def test_a_recipes_action_model_trains_and_scores_as_on_the_cpu(recipe, prepared
     model, people = replace(model, card=model.card.model_copy(update={"clip": clip})), true_people(prepared.dataset)[:2]
     on_gpu = model.chances(people, prepared.entries)
     on_cpu = ActionModel(model.card, model.network.cpu(), CPU, model.first_stage).chances(people, prepared.entries)
-    print(recipe, np.abs(on_gpu - on_cpu).max(), np.ptp(on_cpu), torch.cuda.max_memory_allocated() / 1e9)
     assert np.abs(on_gpu - on_cpu).max() < min(0.01, np.ptp(on_cpu) / 10)  # the GPU computes in bf16
 
 
@@ -120,7 +119,6 @@ def test_a_training_resumes(prepared, tmp_path, setting):
 
     halfway = weights(*task(), tmp_path / "resumed", until=4)
     resumed, whole = weights(*task(), tmp_path / "resumed"), weights(*task(), tmp_path / "whole")
-    print(distance(resumed, whole), distance(halfway, whole))
     assert distance(resumed, whole) < 1e-4 < 1e-2 < distance(halfway, whole)
 
 
@@ -131,7 +129,6 @@ def test_a_batch_too_large_for_the_gpu_is_divided_to_fill_it(prepared, tmp_path)
         prepared, *FULL_SIZE, "train.steps=1", "train.batch_of=clips", f"train.batch={batch // 4}", recipe="default"
     )
     train(task, settings, 0, tmp_path, Recorder())
-    print(torch.cuda.max_memory_allocated() / memory)
     assert 0.5 < torch.cuda.max_memory_allocated() / memory < 0.9
 
 
@@ -142,5 +139,4 @@ def test_a_compiled_backbone_learns_the_same_weights(prepared, tmp_path):
 
     start = action_task(prepared, "action.scene=none")[0].build_model().state_dict()
     compiled, eager = trained(True), trained(False)
-    print(distance(compiled, eager), distance(compiled, start))
     assert distance(compiled, eager) < 1e-4 < 1e-2 < distance(compiled, start)
