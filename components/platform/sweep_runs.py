@@ -22,11 +22,13 @@ class SweepRuns:
         # A break can leave a run with only some of its settings. That one has no status yet, and is started again.
         whole = [run for run in parent.children() if STATUS in run.data.tags]
         self._runs = {run.data.tags[MEMBER]: TrackedRun(parent.client, run.info.run_id) for run in whole}
+        self._found = {run.data.tags[MEMBER]: (run.data.tags[STATUS], run.info.status) for run in whole}
 
     @contextmanager
     def following(self, ledger: Ledger) -> Iterator[SweepRuns]:
         for trial in ledger.trials.values():
-            if trial.name not in self._runs:  # the sweep began under another run, or in another store
+            # The sweep may have begun in another store, or been stopped between the ledger and MLflow.
+            if self._found.get(trial.name) != (trial.status, STATUSES[trial.status]):
                 self.changed(trial)
         try:
             yield self
