@@ -17,6 +17,7 @@ from torch import nn
 
 from actorlab.components.atomic import replacing
 from actorlab.components.errors import UserError, require_format
+from actorlab.components.legacy_torch import load_legacy
 from actorlab.components.section import Section, fingerprint
 
 Tensors = dict[str, torch.Tensor]
@@ -69,23 +70,35 @@ def fetch(address: str, root: Path) -> Path:
 
 def is_torch_file(path: Path) -> bool:
     """By its content: some releases call a torch file `.pkl`."""
+    return _start_of(path).startswith(b"PK") or _is_legacy(path)
+
+
+def _is_legacy(path: Path) -> bool:
+    return torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") in _start_of(path)
+
+
+def _start_of(path: Path) -> bytes:
     with path.open("rb") as file:
-        start = file.read(32)
-    return start.startswith(b"PK") or torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") in start
+        return file.read(32)
 
 
 def read_torch_file(path: Path) -> Tensors:
-    """The state dict in a checkpoint, read without running any code that the file carries."""
+    """The state dict in a checkpoint."""
+    return read_torch_checkpoint(path)[0]
+
+
+def read_torch_checkpoint(path: Path) -> tuple[Tensors, dict[str, Any]]:
+    """The state dict, and the entries around it. No code that the file carries is run."""
     try:
         with torch.serialization.safe_globals(STAND_INS):
-            content = torch.load(path, map_location="cpu", weights_only=True)
+            content = load_legacy(path) if _is_legacy(path) else torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise anything
         raise UserError(f"{path} is cut short, is not a torch checkpoint, or holds more than plain data.") from error
-    if isinstance(content, dict):
-        content = next((content[key] for key in ("state_dict", "model_state", "model") if key in content), content)
+    entries = content if isinstance(content, dict) else {}
+    content = next((entries[key] for key in ("state_dict", "model_state", "model") if key in entries), content)
     if not isinstance(content, dict) or not all(isinstance(value, torch.Tensor) for value in content.values()):
         raise UserError(f"{path} does not hold a state dict.")
-    return {str(name).removeprefix("module."): tensor for name, tensor in content.items()}
+    return {str(name).removeprefix("module."): tensor for name, tensor in content.items()}, entries
 
 
 def differing(first: Tensors, second: Tensors) -> set[str]:

@@ -49,7 +49,9 @@ class CrowdDet:
         state |= {
             f"{name}.{part}": one for name, layer in self.layers.items() for part, one in layer.state_dict().items()
         }
-        torch.save({"epoch": 30, "state_dict": state, "optimizer": {"state": {}}}, path)
+        torch.save(
+            {"epoch": 30, "state_dict": state, "optimizer": {"state": {}}}, path, _use_new_zipfile_serialization=False
+        )
         return path
 
     @torch.no_grad()
