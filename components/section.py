@@ -3,9 +3,16 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, ValidatorFunctionWrapHandler, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    SerializationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+)
 from pydantic_core import PydanticCustomError
 
 FINGERPRINT = "fingerprint"  # the context in which a section is serialized to be hashed
@@ -15,6 +22,16 @@ class Section(BaseModel):
     """Immutable, and strict about unknown keys."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+    # Fields that version 0.1 lacked. A fingerprint omits them at their defaults, so its results are still found.
+    added_later: ClassVar[tuple[str, ...]] = ()
+
+    @model_serializer(mode="wrap")
+    def _serialize(self, serialize: Any, info: SerializationInfo) -> Any:
+        fields = serialize(self)
+        for name in self.added_later if info.context == FINGERPRINT else ():
+            if getattr(self, name) == type(self).model_fields[name].default:
+                del fields[name]
+        return fields
 
     @field_validator("*", mode="wrap")
     @classmethod
