@@ -36,14 +36,17 @@ class DetectorCard(Section):
 
 def read_detector(path: Path) -> tuple[Tensors, DetectorCard]:
     """From a folder of ours, or a file that CrowdDet or torchvision released."""
-    from actorlab.components.detection.rcnn.released import read_released
+    from actorlab.components.detection.rcnn.released import TORCHVISION_LONG_SIDE, read_released
 
     if path.is_dir():
         if not (path / DETECTOR_CARD).is_file():
             raise UserError(f"{path} is not one member's folder: it lacks {DETECTOR_CARD}.")
         return read_weights(path), read_card(DetectorCard, path / DETECTOR_CARD)
     tensors, network = read_released(path)
-    return tensors, DetectorCard(network=network)
+    pictures = (
+        PictureSettings(max_long_side=TORCHVISION_LONG_SIDE) if network.torchvision_geometry else PictureSettings()
+    )
+    return tensors, DetectorCard(network=network, pictures=pictures)
 
 
 def in_picture(pixels: Tensor, height: int, width: int) -> Tensor:

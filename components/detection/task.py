@@ -51,11 +51,14 @@ class DetectorTask(Task[Batch]):
         seed: int = 0,
     ) -> None:
         """`extras` has the datasets that `settings.extra_data` names, and `start` is where `start_from` is."""
+        source = read_detector(start)[1] if start else None
+        if source:
+            settings = settings.model_copy(update={"network": settings.network.starting_from(source.network)})
         self._settings = settings
         extras = {name: extras[name] for name in settings.extra_data}
         self._keyframes = TrainingKeyframes(prepared, extras, settings.extra_data)
         self.pool = self._keyframes.pool
-        earlier = read_detector(start)[1].training_videos if start else ()
+        earlier = source.training_videos if source else ()
         seen = prepared.seen_after_training(["train"], extras.values(), earlier, f"The detector in {start}")
         self.card = DetectorCard(
             network=settings.network,

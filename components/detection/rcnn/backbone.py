@@ -35,7 +35,7 @@ class Backbone(nn.Module):
             out_indices=[n - len(strides) for n in taken],
         )
         self._strides, self._sources = settings.strides, [taken.index(n) for n in nearest]
-        self._multiple = settings.anchor_strides[-1]
+        self._multiple = (settings.strides if settings.torchvision_geometry else settings.anchor_strides)[-1]
         self.widths = [self.body.feature_info.channels()[source] for source in self._sources]
         for name in ("mean", "std"):
             self.register_buffer(f"pixel_{name}", 255 * torch.tensor(self.body.pretrained_cfg[name]))

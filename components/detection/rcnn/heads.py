@@ -10,7 +10,7 @@ from torchvision.ops.poolers import LevelMapper
 
 from actorlab.components.detection.rcnn.settings import NetworkSettings
 
-OUTPUTS = 6  # the logits of background and person, and four deltas
+OUTPUTS = 6  # the logits of background and person, and four deltas; the logits of any other classes follow
 ECHOES = 4  # the refine module reads each of a prediction's five numbers this many times
 
 
@@ -49,15 +49,16 @@ def pool(levels: list[Tensor], proposals: list[Tensor], settings: NetworkSetting
     rois = torch.cat([nn.functional.pad(boxes, (1, 0), value=picture) for picture, boxes in enumerate(proposals)])
     finest, coarsest = (stride.bit_length() - 1 for stride in (settings.strides[0], settings.strides[-1]))
     level_of = LevelMapper(finest, coarsest)(proposals)
+    samples, aligned = (2, False) if settings.torchvision_geometry else (-1, True)
     pooled = [
-        roi_align(level, rois[level_of == number], settings.pool_size, 1 / stride, aligned=True)
+        roi_align(level, rois[level_of == number], settings.pool_size, 1 / stride, samples, aligned)
         for number, (level, stride) in enumerate(zip(levels, settings.strides, strict=True))
     ]
     return torch.cat(pooled).index_select(0, level_of.argsort(stable=True).argsort())
 
 
 def _predictors(settings: NetworkSettings) -> nn.ModuleList:
-    layers = [nn.Linear(settings.hidden, OUTPUTS) for _ in range(settings.instances)]
+    layers = [nn.Linear(settings.hidden, OUTPUTS + settings.other_classes) for _ in range(settings.instances)]
     for layer in layers:
         nn.init.normal_(layer.weight, std=0.001)
         nn.init.zeros_(layer.bias)
@@ -67,4 +68,8 @@ def _predictors(settings: NetworkSettings) -> nn.ModuleList:
 def _predict(predictors: nn.ModuleList, features: Tensor) -> Sets:
     with torch.autocast(features.device.type, enabled=False):  # in bf16, scores would tie and boxes would jitter
         outputs = torch.stack([layer(features[:, n].float()) for n, layer in enumerate(predictors)], dim=1)
-    return Sets(outputs[..., :2], outputs[..., 2:])
+    logits = outputs[..., :2]
+    if outputs.shape[2] > OUTPUTS:  # so that a person's score is their share of the softmax over all classes
+        background = torch.cat([outputs[..., :1], outputs[..., OUTPUTS:]], dim=2).logsumexp(2)
+        logits = torch.stack([background, outputs[..., 1]], dim=2)
+    return Sets(logits, outputs[..., 2:OUTPUTS])

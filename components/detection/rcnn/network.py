@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torchvision.ops import clip_boxes_to_image
 
 from actorlab.components.detection.rcnn.backbone import Backbone, Pyramid
 from actorlab.components.detection.rcnn.coding import Coder
@@ -66,13 +67,15 @@ class CascadeRCNN(nn.Module):
             boxes, scores = _ranked(head(pool(levels, proposals, self.settings))[-1], coder, torch.cat(proposals))
             proposals = list(boxes[:, 0].split(counts))
             stage_scores.append(scores)
+        if self.settings.torchvision_geometry:  # which clips before it suppresses
+            boxes = clip_boxes_to_image(boxes, (pictures.shape[1], pictures.shape[2]))
         # A set has no order, so the stages' scores are averaged by rank: the best with the best.
         scores = without_smoothing(torch.stack(stage_scores).mean(0), self.settings.kd)
         return [self._suppress(rows, floor) for rows in torch.cat([boxes, scores[..., None]], dim=2).split(counts)]
 
     def _look(self, pictures: Tensor, truths: list[Truth] | None = None) -> tuple[list[Tensor], list[Tensor], Tensor]:
         levels = self.pyramid(self.backbone(pictures))
-        proposals, loss = self.rpn(levels, truths)
+        proposals, loss = self.rpn(levels, (pictures.shape[1], pictures.shape[2]), truths)
         # RoIAlign would make this copy at every stage.
         pooled_from = levels[: len(self.settings.strides)]
         return (

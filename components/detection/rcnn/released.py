@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from actorlab.components.detection.rcnn.heads import ECHOES
+from actorlab.components.detection.rcnn.heads import ECHOES, OUTPUTS
 from actorlab.components.detection.rcnn.network import STAGES, CascadeRCNN
 from actorlab.components.detection.rcnn.settings import NetworkSettings
 from actorlab.components.errors import UserError
@@ -14,6 +14,8 @@ from actorlab.components.weights import Tensors, differing, read_torch_file
 
 COCO = "https://download.pytorch.org/models/fasterrcnn_resnet50_fpn_coco-258fb6c6.pth"
 COCO_RATIOS, CROWDDET_RATIOS = (0.5, 1, 2), (1, 2, 3)
+COCO_CLASSES = 91  # with background, and with the ids that COCO leaves unused
+TORCHVISION_LONG_SIDE = 1333
 PARTS = ("weight", "bias")
 NORM_EPSILON = 1e-5
 # The file does not hold these, and the network's own are right for it.
@@ -32,6 +34,12 @@ def read_released(path: Path) -> tuple[Tensors, NetworkSettings]:
         raise UserError(f"{path} lacks the tensor {error}.") from error
     if theirs:
         raise UserError(f"{path} has {len(theirs)} tensors that we know no place for, such as {min(theirs)}.")
+    other_classes = len(ours["heads.0.first.0.bias"]) - OUTPUTS
+    if other_classes not in (0, COCO_CLASSES - 2):
+        raise UserError(
+            f"{path} has {other_classes + 2} classes, and does not say which is the person. "
+            f"We read COCO's {COCO_CLASSES}, or background and person alone."
+        )
     return ours, NetworkSettings(
         anchor_ratios=CROWDDET_RATIOS if is_crowddet else COCO_RATIOS,
         stages=1,
@@ -39,6 +47,8 @@ def read_released(path: Path) -> tuple[Tensors, NetworkSettings]:
         refine="heads.0.refiner.weight" in ours,
         kd=0,
         crowddet_geometry=is_crowddet,
+        torchvision_geometry=not is_crowddet,
+        other_classes=other_classes,
     )
 
 
@@ -48,8 +58,10 @@ def start_from(network: CascadeRCNN, tensors: Tensors, source: NetworkSettings, 
     What is added starts by repeating what the source would have said, and an added instance by saying nobody.
     """
     wanted, state = network.settings, network.state_dict()
-    if wanted.crowddet_geometry != source.crowddet_geometry:  # which changes no tensor's shape
-        raise UserError(f"{origin} needs detector.network.crowddet_geometry to be {source.crowddet_geometry}.")
+    for key in ("crowddet_geometry", "torchvision_geometry", "other_classes"):
+        if getattr(wanted, key) != getattr(source, key):
+            raise UserError(f"{origin} needs detector.network.{key} to be {getattr(source, key)}.")
+    outputs = OUTPUTS + source.other_classes
     tensors = _with_anchors(tensors, source, wanted)
     for stage in range(source.stages, wanted.stages):
         tensors |= _later_stage(tensors, source.stages - 1, stage)
@@ -57,7 +69,8 @@ def start_from(network: CascadeRCNN, tensors: Tensors, source: NetworkSettings, 
         for rounds in ("first", "refined") if source.refine else ("first",):
             for instance in range(source.instances, wanted.instances):
                 name = f"heads.{stage}.{rounds}.{instance}"
-                tensors |= {f"{name}.weight": torch.zeros(6, source.hidden), f"{name}.bias": 5 * torch.eye(6)[0]}
+                tensors |= {f"{name}.weight": torch.zeros(outputs, source.hidden)}
+                tensors |= {f"{name}.bias": 5 * torch.eye(outputs)[0]}
         if wanted.refine and not source.refine:
             tensors |= _idle_refiner(tensors, f"heads.{stage}.", source.hidden)
     if misfits := {name for name in differing(tensors, state) if not OUR_OWN.fullmatch(name)}:
@@ -104,7 +117,9 @@ def _from_crowddet(theirs: Tensors) -> Tensors:
 
 def _from_torchvision(theirs: Tensors) -> Tensors:
     ours = _take_all(theirs, "backbone.body.", "backbone.body.")
-    for name in [name for name in ours if name.endswith(".running_var")]:  # COCO's norms ran with no epsilon
+    # The frozen norms of the COCO weights run with no epsilon. Norms that count their batches are ordinary ones.
+    frozen = "backbone.body.bn1.num_batches_tracked" not in ours
+    for name in [name for name in ours if frozen and name.endswith(".running_var")]:
         ours[name.replace("running_var", "weight")] *= (1 + NORM_EPSILON / ours[name].double()).sqrt().float()
     ours |= _take_all(theirs, "roi_heads.box_head.", "heads.0.trunk.")
     for name, tensor in (_take_all(theirs, "backbone.fpn.", "pyramid.") | _take_all(theirs, "rpn.", "rpn.")).items():
@@ -125,7 +140,7 @@ def _take_all(theirs: Tensors, prefix: str, new_prefix: str) -> Tensors:
 
 def _person_rows(classes: Tensor, deltas: Tensor) -> Tensor:
     """In both layouts, class 0 is background and class 1 is person."""
-    return torch.cat([classes[:2], deltas[4:8]])
+    return torch.cat([classes[:2], deltas[4:8], classes[2:]])
 
 
 def _with_anchors(tensors: Tensors, source: NetworkSettings, wanted: NetworkSettings) -> Tensors:
@@ -142,7 +157,7 @@ def _later_stage(tensors: Tensors, last: int, stage: int) -> Tensors:
     copies = {name: one.clone() for name, one in _take_all(dict(tensors), f"heads.{last}.", f"heads.{stage}.").items()}
     for name, tensor in copies.items():
         if ".first." in name or ".refined." in name:
-            tensor[2:] *= finer
+            tensor[2:OUTPUTS] *= finer
         elif name.endswith("refiner.weight"):
             tensor[:, -5 * ECHOES :] /= torch.tensor([finer] * 4 + [1]).repeat(ECHOES)
     return copies

@@ -9,6 +9,8 @@ from actorlab.components.section import Section
 
 
 class NetworkSettings(Section):
+    added_later = ("torchvision_geometry", "other_classes")
+
     backbone: str = Field("resnet50.a1_in1k", description="A timm model")
     pretrained: bool = Field(True, description="Start from its image weights")
     frozen_stride: int = Field(4, ge=0, description="A pretrained backbone does not train up to this stride")
@@ -31,6 +33,13 @@ class NetworkSettings(Section):
     nms_iou: float = Field(0.5, gt=0, le=1, description="A box suppresses those that it overlaps by more than this")
     kd: float = Field(0.1, ge=0, le=0.5, description="The share of KD regularisation in the class loss")
     crowddet_geometry: bool = Field(False, description="CrowdDet's anchors, box widths and upsampling, for its weights")
+    torchvision_geometry: bool = Field(False, description="torchvision's RoIAlign and proposals; its weights set this")
+    other_classes: int = Field(0, ge=0, description="Outputs that count as background; COCO's weights bring 89")
+
+    def starting_from(self, source: NetworkSettings) -> Self:
+        """With the settings that come with the source's weights."""
+        inherited = ("torchvision_geometry", "other_classes")
+        return self.model_copy(update={key: getattr(source, key) for key in inherited if getattr(source, key)})
 
     @property
     def extra_level(self) -> bool:
@@ -47,4 +56,6 @@ class NetworkSettings(Section):
             raise ValueError(f"strides must be consecutive powers of two, such as [8, 16], not {list(self.strides)}")
         if len(self.anchor_sizes) % len(self.anchor_strides):
             raise ValueError(f"{len(self.anchor_sizes)} anchor_sizes cannot be dealt to {len(self.strides)} strides")
+        if self.crowddet_geometry and self.torchvision_geometry:
+            raise ValueError("crowddet_geometry and torchvision_geometry exclude each other")
         return self
