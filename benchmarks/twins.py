@@ -24,6 +24,7 @@ CLASSES = 80
 
 def peer_model(name: str, **options: object) -> nn.Module:
     import_peer("pytorchvideo", PYTORCHVIDEO)
+    vars(torch.jit).setdefault("script", lambda function: function)  # fvcore calls it on import; torch 2.16 has none
     from pytorchvideo.models import hub
 
     return with_random_norms(getattr(hub, name)(**options))

@@ -1,4 +1,4 @@
-"""Released models as their documentation describes them, in plain 3D operations.
+"""Released models as their authors' source defines them, in plain 3D operations.
 
 Each weight is drawn when it is first used, under the family's name for it. So one pass gives both a file's tensors
 and the answer that importing them must reproduce.
@@ -59,12 +59,13 @@ def alphaction_name(path, stage, block, layer, last_block):
 
 
 class Released:
-    def __init__(self, family, depth=50, non_local=False, merged_norms=False):
+    def __init__(self, family, depth=50, non_local=False, merged_norms=False, alpha=4):
         self.family, self.non_local, self.merged_norms = family, non_local, merged_norms
+        self.alpha = alpha
         self.blocks, self.tensors = (3, 4, 6 if depth == 50 else 23, 3), {}
         self.generator = torch.Generator().manual_seed(0)
 
-    def save(self, path):
+    def save(self, path, **entries):
         if self.family == "caffe2":
             blobs = {name: one.numpy() for name, one in self.tensors.items()}
             extras = {"lr": torch.ones(()).numpy(), "model_iter": 5, "conv1_w_momentum": blobs["conv1_w"]}
@@ -73,7 +74,7 @@ class Released:
             state = {f"module.{name}": one for name, one in self.tensors.items()}
             torch.save({"model": state, "iteration": 7}, path, _use_new_zipfile_serialization=False)
         else:
-            torch.save({"model_state": self.tensors, "epoch": 3}, path)
+            torch.save({"model_state": self.tensors, "epoch": 3, **entries}, path)
         return path
 
     def tensor(self, name, *shape, centre=0.0, spread=0.1):
@@ -103,7 +104,8 @@ class Released:
         )
         if not norm:
             return x
-        scale = self.tensor(self.part(norm_name, "scale"), outputs, centre=0.4 if place[3] in ("c", "out") else 1)
+        residual = 0.4 if self.blocks[2] == 6 else 0.1  # so that the features of a deep network do not explode
+        scale = self.tensor(self.part(norm_name, "scale"), outputs, centre=residual if place[3] in ("c", "out") else 1)
         shift = self.tensor(self.part(norm_name, "bias"), outputs)
         if self.merged_norms:
             return x * scale.view(-1, 1, 1, 1) + shift.view(-1, 1, 1, 1)
@@ -154,7 +156,7 @@ class Released:
         return x.mean(2)
 
     def slowfast(self, clip):
-        """`clip` has all 64 frames."""
+        """`clip` has every frame, and the fast path takes one in two."""
         alphaction, halved = self.family == "alphaction", self.non_local
 
         def non_local(x, stage, block):
@@ -163,23 +165,24 @@ class Released:
         mean, std = (torch.tensor([122.7717, 115.9465, 102.9801]), 57.375) if alphaction else (0.45 * 255, 0.225 * 255)
         x = ((clip - mean) / std).permute(0, 4, 1, 2, 3)
         fast = x[:, :, ::2]
-        slow = x[:, :, 3::8] if alphaction else fast[:, :, [0, 4, 8, 13, 17, 22, 26, 31]]
+        spread = torch.linspace(0, fast.shape[2] - 1, fast.shape[2] // self.alpha).long()
+        slow = x[:, :, self.alpha - 1 :: 2 * self.alpha] if alphaction else fast[:, :, spread]
         slow, fast = self.stem(slow, 0, 1), self.stem(fast, 1, 5)
         for stage in (2, 3, 4, 5):
-            kernel = (5 if alphaction or self.blocks[2] == 23 else 7, 1, 1)
+            kernel = (5 if alphaction or self.blocks[2] == 23 or self.alpha == 8 else 7, 1, 1)
             across = self.conv(
                 fast,
                 (1, stage - 1, 0, LATERAL),
                 2 * fast.shape[1],
                 kernel,
-                (4, 1, 1),
+                (self.alpha, 1, 1),
                 bias=alphaction,
                 norm=not alphaction,
             )
             slow = torch.cat([slow, across if alphaction else across.relu()], dim=1)
             temporal = {2: 0, 3: 0, 4: 6 if halved else 23, 5: 3}[stage]
             slow = self.stage(slow, 0, stage, lambda block, temporal=temporal: 3 if block < temporal else 1, non_local)
-            fast = self.stage(fast, 1, stage, lambda block: 3)
+            fast = self.stage(fast, 1, stage, lambda block: 1 if halved and block >= 6 else 3)
         return torch.cat([slow.mean(2), fast.mean(2)], dim=1)
 
     def read(self, names, query, rows, outputs, times=(0, 0)):
@@ -199,7 +202,7 @@ class Released:
             joined.append(torch.cat([person, query]))
         return self.linear("pred", torch.stack(joined), 80, as_conv=False)
 
-    def aia_head(self, people, memory):
+    def aia_head(self, people, memory, structure="dense"):
         """`memory` is (61, 5, width), with these people in its middle second. There are no objects."""
         top, width = "roi_heads.action.feature_extractor.", 32
         ia = f"{top}ia_structure."
@@ -209,14 +212,20 @@ class Released:
             "M": self.linear(f"{ia}mem_dim_reduce", memory.flatten(0, 1), width),
         }
         queries, history = self.linear(f"{ia}person_dim_reduce", people, width), []
+        first_queries, parallel = queries, structure == "parallel"
         for place, kind in enumerate("POMPOM"):
-            if place >= 2:
+            last = place >= (3 if parallel else 5)
+            if parallel:
+                keys, queries = (history[0], history[place - 3]) if place >= 3 else (keys, first_queries)
+            elif structure == "serial" and place:
+                keys = queries
+            elif place >= 2:
                 mix = self.tensor(f"{ia}dense_params.{place}", place, width, 1, 1, 1, spread=1).flatten(1).softmax(0)
                 keys = queries = sum(share * earlier for share, earlier in zip(mix, history, strict=True))
             rows["P"] = functional.pad(keys, (0, 0, 0, 25 - len(people)))
             block, outputs, times = (
                 f"{ia}{kind}_block_{place // 3 + 1}.",
-                people.shape[1] if place == 5 else width,
+                people.shape[1] if last else width,
                 (0, 0),
             )
             if kind == "M":
@@ -226,10 +235,9 @@ class Released:
                 times = [table.view(61, width).repeat_interleave(5, dim=0) for table in tables]
             names = [block + part for part in ("query", "key", "value", "out")]
             read = torch.stack([self.read(names, query, rows[kind], outputs, times) for query in queries])
-            history.append(
-                queries := read + (self.linear(f"{block}shortcut", queries, outputs) if place == 5 else queries)
-            )
-        hidden = self.linear(f"{top}fc1", people + queries, 48, as_conv=False).relu()
+            history.append(queries := read + (self.linear(f"{block}shortcut", queries, outputs) if last else queries))
+        added = sum(history[3:]) if parallel else queries
+        hidden = self.linear(f"{top}fc1", people + added, 48, as_conv=False).relu()
         hidden = self.linear(f"{top}fc2", hidden, 48, as_conv=False).relu()
         return self.linear("roi_heads.action.predictor.cls_score", hidden, 80, as_conv=False)
 

@@ -115,7 +115,7 @@ class Sight(NamedTuple):
     clip: ClipSettings
     whole_frames: bool
     scene: bool
-    own_slow_frames: bool
+    own_slow_frames: int  # SlowFast's alpha if its slow path has frames of its own, and otherwise 0
 
 
 class PixelReader:

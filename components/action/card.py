@@ -53,7 +53,8 @@ class ModelCard(Section):
 
     @property
     def sight(self) -> Sight:
-        return Sight(self.clip, self.action.actor == "roi", self.action.scene != "none", self.blueprint.own_slow_frames)
+        own_slow_frames = self.blueprint.alpha if self.blueprint.own_slow_frames else 0
+        return Sight(self.clip, self.action.actor == "roi", self.action.scene != "none", own_slow_frames)
 
     @property
     def objective(self) -> Objective:

@@ -27,15 +27,18 @@ class Start:
 
     @classmethod
     def open(cls, path: Path, wanted: ActionSettings) -> Start:
-        card = _read(path)[1]
+        card = _read(path, wanted.backbone.alpha)[1]
         theirs, ours = (action.backbone.model_dump(include=SHAPE) for action in (card.action, wanted))
+        if wanted.backbone.alpha and theirs["kind"] == "slowfast":
+            theirs["alpha"], ours["alpha"] = card.blueprint.alpha, wanted.backbone.alpha
         if needed := [f"{key}={value}" for key, value in theirs.items() if value != ours[key]]:
             raise UserError(f"The weights in {wanted.start_from} need action.backbone to have {', '.join(needed)}.")
         return cls(path, card)
 
     def load_into(self, network: ActionNetwork, card: ModelCard) -> None:
         """The backbone must fit whole. Each other part is taken if it fits, and the log names those that do not."""
-        theirs, ours = _read(self.path)[0], network.state_dict()
+        alpha = card.blueprint.alpha if card.action.backbone.kind == "slowfast" else None
+        theirs, ours = _read(self.path, alpha)[0], network.state_dict()
         theirs = _with_reach(theirs, ours)
         rows = _classifier_rows(theirs, ours, _outputs(self.card), _outputs(card))
         different = differing(ours, theirs)
@@ -54,11 +57,11 @@ class Start:
         )
 
 
-def _read(path: Path) -> tuple[Tensors, ModelCard]:
+def _read(path: Path, alpha: int | None) -> tuple[Tensors, ModelCard]:
     if path.is_dir():
         card = ModelCard.load(path)
         return read_weights(path), card
-    return read_released(path)
+    return read_released(path, to_train=True, alpha=alpha) if alpha else read_released(path, to_train=True)
 
 
 def _outputs(card: ModelCard) -> list[str | None]:

@@ -42,10 +42,11 @@ class ClipSettings(Section):
     test_flip: bool = Field(False, description="After training, average each clip's scores with its mirror image's")
     flip_swaps: tuple[tuple[str, str], ...] = Field((), description="Pairs of classes that a mirror exchanges")
 
-    def times(self, keyframe: float, own_slow_frames: bool = False) -> np.ndarray:
-        """AlphAction's slow path has frames of its own, half a stride after every fourth. They come last."""
+    def times(self, keyframe: float, own_slow_frames: int = 0) -> np.ndarray:
+        """AlphAction's slow path has a frame of its own amid each run of `own_slow_frames` frames. Those come last."""
         steps = np.arange(self.frames) - self.frames // 2
-        return keyframe + np.append(steps, steps[1::4] + 0.5 if own_slow_frames else []) * self.stride / self.fps
+        slow = steps.reshape(-1, own_slow_frames).mean(axis=1) if own_slow_frames else steps[:0]
+        return keyframe + np.append(steps, slow) * self.stride / self.fps
 
     def test_looks(self) -> list[Look]:
         flips = (False, True) if self.test_flip else (False,)

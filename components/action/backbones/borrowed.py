@@ -51,7 +51,9 @@ class HubBackbone(Backbone):
         config = transformers.AutoConfig.for_model(**blueprint.hub_config)
         auto, options = transformers.AutoModel, {"dtype": torch.float32}
         self.model = (
-            load_whole(auto, source, config=config, **options) if source else auto.from_config(config, **options)
+            load_whole(auto, source, config=config, **options)
+            if source
+            else auto.from_config(config, trust_remote_code=False, **options)
         )
         self.normalise = Normaliser(blueprint.pixel_mean, blueprint.pixel_std)
         self.stages = _stages_of(self.model.train())

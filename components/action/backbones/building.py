@@ -28,7 +28,8 @@ def find_blueprint(settings: BackboneSettings, root: Path) -> Blueprint:
             f"A pretrained {settings.kind} backbone needs action.start_from to name its weights. "
             "To train from random weights, set action.backbone.pretrained to false."
         )
-    return Blueprint(lateral_span=7 if settings.depth == 50 else 5)
+    alpha = settings.alpha or Blueprint().alpha
+    return Blueprint(alpha=alpha, lateral_span=7 if (settings.depth, alpha) == (50, 4) else 5)
 
 
 def build_backbone(settings: BackboneSettings, blueprint: Blueprint, frames: int, root: Path | None) -> Backbone:

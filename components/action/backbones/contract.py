@@ -17,11 +17,14 @@ READERS = {
     "dilate": ("inflated", "i3d", "slowfast"),
     "depth": ("i3d", "slowfast"),
     "non_local": ("i3d", "slowfast"),
+    "alpha": ("slowfast",),
     "options": ("custom",),
 }
 
 
 class BackboneSettings(Section):
+    added_later = ("alpha",)
+
     kind: Kind = Field("inflated", description="`inflated`, `i3d`, `slowfast`, `videomae`, `frames` or `custom`")
     name: str = Field("resnet50.a1_in1k", description="A timm model, a transformers model or folder, or `module:Class`")
     pretrained: bool = Field(True, description="Start from its weights; i3d and slowfast get theirs from start_from")
@@ -32,6 +35,7 @@ class BackboneSettings(Section):
     dilate: bool = Field(False, description="Keep a ResNet's last stage at 1/16 resolution, as the papers do")
     depth: Literal[50, 101] = Field(50, description="Of i3d and slowfast")
     non_local: bool = Field(False, description="i3d and slowfast: add non-local blocks")
+    alpha: int | None = Field(None, ge=1, description="slowfast: fast frames to a slow one. null: its weights', or 4")
     options: dict[str, JsonValue] = Field({}, description="custom: settings of your own")
     frozen_stages: int | Literal["all"] = Field(0, description="How many do not train; `all` computes features once")
     layer_decay: float = Field(1, gt=0, le=1, description="Each stage's rate, as a share of the next one's")
@@ -52,10 +56,14 @@ class Blueprint(Section):
 
     pixel_mean: tuple[float, float, float] = (0.45, 0.45, 0.45)
     pixel_std: tuple[float, float, float] = (0.225, 0.225, 0.225)
-    lateral_span: int = 7  # this and the next four are how released 3D ResNets differ
+    alpha: int = 4  # from here to own_slow_frames, these are how released 3D ResNets differ
+    lateral_span: int = 7
     lateral_norm: bool = True
     stem_pool_padding: int = 1
     temporal_res4_blocks: int = 23  # how many of the slow path's look along time
+    fast_temporal_res4_blocks: int = 23
+    non_local_group: int = 4  # frames within which I3D's non-local blocks in res3 attend
+    non_local_time_pool: bool = True  # SlowFast's non-local blocks pool pairs of frames too
     own_slow_frames: bool = False
     hub_config: dict[str, Any] = {}  # noqa: RUF012
     code: dict[str, str] = {}  # noqa: RUF012  # a custom backbone's files, by path

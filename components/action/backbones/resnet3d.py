@@ -10,8 +10,6 @@ from actorlab.components.errors import UserError
 
 BLOCKS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
 NON_LOCAL_IN_RES4 = {50: (1, 3, 5), 101: (6, 13, 20)}
-SLOWNESS = 4  # the slow path sees one frame in this many
-GROUP = 4  # frames within which res3's non-local blocks attend
 
 
 def conv(inputs: int, outputs: int, frames: int, span: int = 1, side: int = 1, **options: int) -> InflatedConv:
@@ -25,17 +23,17 @@ def conv(inputs: int, outputs: int, frames: int, span: int = 1, side: int = 1, *
 
 
 class NonLocal(nn.Module):
-    def __init__(self, width: int, frames: int, dot_product: bool) -> None:
+    def __init__(self, width: int, frames: int, dot_product: bool, time_pool: bool = False) -> None:
         """Each place attends to the pooled places of `frames` frames. SlowFast's kind has no softmax."""
         super().__init__()
         self.theta, self.phi, self.g = (InflatedConv(nn.Conv2d(width, width // 2, 1), 1, frames) for _ in range(3))
         self.out = InflatedConv(nn.Conv2d(width // 2, width, 1), 1, frames)
         self.out.norm = FrozenNorm(nn.BatchNorm2d(width), trainable=False)
-        self._frames, self._dot_product = frames, dot_product
+        self._frames, self._dot_product, self._time_pool = frames, dot_product, time_pool
 
     def forward(self, images: Tensor) -> Tensor:
         pooled = functional.max_pool2d(images, [min(2, side) for side in images.shape[2:]])
-        if self._dot_product and self._frames > 1:
+        if self._time_pool and self._frames > 1:
             pairs = pooled.unflatten(0, (-1, self._frames))[:, : self._frames // 2 * 2]
             pooled = torch.maximum(pairs[:, 0::2], pairs[:, 1::2]).flatten(0, 1)
         groups = images.shape[0] // self._frames
@@ -103,8 +101,9 @@ class I3D(ResNet3D):
             stages.append(res_stage(number, inputs, 64, half if number else frames, spans, settings.dilate))
         stages[1].append(PoolTime())
         if settings.non_local:
+            group = half if half % blueprint.non_local_group else blueprint.non_local_group
             for block in (1, 3):
-                stages[2][block].non_local = NonLocal(512, half if half % GROUP else GROUP, dot_product=False)
+                stages[2][block].non_local = NonLocal(512, group, dot_product=False)
             for block in NON_LOCAL_IN_RES4[settings.depth]:
                 stages[3][block].non_local = NonLocal(1024, half, dot_product=False)
         self.finish(settings, blueprint, list(stages))
@@ -134,32 +133,36 @@ class SlowFast(ResNet3D):
 
     def __init__(self, settings: BackboneSettings, blueprint: Blueprint, frames: int) -> None:
         super().__init__()
-        if frames % SLOWNESS:
-            raise UserError(f"SlowFast needs clip.frames to be a multiple of {SLOWNESS}, not {frames}.")
-        few = frames // SLOWNESS
-        self._frames = frames
+        alpha = blueprint.alpha
+        if frames % alpha:
+            raise UserError(f"This SlowFast needs clip.frames to be a multiple of {alpha}, not {frames}.")
+        few = frames // alpha
+        self._frames, self._alpha = frames, alpha
         # AlphAction's slow frames lie between the fast ones, and are read after them.
         own, spread = range(frames, frames + few), torch.linspace(0, frames - 1, few).long().tolist()
         self.register_buffer("slow_frames", torch.tensor(own if blueprint.own_slow_frames else spread), False)
 
         def lateral(width: int) -> InflatedConv:
             if blueprint.lateral_norm:
-                return conv(width, 2 * width, frames, blueprint.lateral_span, time_stride=SLOWNESS)
-            return InflatedConv(nn.Conv2d(width, 2 * width, 1), blueprint.lateral_span, frames, SLOWNESS)
+                return conv(width, 2 * width, frames, blueprint.lateral_span, time_stride=alpha)
+            return InflatedConv(nn.Conv2d(width, 2 * width, 1), blueprint.lateral_span, frames, alpha)
+
+        def spans(count: int, temporal_blocks: int) -> list[int]:
+            return [3 if block < temporal_blocks else 1 for block in range(count)]
 
         stages = [TwoPaths(stem(64, few, 1, blueprint), stem(8, frames, 5, blueprint), lateral(8))]
         for number, count in enumerate(BLOCKS[settings.depth]):
             fast_inputs = 16 << number if number else 8
-            temporal_blocks = (0, 0, blueprint.temporal_res4_blocks, count)[number]
-            spans = [3 if block < temporal_blocks else 1 for block in range(count)]
-            slow = res_stage(number, 10 * fast_inputs, 64, few, spans, settings.dilate)
+            slow_spans = spans(count, (0, 0, blueprint.temporal_res4_blocks, count)[number])
+            fast_spans = spans(count, blueprint.fast_temporal_res4_blocks if number == 2 else count)
+            slow = res_stage(number, 10 * fast_inputs, 64, few, slow_spans, settings.dilate)
             for block in NON_LOCAL_IN_RES4[settings.depth] if settings.non_local and number == 2 else ():
-                slow[block].non_local = NonLocal(1024, few, dot_product=True)
-            fast = res_stage(number, fast_inputs, 8, frames, [3] * count, settings.dilate)
+                slow[block].non_local = NonLocal(1024, few, dot_product=True, time_pool=blueprint.non_local_time_pool)
+            fast = res_stage(number, fast_inputs, 8, frames, fast_spans, settings.dilate)
             stages.append(TwoPaths(slow, fast, lateral(32 << number) if number < 3 else None))
         self.finish(settings, blueprint, list(stages))
 
     def forward(self, clips: Tensor) -> Tensor:
         paths = self.normalise(clips[:, self.slow_frames]), self.normalise(clips[:, : self._frames])
         slow, fast = (as_maps(path, clips.shape[0]) for path in self.body(paths))
-        return torch.cat([slow, fast.unflatten(1, (-1, SLOWNESS)).mean(2)], dim=4)
+        return torch.cat([slow, fast.unflatten(1, (-1, self._alpha)).mean(2)], dim=4)

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Unpack
 
 from actorlab.components.action.card import CARD, ModelCard
+from actorlab.components.action.released.configurations import RunConfig
 from actorlab.components.action.released.reading import read_released
 from actorlab.components.action.saved import FIRST_STAGE, copy_model, model_hash
 from actorlab.components.errors import UserError
@@ -13,10 +15,10 @@ POSES = 14  # AlphAction gives AVA's first classes a softmax
 
 
 def import_weights(
-    path: Path, classes: Sequence[str], folder: Path, bank_model: Path | None, aligned: bool
+    path: Path, classes: Sequence[str], folder: Path, bank_model: Path | None, **given: Unpack[RunConfig]
 ) -> ModelCard:
     """Every tensor of the file is used, and every tensor of the model comes from the file."""
-    tensors, card = read_released(path)
+    tensors, card = read_released(path, **given)
     outputs = len(tensors.get("classifier.bias", ()))
     if outputs != len(classes):
         raise UserError(
@@ -29,7 +31,7 @@ def import_weights(
             if card.action.has_bank
             else f"{path} reads no feature bank, so it takes no --bank-model."
         )
-    changes = {"roi_aligned": aligned, "exclusive": tuple(classes[:POSES]) if card.blueprint.own_slow_frames else ()}
+    changes = {"exclusive": tuple(classes[:POSES]) if card.blueprint.own_slow_frames else ()}
     card = card.model_copy(update={"classes": tuple(classes), "action": card.action.model_copy(update=changes)})
     if bank_model:
         filler = ModelCard.load(bank_model)
