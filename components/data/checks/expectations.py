@@ -1,6 +1,7 @@
 """Running rules with Great Expectations, and turning its results into problems that name rows."""
 
 import os
+import pickle
 from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
@@ -14,6 +15,10 @@ from great_expectations.data_context.types.base import ProgressBarsConfig
 from great_expectations.expectations.expectation import Expectation
 
 from actorlab.components.errors import Problem
+
+# A validation takes 10 ms however small its column is, and an import checks most columns twice.
+SMALL = 1000
+_passed: set[bytes] = set()  # the rules that small columns have passed, each with its column
 
 
 class Rule(NamedTuple):
@@ -58,9 +63,13 @@ def validate(table: str, rows: pd.DataFrame, rules: list[Rule]) -> Iterator[Prob
     """
     for rule in rules:
         # Great Expectations hashes and copies whatever it is given, so it gets the one column.
-        column = [getattr(rule.expectation, "column", "")]
-        batch = _batches().get_batch({"dataframe": rows.filter(items=column).reset_index(drop=True)})
+        column = rows.filter(items=[getattr(rule.expectation, "column", "")]).reset_index(drop=True)
+        key = pickle.dumps((rule.cause, rule.expectation.dict(), column)) if len(column) <= SMALL else None
+        if key in _passed:
+            continue
+        batch = _batches().get_batch({"dataframe": column})
         if batch.validate(rule.expectation, result_format="BOOLEAN_ONLY").success:
+            _passed.update([key] if key else [])
             continue
         if not rule.shown:
             yield Problem(f"{table}.parquet", None, "the whole table", rule.cause, rule.fix)
