@@ -56,7 +56,8 @@ def _without_repeats(labels: Labels) -> Labels:
     shared = export.groupby(keys, observed=True).transform("nunique") > 1
     if not shared.any():
         return replace(labels, boxes=boxes)
-    corners, repeated = boxes[BOX].to_numpy(float), []
+    corners = boxes[BOX].to_numpy(float)
+    repeated: list[int] = []
     actions = [list(one) if pd.api.types.is_list_like(one) else None for one in boxes.actions]
     for _, of_frame in export[shared].groupby([key[shared] for key in keys], observed=True):
         known = np.empty(0, int)

@@ -113,7 +113,7 @@ def _results_by_video(
     names = [task.video_name(path) for path, task in done]
     as_uploaded = shelf.candidates(names)
     annotations: dict[str, list[tuple[Annotation, Path]]] = defaultdict(list)
-    task_ids = {}
+    task_ids: dict[str, object] = {}
     for name, (path, task) in zip(names, done, strict=True):
         video = name if as_uploaded[name] else UPLOAD_PREFIX.sub("", name)
         if video in task_ids and (task.id is None or task.id != task_ids[video]):

@@ -53,7 +53,8 @@ def read(files: LabelFiles, shelf: Shelf, asked: LabelOptions, first_frame: int 
         raise UserError(f"{files.source} should hold one gt.txt for each sequence, and has them for: {names}.")
     shelf.open_by_frame(names, {one.name: one.rate for one in sequences.values() if one.rate})
 
-    tables, keyframes, problems, listed = [], [], [], {}
+    tables, keyframes, problems = [], [], []
+    listed: dict[str, int] = {}
     for path, sequence in sequences.items():
         rows, faults = _read_boxes(path)
         first = int(not (rows.frame == 0).any()) if first_frame is None else first_frame
