@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from actorlab.components.errors import UserError
-from actorlab.components.platform.mlflow_store import tracking_uri
+from actorlab.components.platform.mlflow_store import follow_move, tracking_uri
 from actorlab.components.platform.versioning import find_workspace
 from actorlab.flows.launch import launch
 
@@ -20,6 +20,7 @@ def ui(port: int = 5000) -> None:
     if uri.startswith(("http:", "https:")):
         print("The runs are on the server that MLFLOW_TRACKING_URI names. Open that address in a browser.")
         return
+    follow_move(uri)
     # Without this, a new browser gets the pages for language models.
     print(f"Starting MLflow at http://127.0.0.1:{port}/#/experiments?workflowType=machine_learning", flush=True)
     os.chdir(root)

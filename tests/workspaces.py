@@ -5,11 +5,9 @@ import os
 import re
 import shutil
 import signal
-import sqlite3
 import subprocess
 import sys
 import tempfile
-from contextlib import closing
 from functools import cache
 from pathlib import Path
 
@@ -44,13 +42,9 @@ class Shell:
         return shell
 
     def copy(self, folder):
-        """A shell in a copy of this workspace. Earlier runs' artefacts are still read from the original."""
+        """A shell in a copy of this workspace."""
         shell = Shell(shutil.copytree(self.root, folder, dirs_exist_ok=True))
         shell.environment = self.environment.copy()
-        if (folder / "mlflow.db").exists():
-            move = "UPDATE experiments SET artifact_location = replace(artifact_location, ?, ?)"
-            with closing(sqlite3.connect(folder / "mlflow.db", autocommit=True)) as database:
-                database.execute(move, (self.root.as_uri(), folder.as_uri()))
         return shell
 
     def start(self, *command):

@@ -1,46 +1,78 @@
 """Which MLflow store to talk to."""
 
-import fcntl
 import logging
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import mlflow
+from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
+from actorlab.components.atomic import scratch_folder
 from actorlab.components.errors import UserError
 from actorlab.components.platform.addresses import job_has_own_folder
+from actorlab.components.platform.relocating import relocate
+
+DATABASE = "mlflow.db"
 
 
 def tracking_uri(root: Path) -> str:
     """By default, the file that `mlflow run` and `mlflow ui` use when started in the workspace."""
-    return mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else f"sqlite:///{root / 'mlflow.db'}"
+    return mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else f"sqlite:///{root / DATABASE}"
+
+
+def database_of(uri: str) -> Path | None:
+    """The file of a store that is an SQLite database."""
+    return Path(uri.removeprefix("sqlite:///")).resolve() if uri.startswith("sqlite:///") else None
+
+
+def follow_move(uri: str) -> None:
+    """Make sure that an SQLite store exists, and that its paths are those by which this process reaches it."""
+    if database := database_of(uri):
+        with FileLock(f"{database}.lock"):  # a client makes the missing tables, which two cannot do at once
+            MlflowClient(uri)
+            relocate(database, database.parent)
 
 
 @contextmanager
 def connected(root: Path) -> Iterator[MlflowClient]:
+    """Make the store of the workspace `root` MLflow's current one."""
+    if not mlflow.is_tracking_uri_set() and job_has_own_folder():
+        raise UserError("A job with --working-dir would lose its runs with its folder. Set MLFLOW_TRACKING_URI.")
+    with _using(uri := tracking_uri(root)):
+        follow_move(uri)
+        yield MlflowClient()
+
+
+@contextmanager
+def connected_to_read(root: Path) -> Iterator[MlflowClient]:
+    """As `connected`, but a database that is mounted read-only will do: its paths are changed in a temporary copy."""
+    database = database_of(tracking_uri(root))
+    if database and database.exists() and not all(os.access(path, os.W_OK) for path in (database, database.parent)):
+        with scratch_folder() as scratch, _using(f"sqlite:///{scratch / DATABASE}"):
+            relocate(shutil.copyfile(database, scratch / DATABASE), database.parent, fetch_missing=False)
+            yield MlflowClient()
+    else:
+        with connected(root) as client:
+            yield client
+
+
+@contextmanager
+def _using(uri: str) -> Iterator[None]:
     """MLflow's address is global, so it is put back afterwards: one process may visit several workspaces."""
     logging.getLogger("mlflow").setLevel(logging.WARNING)
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
-    ours = not mlflow.is_tracking_uri_set()
-    if ours and job_has_own_folder():
-        raise UserError("A job with --working-dir would lose its runs with its folder. Set MLFLOW_TRACKING_URI.")
-    if ours:
-        mlflow.set_tracking_uri(tracking_uri(root))
+    before = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
+    if uri != before:
+        mlflow.set_tracking_uri(uri)
     try:
-        yield _local_client(root) if ours else MlflowClient()
+        yield
     except MlflowException as error:
         raise UserError(f"MLflow says: {error.message}") from error
     finally:
-        if ours:
-            mlflow.set_tracking_uri(None)  # type: ignore[arg-type]
-
-
-def _local_client(root: Path) -> MlflowClient:
-    """A client makes the database's tables if they are missing, which two cannot do at once."""
-    with (root / "mlflow.db.lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        return MlflowClient()
+        if uri != before:
+            mlflow.set_tracking_uri(before)  # type: ignore[arg-type]

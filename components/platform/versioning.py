@@ -10,18 +10,20 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
+from importlib import resources
 from importlib.metadata import version
 from pathlib import Path
 
 from filelock import FileLock
 from ruamel.yaml import YAML
 
-import actorlab
+from actorlab.components.atomic import replacing
 from actorlab.components.errors import UserError
 from actorlab.components.places import checksum
 from actorlab.components.section import fingerprint
 from actorlab.components.video.media import Media, is_image
 
+PACKAGE = Path(str(resources.files("actorlab")))
 DATA = "data"
 # DVC deletes a stage's outputs before it runs, so what is costly to rebuild lives here.
 CACHE = Path(".actorlab")
@@ -146,7 +148,7 @@ def code_version() -> str:
 @cache
 def source_hash(*parts: str) -> str:
     """Of these files and folders, by their paths from components/."""
-    places = [Path(actorlab.__file__).parent / "components" / part for part in parts]
+    places = [PACKAGE / "components" / part for part in parts]
     sources = [path for place in places for path in (sorted(place.rglob("*.py")) if place.is_dir() else [place])]
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
 
@@ -155,4 +157,5 @@ def note_code_version(root: Path) -> None:
     """Outside the checkout, stages depend on this file, so an upgrade reruns them."""
     path = root / VERSION_FILE
     if path.exists() and path.read_text().strip() != code_version():
-        path.write_text(code_version() + "\n")
+        with replacing(path) as draft:
+            draft.write_text(code_version() + "\n")
