@@ -3,13 +3,12 @@
 
 import json
 import sys
-import tempfile
 from contextlib import ExitStack, redirect_stdout
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from actorlab.components.atomic import scratch_folder
 from actorlab.components.errors import REJECTED, UserError
 from actorlab.components.inference.latency import keyframe_milliseconds
 from actorlab.components.metrics.comparison import Comparison
@@ -17,6 +16,7 @@ from actorlab.components.metrics.gate import Check, first_model_checks, latency_
 from actorlab.components.places import carried
 from actorlab.components.platform.champions import CHAMPION, Succession
 from actorlab.components.platform.locating import located
+from actorlab.components.platform.locks import locked
 from actorlab.components.platform.mlflow_store import connected
 from actorlab.components.platform.spreading import spread_on_cluster
 from actorlab.components.platform.tracking import TrackedRun, tracked
@@ -40,7 +40,11 @@ def promote(
     if rollback and (version or force):
         raise UserError("--rollback takes neither --version nor --force.")
     workspace = Workspace([*(overrides or ()), "split=val"])
-    with connected(workspace.root) as client, redirect_stdout(sys.stderr if as_json else sys.stdout):
+    with (
+        connected(workspace.root) as client,
+        locked(workspace.root, "promote"),
+        redirect_stdout(sys.stderr if as_json else sys.stdout),
+    ):
         succession = Succession(client, workspace.settings.name)
         if rollback:
             outcome = _roll_back(succession)
@@ -108,9 +112,9 @@ def _checks(workspace: Workspace, entrants: list[Entrant], run: TrackedRun) -> l
                 Check("detector", False, None, 1, "The champion carries a detector, and this version has none.")
             )
         if comparison:
-            with tempfile.TemporaryDirectory() as scratch:
-                report_on(workspace, entrants, comparison, Path(scratch, "report"))
-                run.attach(Path(scratch, "report"), "report")
+            with scratch_folder() as scratch:
+                report_on(workspace, entrants, comparison, scratch / "report")
+                run.attach(scratch / "report", "report")
     if settings.max_latency_ms:
         keyframes, entries = answers[-1].truth.keyframes, prepared_data(workspace).entries
         model = carried(candidate.folder, workspace.kept / "timed")

@@ -11,12 +11,18 @@ from ruamel.yaml.tokens import CommentToken
 
 from actorlab.components.atomic import replacing
 from actorlab.components.errors import UserError
+from actorlab.components.platform.locks import locked
 from actorlab.components.settings import load_settings, section_of
 from actorlab.components.sweeps.settings import as_arguments, spelled
 
 
 def write_params(path: Path, values: Mapping[str, Any]) -> None:
     """`values` go by their dotted keys. Comments, order and quotes stay."""
+    with locked(path.parent, "params"):
+        _rewrite(path, values)
+
+
+def _rewrite(path: Path, values: Mapping[str, Any]) -> None:
     yaml = YAML()
     yaml.preserve_quotes, yaml.width = True, 1_000_000
     # ruamel forgets how the file was indented, and how it spelled null.

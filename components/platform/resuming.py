@@ -1,11 +1,12 @@
 """The checkpoints of a training or a sweep that has not ended. One process at a time may go on with them."""
 
-import fcntl
 import logging
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from actorlab.components.errors import UserError
 from actorlab.components.places import Place, remove, writing
@@ -42,12 +43,11 @@ def attempt(checkpoints: Place) -> str:
 @contextmanager
 def _claimed(lock: Place) -> Iterator[None]:
     if isinstance(lock, Path):
-        lock.parent.mkdir(parents=True, exist_ok=True)
-        with lock.open("w") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(ALREADY_RUNNING) from None
+        try:
+            held = FileLock(lock).acquire(blocking=False)
+        except Timeout:
+            raise UserError(ALREADY_RUNNING) from None
+        with held:
             yield
     else:
         # Here, so that a laptop does not wait for boto3.

@@ -1,7 +1,6 @@
 """A workspace away from its repository: in a job's own folder, or on the node of a sweep's trial. It has no videos."""
 
 import atexit
-import fcntl
 import json
 import logging
 import os
@@ -14,10 +13,11 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
-from actorlab.components.atomic import replacing
+from actorlab.components.atomic import replacing, scratch_folder
 from actorlab.components.errors import UserError
 from actorlab.components.places import Remote
 from actorlab.components.platform.addresses import NAME_STORAGE, storage
+from actorlab.components.platform.locks import locked
 from actorlab.components.platform.results import date
 from actorlab.components.platform.stages import READ_LATER
 from actorlab.components.platform.versioning import DATA, EXTERNAL, SHIPPED, DataVersion, tracked_hash
@@ -32,8 +32,7 @@ def pull_inputs(root: Path) -> None:
 
     if storage() is None:
         raise UserError(f"A job with --working-dir has a folder that does not last. {NAME_STORAGE}")
-    with (root / "dvc.yaml").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # Ray gives jobs with the same files the same folder
+    with locked(root, "inputs"):  # Ray gives jobs with the same files the same folder
         if (root / SHIPPED).exists():
             return
         if (remote := DvcRemote.of(root)) is None:
@@ -58,13 +57,13 @@ def pack(root: Path, data: DataVersion, destination: Remote) -> None:
     labels = [root / DATA / name for name in names if not _is_footage(Path(name))]
     folders = [folder for stage in READ_LATER for folder in (root / stage.output, *root.glob(f"runs/{stage.name}-*"))]
     results = [path for folder in folders for path in folder.rglob("*")]
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         for path in filter(Path.is_file, {*_source_files(root), *labels, *results}):
             (link := scratch / path.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(path)
         (scratch / SHIPPED).unlink(missing_ok=True)
-        _note(Path(scratch), data.hash, names)
-        destination.upload(Path(scratch))
+        _note(scratch, data.hash, names)
+        destination.upload(scratch)
 
 
 @cache
