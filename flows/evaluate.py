@@ -19,20 +19,20 @@ from actorlab.components.metrics.bootstrap import Bootstrap
 from actorlab.components.metrics.outcomes import UNFITTED_THRESHOLD
 from actorlab.components.platform.spreading import spread_on_cluster
 from actorlab.components.platform.stages import EVALUATE
-from actorlab.components.platform.tracking import MODEL_HASH, TrackedRun, metric_name, tracked, training_run
+from actorlab.components.platform.tracking import MODEL_HASH, TrackedRun, metric_names, tracked, training_run
 from actorlab.components.platform.workspace import Workspace
 from actorlab.components.reports.evaluation import write_report, write_unscored_report
-from actorlab.flows.launch import Overrides, launch
+from actorlab.flows.launch import Overrides, TrustCode, launch
 from actorlab.flows.prepare import prepared_data
 from actorlab.flows.propose import proposals_for
 
 log = logging.getLogger("actorlab")
 
 
-def evaluate(overrides: Overrides = None) -> Path:
+def evaluate(overrides: Overrides = None, trust_code: TrustCode = False) -> Path:
     """Score the model on the validation videos or, with `split=test`, on the test videos."""
     workspace = Workspace(overrides)
-    settings, folder = workspace.settings, workspace.model_folder()
+    settings, folder = workspace.settings, workspace.model_folder(trust_code)
     card, identity, on_validation = ModelCard.load(folder), model_hash(folder), settings.split == "val"
     report = workspace.destination(EVALUATE) if on_validation else workspace.root / "reports" / settings.split
     if on_validation and card.final:
@@ -59,8 +59,11 @@ def evaluate(overrides: Overrides = None) -> Path:
         with replacing(report) as draft:
             write_report(draft, answers, bootstrap_for(workspace, truth), method, exam.entries)
 
-        per_class = {f"ap/{metric_name(name)}": ap for name, ap in scores.per_class.items()}
-        run.report(0, {f"{settings.split}/{key}": value for key, value in {"map": scores.map, **per_class}.items()})
+        keys = {name: f"{settings.split}/ap/{key}" for name, key in metric_names(truth.classes).items()}
+        run.report(0, {f"{settings.split}/map": scores.map} | {keys[name]: ap for name, ap in scores.per_class.items()})
+        for name in scores.per_class:
+            if not keys[name].endswith(f"/{name}"):
+                run.tag(keys[name], name)
         run.tag(MODEL_HASH, identity)
         run.attach(report, "report")
         if report == workspace.root / EVALUATE.output and (trained := training_run(run.client, identity)):

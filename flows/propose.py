@@ -6,7 +6,7 @@ from pathlib import Path
 from actorlab.components.atomic import replacing
 from actorlab.components.detection.proposals import Proposals, Proposer
 from actorlab.components.platform.stages import PROPOSE
-from actorlab.components.platform.tracking import metric_name, tracked
+from actorlab.components.platform.tracking import metric_names, tracked
 from actorlab.components.platform.workspace import Workspace
 from actorlab.components.reports.detection import write_detection_report
 from actorlab.flows.launch import Overrides, launch
@@ -20,7 +20,7 @@ def propose(overrides: Overrides = None) -> Path:
     workspace = Workspace(overrides)
     prepared, lineup, split = prepared_data(workspace), workspace.lineup, workspace.settings.split
     proposer = Proposer(prepared, lineup, workspace.settings.propose)
-    with tracked(workspace, "propose") as run:
+    with tracked(workspace, "propose") as run, workspace.locking(PROPOSE):
         destination = _propose(workspace, proposer)
         fusion = proposer.assess(split, lineup.sources)
         members = {
@@ -29,7 +29,8 @@ def propose(overrides: Overrides = None) -> Path:
         report = workspace.root / REPORT if destination == workspace.root / PROPOSE.output else destination / "report"
         with replacing(report) as draft:
             write_detection_report(draft, fusion, members, prepared.entries, split)
-        for prefix, one in {"": fusion, **{f"/{metric_name(name)}": one for name, one in members.items()}}.items():
+        by_prefix = {f"/{key}": members[name] for name, key in metric_names(members).items()}
+        for prefix, one in {"": fusion, **by_prefix}.items():
             run.report(0, {f"{split}/detector{prefix}/{key}": value for key, value in one.headline.items()})
         run.attach(report, "report")
     print(f"AP {fusion.headline['ap']:.4f} and mMR {fusion.headline['mmr']:.4f} on {split}: {report / 'index.html'}")
@@ -38,12 +39,12 @@ def propose(overrides: Overrides = None) -> Path:
 
 def proposals_for(workspace: Workspace) -> Proposals:
     """For the later flows: the boxes that `propose` makes, made now if they are missing or a member has changed."""
-    if (folder := workspace.find(PROPOSE)) and (
-        found := Proposals.load(folder)
-    ).card.lineup == workspace.lineup.identity:
-        return found
-    proposer = Proposer(prepared_data(workspace), workspace.lineup, workspace.settings.propose)
-    return Proposals.load(_propose(workspace, proposer))
+    with workspace.locking(PROPOSE):
+        found = Proposals.load(folder) if (folder := workspace.find(PROPOSE)) else None
+        if found and found.card.lineup == workspace.lineup.identity:
+            return found
+        proposer = Proposer(prepared_data(workspace), workspace.lineup, workspace.settings.propose)
+        return Proposals.load(_propose(workspace, proposer))
 
 
 def _propose(workspace: Workspace, proposer: Proposer) -> Path:

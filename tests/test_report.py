@@ -9,13 +9,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from answered import answers_of
+from hypothesis import example, given
+from hypothesis import strategies as st
+from mlflow.utils.validation import _validate_metric
 
 from actorlab.components.data.classes import renamed
 from actorlab.components.data.profile import Profile
 from actorlab.components.metrics.bootstrap import Bootstrap
 from actorlab.components.metrics.comparison import Comparison
 from actorlab.components.metrics.detections import Assessment, Verdict
-from actorlab.components.platform.tracking import metric_name
+from actorlab.components.platform.tracking import metric_names
 from actorlab.components.reports.comparison import tables_of, write_comparison
 from actorlab.components.reports.dataset import write_dataset_page
 from actorlab.components.reports.detection import write_detection_report
@@ -60,7 +63,21 @@ def test_the_figures_of_an_evaluation(answers, prepared, tmp_path):
 
 
 def test_ava_class_names_become_metric_names():
-    assert metric_name("sing to (e.g., self, a/group)") == "sing to _e_g__ self_ a_group_"
+    names = {"sing to (e.g., self, a/group)": "sing to _e_g__ self_ a_group_", "跑步": "跑步", "sit": "sit"}
+    assert metric_names(names) == names
+
+
+@given(st.lists(st.text("aA/._,:-\n น\u0e31\u0e34\u0e48\u093e🏃🚶", min_size=1, max_size=3), unique=True))
+@example(["นั่ง", "นิ่ง", "a/b", "a.b", "a_b", "Walk", "walk", "x" * 300, "x" * 301])
+def test_any_class_names_become_distinct_keys_that_mlflow_accepts(names):
+    keys = [f"val/ap/{key}" for key in metric_names(names).values()]
+    assert len({key.casefold() for key in keys}) == len(names)
+    for key in keys:
+        _validate_metric(key, 0.5, 0, 0)
+
+
+def test_names_that_differ_in_a_mark_have_different_keys_in_separate_runs():
+    assert metric_names(["นั่ง"])["นั่ง"] != metric_names(["นิ่ง"])["นิ่ง"]
 
 
 PROBE = """<script>addEventListener("load", () => { document.body.textContent = JSON.stringify({

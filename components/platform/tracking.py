@@ -1,13 +1,15 @@
 """A flow's run in MLflow."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import mlflow
 import requests
+from filelock import FileLock, Timeout
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
@@ -15,16 +17,20 @@ from mlflow.utils.time import get_current_time_millis
 
 from actorlab.components.errors import UserError
 from actorlab.components.platform.addresses import storage
-from actorlab.components.platform.mlflow_store import connected, tracking_uri
+from actorlab.components.platform.locks import LOCKS, locked
+from actorlab.components.platform.mlflow_store import DATABASE, connected, database_of, follow_move, tracking_uri
 from actorlab.components.platform.patience import Patience
+from actorlab.components.platform.relocating import ARTIFACTS, MLRUNS
 from actorlab.components.platform.versioning import code_version, provenance
 from actorlab.components.platform.workspace import Workspace
+from actorlab.components.section import fingerprint
 
 MODEL_HASH = "actorlab.model_hash"
 FLOW = "actorlab.flow"
 MEMBER = "actorlab.member"
 FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # or its pages are those for language models
 RESUMES = "actorlab.key"
+LONGEST_NAME = 200  # MLflow allows a key 250 characters
 
 
 def _is_outage(error: Exception) -> bool:
@@ -52,6 +58,7 @@ class TrackedRun:
 
     @patient
     def attach(self, folder: Path, name: str) -> None:
+        follow_move(self.client.tracking_uri)  # a command at another mount point may have used the store meanwhile
         self.client.log_artifacts(self.id, str(folder), name)
 
     @patient
@@ -101,15 +108,38 @@ def tracked(workspace: Workspace, flow: str, resuming: str | None = None) -> Ite
         "actorlab.version": code_version(),
         **({RESUMES: resuming} if resuming else {}),
     }
-    with connected(workspace.root) as client:
-        experiment = None if "MLFLOW_RUN_ID" in os.environ else _experiment_id(client, workspace.root)
+    root, name = workspace.root, f"{workspace.settings.name}: {flow}"
+    with connected(root) as client, ExitStack() as alive, ExitStack() as running:
+        experiment = None if "MLFLOW_RUN_ID" in os.environ else _experiment_id(client, root)
         earlier = _earlier(client, experiment, resuming) if resuming and experiment else None
-        run_id = earlier.info.run_id if earlier else None
-        with mlflow.start_run(run_id, experiment, run_name=f"{workspace.settings.name}: {flow}") as run:
-            mlflow.set_tags(tags)
-            given = run.data.params  # `mlflow run -P` has logged these, and MLflow refuses another spelling
-            mlflow.log_params({key: value for key, value in workspace.settings.flat().items() if key not in given})
-            yield TrackedRun(client, run.info.run_id)
+        with locked(root, "runs"):  # so that no other command sees this run before its lock is held
+            close_killed_runs(client, root)
+            run_id = earlier.info.run_id if earlier else None
+            run = running.enter_context(mlflow.start_run(run_id, experiment, run_name=name, tags=tags))
+            alive.enter_context(FileLock(lock := _run_lock(root, run)))
+            alive.callback(lock.unlink, missing_ok=True)
+        given = run.data.params  # `mlflow run -P` has logged these, and MLflow refuses another spelling
+        mlflow.log_params({key: value for key, value in workspace.settings.flat().items() if key not in given})
+        yield TrackedRun(client, run.info.run_id)
+
+
+def close_killed_runs(client: MlflowClient, root: Path) -> None:
+    """End as KILLED each run whose process has died, and its children. A live process holds its run's lock.
+
+    In a store that other workspaces share, only the runs that left a lock file in `root` are ours to judge.
+    """
+    is_own_store = database_of(tracking_uri(root)) == (root / DATABASE).resolve()
+    if not is_own_store and not any((root / LOCKS).glob("run-*.lock")):
+        return
+    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    for run in client.search_runs(experiments, f"attributes.status = 'RUNNING' and tags.`{FLOW}` like '%'"):
+        lock, killed = _run_lock(root, run), TrackedRun(client, run.info.run_id)
+        if MEMBER not in run.data.tags and (is_own_store or lock.exists()):
+            with suppress(Timeout), FileLock(lock, blocking=False):
+                for one in (*killed.children(), client.get_run(killed.id)):  # it may have ended since the search
+                    if one.info.status == "RUNNING":
+                        client.set_terminated(one.info.run_id, "KILLED")
+                lock.unlink(missing_ok=True)
 
 
 def training_run(client: MlflowClient, model_hash: str) -> Run | None:
@@ -123,9 +153,27 @@ def experiment_name() -> str:
     return os.environ.get("MLFLOW_EXPERIMENT_NAME", "actorlab")
 
 
-def metric_name(text: str) -> str:
-    """MLflow refuses commas, brackets and `@`, and reads slashes and dots as a path."""
-    return "".join(letter if letter.isalnum() or letter in " -" else "_" for letter in text)[:200]
+def metric_names(names: Iterable[str]) -> dict[str, str]:
+    """For each name, a distinct one that MLflow accepts as the last part of a metric's key.
+
+    MLflow refuses most punctuation and all combining marks, and reads slashes and dots as a path, so these become `_`.
+    A name ends in its hash if it loses more than ASCII punctuation, or would equal another but for case.
+    """
+    plain = {name: "".join(one if one.isalnum() or one in " -" else "_" for one in name) for name in names}
+    counts = Counter(text.casefold() for text in plain.values())
+
+    def is_ambiguous(name: str, text: str) -> bool:
+        loses_marks = any(not one.isascii() and not one.isalnum() for one in name)
+        return loses_marks or len(text) > LONGEST_NAME or counts[text.casefold()] > 1
+
+    return {
+        name: f"{text[:LONGEST_NAME]}-{fingerprint(name)[:8]}" if is_ambiguous(name, text) else text
+        for name, text in plain.items()
+    }
+
+
+def _run_lock(root: Path, run: Run) -> Path:
+    return root / LOCKS / f"run-{run.info.run_id}.lock"
 
 
 def _earlier(client: MlflowClient, experiment: str, resuming: str) -> Run | None:
@@ -148,6 +196,6 @@ def _experiment_id(client: MlflowClient, root: Path) -> str:
 
 def _artefact_location(uri: str) -> str | None:
     """A server chooses its own. With a bare database, MLflow would put them under whichever folder is current."""
-    if uri.startswith("sqlite:///"):
-        return (Path(uri.removeprefix("sqlite:///")).resolve().parent / "mlruns" / "artifacts").as_uri()
+    if database := database_of(uri):
+        return (database.parent / MLRUNS / ARTIFACTS).as_uri()
     return str(shared / "mlflow") if (shared := storage()) and not uri.startswith(("http", "databricks")) else None

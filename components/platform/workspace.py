@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from actorlab.components.detection.lineup import Lineup
 from actorlab.components.errors import UserError
 from actorlab.components.places import Place, Remote
 from actorlab.components.platform.addresses import job_has_own_folder, storage
+from actorlab.components.platform.locating import require_trusted
+from actorlab.components.platform.locks import locked
 from actorlab.components.platform.results import fetch_if_newer, is_made_from, made_at, mark, publish
 from actorlab.components.platform.shipping import pack, pull_inputs, unpacked
 from actorlab.components.platform.spreading import spread_on_cluster
@@ -49,9 +51,9 @@ NAMES_OF_FILES = ".start_from", ".model", ".file", "backbone.name"
 class Workspace:
     """A result is named by a key of its data and settings, so a flow never picks up another's by mistake."""
 
-    def __init__(self, overrides: Sequence[str] | None = None) -> None:
-        """The workspace that holds the current folder."""
-        root = find_workspace(Path.cwd())
+    def __init__(self, overrides: Sequence[str] | None = None, root: Path | None = None) -> None:
+        """By default, the workspace that holds the current folder."""
+        root = root or find_workspace(Path.cwd())
         if root is None:
             raise UserError(f"{Path.cwd()} is not in a workspace. Make one with `actorlab init DIR`, and go there.")
         note_code_version(root)
@@ -161,13 +163,18 @@ class Workspace:
             trained = {name: folder / name for name in wanted}
         return Lineup.of(settings, trained, self.root, self.detections, spread_on_cluster)
 
-    def model_folder(self) -> Path:
+    def model_folder(self, trust_code: bool = False) -> Path:
+        """The folder that `model` names, or else the training for these settings. Only that one's code is trusted."""
         folder = Path(self.settings.model).resolve() if self.settings.model else self.find(TRAIN_ACTION)
         if folder is None:
             raise UserError(
                 "No model has been trained on this data with these settings. "
                 "Run `dvc repro` or `actorlab train-action`, or name a model with model=FOLDER."
             )
+        own = (self.root / TRAIN_ACTION.output).resolve(), self._side_folder(TRAIN_ACTION).resolve()
+        require_trusted(
+            folder, trust_code or (folder.resolve() in own and is_made_from(folder, self.key(TRAIN_ACTION)))
+        )
         return folder
 
     def destination(self, stage: Stage) -> Path:
@@ -178,6 +185,10 @@ class Workspace:
         filed = settings_from(self._params, ()) if self._overrides else self.settings
         as_filed = self.key(stage) == self.key(stage, filed.model_copy(update={"split": "val"}))
         return output if as_filed and not output.exists() else self._side_folder(stage)
+
+    def locking(self, stage: Stage) -> AbstractContextManager[None]:
+        """Hold this to find or make a stage's result and read it, so that no other command replaces it meanwhile."""
+        return locked(self.root, self._side_folder(stage).name)
 
     @contextmanager
     def writing(self, stage: Stage, destination: Path) -> Iterator[Path]:
