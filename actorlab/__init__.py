@@ -19,11 +19,12 @@ __all__ = ["UserError", "load"]
 def load(model: str | Path, trust_code: bool = False) -> Predictor:
     """Load a model from its folder, or from an MLflow URI such as `models:/action@champion`.
 
+    A training's folder in a workspace comes with the detector, rules and thresholds of its registered version.
     A custom backbone is Python code. One from your registry is run; one in a folder only with `trust_code`.
     """
     # Imported here, so that `import actorlab` and `actorlab --help` do not wait for torch and MLflow.
     from actorlab.components.inference.predictor import Predictor
-    from actorlab.components.platform.locating import located
+    from actorlab.flows.bundling import bundled
 
-    with located(model, trust_code) as folder:
+    with bundled(model, trust_code) as folder:
         return Predictor(folder)

@@ -8,11 +8,11 @@ import typer
 
 from actorlab.components.errors import UserError
 from actorlab.components.metrics.comparison import Comparison
-from actorlab.components.platform.locating import located
 from actorlab.components.platform.tracking import tracked
 from actorlab.components.platform.workspace import Workspace
 from actorlab.components.reports.comparison import print_comparison
 from actorlab.components.section import fingerprint
+from actorlab.flows.bundling import bundled
 from actorlab.flows.contest import Entrant, report_on, score_all
 from actorlab.flows.evaluate import bootstrap_for
 from actorlab.flows.launch import MODEL_HELP, Overrides, TrustCode, launch
@@ -27,7 +27,7 @@ def compare(
     """Score two models on this workspace's validation videos, and show them by class and by slice."""
     workspace = Workspace(overrides)
     folder = workspace.root / "runs" / f"compare-{fingerprint(a, b, overrides)[:10]}"
-    with located(a, trust_code) as first, located(b, trust_code) as second:
+    with bundled(a, trust_code, overrides) as first, bundled(b, trust_code, overrides) as second:
         entrants = [Entrant(a, first), Entrant(b, second)]
         before, after = score_all(workspace, entrants)
         comparison = Comparison.of(before, after, bootstrap_for(workspace, before.truth))

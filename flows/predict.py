@@ -16,9 +16,9 @@ from actorlab.components.inference.batch import PREDICTIONS, SEGMENTS, Batch
 from actorlab.components.inference.inputs import from_dataset, jobs_for
 from actorlab.components.places import Place, Remote, remove
 from actorlab.components.platform.addresses import job_has_own_folder, place_at, storage
-from actorlab.components.platform.locating import located
 from actorlab.components.platform.versioning import store_for
 from actorlab.components.progress import progress_bar
+from actorlab.flows.bundling import bundled
 from actorlab.flows.launch import MODEL_HELP, TrustCode, launch
 
 MANY_VIDEOS = 16  # with fewer, starting a private cluster tends to cost more than it saves
@@ -59,7 +59,7 @@ def predict(
         raise UserError(f"There is no video file in {empty[0]}. Pictures must be named one by one.")
     if cluster is None:
         cluster = len(jobs) >= (2 if "RAY_ADDRESS" in os.environ else MANY_VIDEOS) or job_has_own_folder()
-    with located(model, trust_code) as folder, _scratch(results, cluster) as scratch:
+    with bundled(model, trust_code) as folder, _scratch(results, cluster) as scratch:
         batch = Batch(
             folder.resolve(), jobs, scratch, interval, stored, store_for(Path.cwd()), render, cvat, ava, time_offset
         )

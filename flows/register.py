@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """A trained model in, a version in MLflow's registry out."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from actorlab.components.action.rescoring.rescorer import identity_of
@@ -13,15 +14,22 @@ from actorlab.components.platform.tracking import MODEL_HASH
 from actorlab.components.platform.workspace import Workspace
 from actorlab.components.section import fingerprint
 from actorlab.flows.evaluate import unfitted_rescorer, validated
-from actorlab.flows.launch import Overrides, launch
+from actorlab.flows.launch import Overrides, TrustCode, launch
 from actorlab.flows.prepare import prepared_data
 from actorlab.flows.propose import proposals_for
 
 
-def register(overrides: Overrides = None) -> str:
+def register(overrides: Overrides = None, trust_code: TrustCode = False) -> str:
     """Register the model with its detector and thresholds, unless it is there already, and call it `candidate`."""
     workspace = Workspace([*(overrides or ()), "split=val"])
-    name, folder = workspace.settings.name, workspace.model_folder()
+    name, folder = workspace.settings.name, workspace.model_folder(trust_code)
+    version = register_once(workspace, name, *plan_version(workspace, folder))
+    print(f"Version {version} of {name}, from {folder}, is models:/{name}@{ALIAS}.")
+    return f"models:/{name}/{version}"
+
+
+def plan_version(workspace: Workspace, folder: Path) -> tuple[dict[str, str], Callable[[Path], None]]:
+    """Fit the rules and thresholds of the model in `folder`. Return the version's tags, and what writes its bundle."""
     rescorer = unfitted_rescorer(workspace, folder)
     answers = validated(workspace, folder, rescorer)
     classes = ClassesCard(
@@ -43,9 +51,7 @@ def register(overrides: Overrides = None) -> str:
         # By what they were fitted on, as their last digits differ from one machine to another.
         "actorlab.thresholds": fingerprint(workspace.key(PROPOSE), workspace.settings.evaluate),
     }
-    version = register_once(workspace, name, identity, bundle)
-    print(f"Version {version} of {name}, from {folder}, is models:/{name}@{ALIAS}.")
-    return f"models:/{name}/{version}"
+    return identity, bundle
 
 
 if __name__ == "__main__":

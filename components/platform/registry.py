@@ -1,26 +1,26 @@
 """The model registry: a version holds an action model, its detectors, or both, and the code to run them."""
 
 import os
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib.metadata import requires
 from pathlib import Path
 
 import mlflow
+from mlflow import MlflowClient
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
-import actorlab
 from actorlab.components.action.card import ModelCard
 from actorlab.components.action.saved import copy_model, model_hash
-from actorlab.components.atomic import replacing
+from actorlab.components.atomic import replacing, scratch_folder
 from actorlab.components.errors import UserError
-from actorlab.components.platform.mlflow_store import connected
+from actorlab.components.platform.locks import locked
+from actorlab.components.platform.mlflow_store import connected, connected_to_read, database_of, tracking_uri
 from actorlab.components.platform.tracking import MODEL_HASH, tracked, training_run
-from actorlab.components.platform.versioning import find_workspace
+from actorlab.components.platform.versioning import PACKAGE, find_workspace
 from actorlab.components.platform.workspace import Workspace
 
 ALIAS = "candidate"
@@ -29,17 +29,42 @@ BUNDLE = "bundle"
 
 def register_once(workspace: Workspace, name: str, identity: dict[str, str], make: Callable[[Path], None]) -> str:
     """The version with these tags, which becomes the candidate. If there is none, `make` writes its bundle."""
-    with connected(workspace.root) as client:
-        conditions = [f"name = '{name}'", *(f"tags.`{key}` = '{value}'" for key, value in identity.items())]
-        version = next((str(found.version) for found in client.search_model_versions(" and ".join(conditions))), None)
+    with connected(workspace.root) as client, locked(workspace.root, "register"):
+        version = _first_version(client, name, identity)
         if version is None:
             trained = training_run(client, identity[MODEL_HASH])
             lineage = {"actorlab.training_run": trained.info.run_id} if trained else {}
-            with tracked(workspace, "register"), tempfile.TemporaryDirectory() as scratch:
-                make(Path(scratch, BUNDLE))
-                version = _add_version(name, Path(scratch, BUNDLE), identity | lineage)
+            with tracked(workspace, "register"), scratch_folder() as scratch:
+                make(scratch / BUNDLE)
+                added = _add_version(name, scratch / BUNDLE, identity | lineage)
+            # Another workspace that shares the store does not share the lock. Both keep the earlier version.
+            if (version := _first_version(client, name, identity) or added) != added:
+                client.delete_model_version(name, added)
         client.set_registered_model_alias(name, ALIAS, version)
     return version
+
+
+def _first_version(client: MlflowClient, name: str, tags: dict[str, str]) -> str | None:
+    conditions = [f"name = '{name}'", *(f"tags.`{key}` = '{value}'" for key, value in tags.items())]
+    versions = client.search_model_versions(" and ".join(conditions))
+    return min((str(found.version) for found in versions), key=int, default=None)
+
+
+def version_of(model: Path, root: Path) -> str | None:
+    """The URI of the version in the registry of the workspace `root` that holds this action model, if one does.
+
+    Of several, it is the one that `register` named last: a candidate, or else the newest.
+    """
+    if (database := database_of(tracking_uri(root))) and not database.exists():
+        return None
+    with connected_to_read(root) as client:
+        versions = client.search_model_versions(f"tags.`{MODEL_HASH}` = '{model_hash(model)}'")
+        names = {one.name for one in versions}
+        candidates = {name: str(client.get_registered_model(name).aliases.get(ALIAS)) for name in names}
+    last = max(
+        versions, key=lambda one: (candidates[one.name] == str(one.version), one.creation_timestamp), default=None
+    )
+    return f"models:/{last.name}/{last.version}" if last else None
 
 
 def _add_version(name: str, bundle: Path, tags: dict[str, str]) -> str:
@@ -56,7 +81,7 @@ def _add_version(name: str, bundle: Path, tags: dict[str, str]) -> str:
         name=name.replace(".", "_"),
         python_model=str(Path(__file__).with_name("served.py")),
         artifacts={BUNDLE: str(bundle)},
-        code_paths=[str(Path(actorlab.__file__).parent)],
+        code_paths=[str(PACKAGE)],
         pip_requirements=[needed for needed in requires("actorlab") or [] if "extra ==" not in needed],
         signature=ModelSignature(Schema([ColSpec("binary", "video")]), params=options),
     )
@@ -64,14 +89,20 @@ def _add_version(name: str, bundle: Path, tags: dict[str, str]) -> str:
 
 
 @contextmanager
-def downloaded(uri: str) -> Iterator[Path]:
-    """The bundle of a model such as `models:/action@candidate`."""
-    root = find_workspace(Path.cwd())
+def downloaded(uri: str, root: Path | None = None) -> Iterator[Path]:
+    """The bundle of a model such as `models:/action@candidate`, by default from the current workspace's registry."""
+    root = root or find_workspace(Path.cwd())
     if root is None and not mlflow.is_tracking_uri_set():
         raise UserError(f"To load {uri}, go to its workspace or set MLFLOW_TRACKING_URI.")
-    beside = Path.cwd() if "RAY_ADDRESS" in os.environ else None  # nodes that share a disk do not share /tmp
-    with connected(root or Path.cwd()), tempfile.TemporaryDirectory(dir=beside, prefix=".partial-") as scratch:
-        yield Path(mlflow.artifacts.download_artifacts(uri, dst_path=scratch), "artifacts", BUNDLE)
+    with bundle_scratch() as scratch:
+        with connected_to_read(root or Path.cwd()):
+            bundle = Path(mlflow.artifacts.download_artifacts(uri, dst_path=str(scratch)), "artifacts", BUNDLE)
+        yield bundle
+
+
+def bundle_scratch() -> AbstractContextManager[Path]:
+    """A temporary folder for a bundle that workers will read. Nodes that share a disk do not share /tmp."""
+    return scratch_folder(Path.cwd() if "RAY_ADDRESS" in os.environ else None)
 
 
 @cache

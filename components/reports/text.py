@@ -25,8 +25,8 @@ def text_mask(text: str, size: int) -> Image.Image:
     text = "".join(letter if _font_for(letter) else f"[U+{ord(letter):04X}]" for letter in text) or "?"
     size = max(size, SMALLEST_LATIN if text.isascii() else SMALLEST_OTHER)
     # A font has spaces and digits beside its own script, so the order must not depend on the text.
-    needed = {_font_for(letter) for letter in text}
-    font = get_font([*(path for path in _packaged_fonts() if path in needed), *needed - {*_packaged_fonts()}])
+    needed = {path for letter in text if (path := _font_for(letter))}
+    font = get_font([*(path for path in _packaged_fonts() if path in needed), *sorted(needed - {*_packaged_fonts()})])
     font.set_size(size, 72)
     font.set_text(text)
     font.draw_glyphs_to_bitmap(antialiased=True)
