@@ -10,6 +10,7 @@ import typer
 
 from actorlab.components.data.checks.rules import find_problems, find_schema_problems
 from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.gaps import DatasetGaps
 from actorlab.components.data.profile import Profile
 from actorlab.components.errors import Problem, UserError, refuse_if_any
 from actorlab.components.reports.dataset import print_profile
@@ -45,7 +46,9 @@ def _examine(folder: Path, decode: bool) -> tuple[Profile | None, list[Problem]]
     last_labels = dataset.keyframes.groupby("video").seconds.max().to_dict()
     footage, unreadable = survey(media, dict.fromkeys(media, EVERY_FRAME) if decode else last_labels)
     problems = find_problems(dataset, {name: one.duration for name, one in footage.items()})
-    return Profile.of(dataset), [*(error.as_problem() for error in unreadable.values()), *problems]
+    gaps = DatasetGaps.of(dataset, {name: one.timeline for name, one in footage.items()})
+    problems = [*(error.as_problem() for error in unreadable.values()), *gaps.problems(any_damage=decode), *problems]
+    return Profile.of(dataset.leaving_out(gaps.reasons()) if gaps.keyframes else dataset), problems
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 """A model and videos in, people and their actions out."""
 
 import os
-import tempfile
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,8 +11,9 @@ from typing import Annotated
 
 import typer
 
+from actorlab.components.atomic import scratch_folder
 from actorlab.components.errors import Problem, UserError, refuse_if_any
-from actorlab.components.inference.batch import PREDICTIONS, SEGMENTS, Batch
+from actorlab.components.inference.batch import PREDICTIONS, SEGMENTS, Batch, JobResult
 from actorlab.components.inference.inputs import from_dataset, jobs_for
 from actorlab.components.places import Place, Remote, remove
 from actorlab.components.platform.addresses import job_has_own_folder, place_at, storage
@@ -69,11 +70,15 @@ def predict(
             raise UserError(f"{taken[0]} is one of the videos, and would be written over. Choose another --out.")
         if isinstance(scratch, Remote):
             batch = batch.carried_to(scratch)
-        faults = dict(sorted(_run(batch, cluster)))
+        outcomes = dict(sorted(_run(batch, cluster)))
+        faults = {number: outcome.fault for number, outcome in outcomes.items()}
         problems = [Problem(jobs[n].address, None, fault, *LEFT_OUT) for n, fault in faults.items() if fault]
         if len(problems) == len(jobs):
             refuse_if_any(problems, "No video could be read, and nothing was written.")
         batch.join([number for number, fault in faults.items() if not fault], results)
+    for outcome in outcomes.values():
+        if outcome.notes:
+            print(outcome.notes, file=sys.stderr)
     share = f"{len(jobs) - len(problems):,} of {len(jobs):,} videos"
     print(f"Wrote {results / PREDICTIONS} and {results / SEGMENTS}, for {share}.")
     refuse_if_any(problems, "Some videos were left out.")
@@ -100,11 +105,11 @@ def _scratch(results: Place, cluster: bool) -> Iterator[Place]:
         return
     beside = results.resolve() if isinstance(results, Path) else Path.cwd()
     beside.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=beside, prefix=".partial-") as folder:
-        yield Path(folder)
+    with scratch_folder(beside) as folder:
+        yield folder
 
 
-def _run(batch: Batch, cluster: bool) -> Iterator[tuple[int, str | None]]:
+def _run(batch: Batch, cluster: bool) -> Iterator[tuple[int, JobResult]]:
     with progress_bar("Predicting", len(batch.jobs), "video") as bar:
 
         def show(seconds: float) -> None:

@@ -1,12 +1,14 @@
 #!/usr/bin/env python3
 """The dataset in; checked tables, a clip store and a page about the data out."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from actorlab.components.atomic import replacing
 from actorlab.components.data.adjusting import with_columns
 from actorlab.components.data.classes import renamed, unlabelled_classes
 from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.gaps import DatasetGaps
 from actorlab.components.data.prepared import Prepared
 from actorlab.components.data.profile import Profile, left_out_notes
 from actorlab.components.data.splits import assign_splits, split_units, with_copies_grouped, without_leaks
@@ -21,10 +23,11 @@ from actorlab.components.section import fingerprint
 from actorlab.components.video.layout import files_of
 from actorlab.components.video.media import UnreadableVideo
 from actorlab.components.video.reader import open_stored
+from actorlab.components.video.timeline import Timeline
 from actorlab.flows.launch import Overrides, launch
 
 REPORT = "reports/data"
-HAS_PROBLEMS = "{} has problems. `actorlab check --json` lists every row."
+HAS_PROBLEMS = "{} has problems. `actorlab check --decode --json` lists every row."
 REPLACE_OR_SKIP = "replace the file with a whole copy, or set data.skip_bad_videos to true."
 
 
@@ -49,7 +52,9 @@ def prepared_data(workspace: Workspace) -> Prepared:
     prepared = Prepared.load(workspace.find(PREPARE) or _prepare(workspace), workspace.store)
     entries, unreadable = _store_videos(workspace, prepared.dataset, workspace.dataset_folder)
     refuse_if_any([error.as_problem() for error in unreadable.values()], "Some videos cannot be read.")
-    return Prepared(prepared.dataset, entries)  # which are others, if the store has a new format
+    if entries.items() <= prepared.entries.items():
+        return prepared
+    return _without_gaps(prepared.dataset, entries, _timelines(entries))  # the store has a new format
 
 
 def extra_data(workspace: Workspace, name: str) -> Prepared:
@@ -71,11 +76,25 @@ def _checked(workspace: Workspace, folder: Path) -> Prepared:
     entries, unreadable = _store_videos(workspace, dataset, folder)
     if workspace.settings.data.skip_bad_videos:
         dataset, unreadable = dataset.leaving_out({video: error.reason for video, error in unreadable.items()}), {}
-    fetch_ahead(files_of(entry)[1] for entry in entries.values())
-    durations = {video: open_stored(entry).timeline.duration for video, entry in entries.items()}
+    timelines = _timelines(entries)
+    durations = {video: timeline.duration for video, timeline in timelines.items()}
     problems = [error.as_problem(REPLACE_OR_SKIP) for error in unreadable.values()]
     refuse_if_any([*problems, *rules.find_problems(dataset, durations)], HAS_PROBLEMS.format(folder))
-    return Prepared(dataset, entries)
+    return _without_gaps(dataset, entries, timelines)
+
+
+def _timelines(entries: Mapping[str, Place]) -> dict[str, Timeline]:
+    fetch_ahead(files_of(entry)[1] for entry in entries.values())
+    return {video: open_stored(entry).timeline for video, entry in entries.items()}
+
+
+def _without_gaps(dataset: Dataset, entries: Mapping[str, Place], timelines: Mapping[str, Timeline]) -> Prepared:
+    """Nothing is trained or scored on a keyframe that has no sound picture. The manifest names each gap."""
+    gaps = DatasetGaps.of(dataset, timelines)
+    kept = gaps.removed().leaving_out(gaps.reasons())
+    if kept.keyframes.empty:
+        refuse_if_any(gaps.problems(any_damage=False), "No keyframe has a sound picture.")
+    return Prepared(kept, {video: entries[video] for video in kept.videos.video})
 
 
 def _prepare(workspace: Workspace) -> Path:

@@ -49,6 +49,8 @@ def _keyframe_shown(video: StoredVideo, keyframes: np.ndarray, seconds: float) -
     if not len(shown) or not 0 <= seconds <= video.timeline.duration:
         choices = ", ".join(f"{keyframe:g}" for keyframe in sorted(nearest[:3])) or "none"
         raise UserError(f"No keyframe is shown at {seconds:g} s. Nearest: {choices}.")
+    if gap := video.timeline.gap_at(nearest[shown[0]]):
+        raise UserError(f"The keyframe at {nearest[shown[0]]:g} s has no picture: {gap.span}, {gap.cause.value}.")
     return nearest[shown[0]]
 
 

@@ -67,3 +67,13 @@ def copy_stream(source, target, *, skip_packets=0, start_seconds=0):
             packet.pts, packet.dts, packet.stream = packet.pts - shift, packet.dts - shift, stream
             writing.mux(packet)
     return target
+
+
+def damage(path, packet):
+    """Overwrite the second half of one packet, which is counted in decoding order."""
+    with av.open(path) as container:
+        data = [bytes(one) for one in container.demux(video=0)][packet]
+    content = path.read_bytes()
+    assert content.count(data) == 1
+    path.write_bytes(content.replace(data, data[: len(data) // 2].ljust(len(data), b"\0")))
+    return path

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
-from actorlab.components.video.media import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS, is_image
+from actorlab.components.video.media import COMMON_VIDEO_EXTENSIONS, IMAGE_EXTENSIONS, VIDEO_EXTENSIONS, is_image
 
 # What MOTChallenge calls the folder of a sequence's frames.
 FRAMES_FOLDER = "img1"
@@ -52,12 +52,13 @@ def _walk(folder: Path, stills: bool, avoid: Path) -> Iterator[tuple[Path, Path]
 def _best(
     name: PurePosixPath, options: list[tuple[Path, Path]], named_folders: set[str], present: set[str]
 ) -> list[Path]:
-    """A video file beats the frames that were dumped from it."""
+    """A video file beats the frames that were dumped from it, and a common format beats a recorder's own."""
     merit = {}
     for path, parent in options:
         pairs = zip(reversed(name.parent.parts), reversed(parent.parts), strict=False)
         shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
         # sit/01.mp4 never stands in for run/01, if the labels know of sit/ or the disk has run/.
         if shared or not (parent.name in named_folders or name.parent.name in present):
-            merit[path] = shared, bool(path.suffix.lower() in VIDEO_EXTENSIONS)
+            suffix = path.suffix.lower()
+            merit[path] = shared, suffix in VIDEO_EXTENSIONS, suffix in COMMON_VIDEO_EXTENSIONS
     return [path for path, points in merit.items() if points == max(merit.values())]

@@ -1,21 +1,22 @@
 """Many videos into one folder of files. Each video is written apart first, so a bad one costs only itself."""
 
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from actorlab.components.atomic import scratch_folder
 from actorlab.components.data.classes import class_ids
 from actorlab.components.data.exporters.ava import write_label_map
 from actorlab.components.errors import UserError
 from actorlab.components.inference.moments import COLUMNS
-from actorlab.components.inference.predictor import Predictor, name_for_rules
+from actorlab.components.inference.predictor import Predictor, gap_note, name_for_rules
 from actorlab.components.inference.segments import SEGMENT_COLUMNS
 from actorlab.components.inference.writers import tables
 from actorlab.components.inference.writers.cvat import cvat
@@ -23,9 +24,11 @@ from actorlab.components.inference.writers.rendering import rendering
 from actorlab.components.places import Place, Remote, as_it_is_now, carried, on_disk, side_by_side, writing
 from actorlab.components.video.ingest import stored_entry
 from actorlab.components.video.media import Media, UnreadableVideo, printable
+from actorlab.components.video.timeline import Gap
 
 PREDICTIONS, SEGMENTS, AVA, LABEL_MAP = "predictions.csv", "segments.csv", "ava.csv", "labels.pbtxt"
 RENDERED, CVAT = "rendered/{}.mp4", "cvat/{}.xml"
+RESULTS = PREDICTIONS, SEGMENTS, AVA, LABEL_MAP, Path(RENDERED).parent
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,11 @@ class Job:
     def name_for_rules(self) -> str:
         """Only a dataset's name for it does not depend on which other videos were given."""
         return name_for_rules(self.media.path) if self.keyframes is None else self.name
+
+
+class JobResult(NamedTuple):
+    fault: str = ""  # why the video has no predictions
+    notes: str = ""  # a line for each span of it that was left out
 
 
 @dataclass(frozen=True)
@@ -84,28 +92,29 @@ class Batch:
         jobs = side_by_side(carry, self.jobs)
         return replace(self, model=carried(self.model, scratch), jobs=jobs, parts=scratch / "parts", store=None)
 
-    def run(self, number: int, on_progress: Callable[[float], object] = lambda seconds: None) -> str | None:
-        """Write one job's part. Returns what is wrong with its video, if anything is."""
-        job, predictor = self.jobs[number], self.predictor
+    def run(self, number: int, on_progress: Callable[[float], object] = lambda seconds: None) -> JobResult:
+        """Write one job's part."""
+        job, predictor, gaps = self.jobs[number], self.predictor, list[Gap]()
         try:
             with job.opened() as video, writing(self.parts / str(number)) as folder, ExitStack() as files:
                 folder.mkdir()
                 writers = self._writers(replace(job, media=video), folder, files)
                 if self.stored:
-                    store = self.store or Path(files.enter_context(tempfile.TemporaryDirectory()))
+                    store = self.store or files.enter_context(scratch_folder())
                     entry = stored_entry(video, store, predictor.bundle.store)
                     video = replace(video, path=entry, start=video.start or 0)
-                for moment in predictor.stream(video, self.interval, job.boxes, job.keyframes, job.name_for_rules):
+                asked = self.interval, job.boxes, job.keyframes, job.name_for_rules
+                for moment in predictor.stream(video, *asked, on_gap=gaps.append):
                     for write in writers:
                         write(moment)
                     on_progress(moment.seconds)
         except UnreadableVideo as error:
-            return error.reason
+            return JobResult(error.reason)
         except UserError, OSError:  # of the options, the model or the disk, which the other videos would meet too
             raise
         except Exception as error:
-            return f"it made prediction fail with {error!r}"
-        return None
+            return JobResult(f"it made prediction fail with {error!r}")
+        return JobResult(notes="\n".join(gap_note(job.address, gap) for gap in gaps))
 
     def join(self, numbers: Sequence[int], out: Place) -> None:
         """These jobs' parts become the files in `out`."""
@@ -142,11 +151,10 @@ class Batch:
             ids = class_ids(bundle.ids)
             write_label_map(folder / LABEL_MAP, ids)
             writers.append(tables.ava(folder / AVA, job.name, list(ids.values()), self.time_offset))
+        actions = bundle.classes if bundle.model else []
         if self.render:
-            writers.append(rendering(folder / Path(RENDERED).name, job.media, bundle.classes))
+            writers.append(rendering(folder / Path(RENDERED).name, job.media, actions))
         if self.cvat:
             multi_label = bundle.model is None or bundle.model.card.multi_label
-            writers.append(
-                cvat(folder / Path(CVAT).name, job.media, bundle.classes if bundle.model else [], multi_label)
-            )
+            writers.append(cvat(folder / Path(CVAT).name, job.media, actions, multi_label))
         return [files.enter_context(writer) for writer in writers]

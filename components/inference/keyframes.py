@@ -2,14 +2,15 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
-from itertools import count, islice
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from actorlab.components.detection.finder import PICTURES_PER_BATCH
 from actorlab.components.video.reels import Reel
+from actorlab.components.video.timeline import TOLERANCE, Gap, gap_at, gaps_between
 
 HELD_PIXELS = 150_000_000  # of the frames that one stretch reads: 225 MB
 MOST_KEYFRAMES = 32
@@ -23,9 +24,16 @@ class Keyframe(NamedTuple):
     end: float
 
 
-def every(interval: float, start: float) -> Iterator[Keyframe]:
-    for number in count(math.ceil(round(start / interval, 6))):
-        yield Keyframe(*(round(max(start, (number + shift) * interval), 6) for shift in (-0.5, 0, 0.5)))
+def every(interval: float, start: float, gaps: Sequence[Gap] = ()) -> Iterator[Keyframe]:
+    """It steps over `gaps`, which may grow meanwhile: a clock can jump by years."""
+    number = math.ceil(round(start / interval, 6))
+    while True:
+        keyframe = Keyframe(*(round(max(start, (number + shift) * interval), 6) for shift in (-0.5, 0, 0.5)))
+        if gap := gap_at(gaps, keyframe.seconds, math.inf):
+            number = max(number + 1, math.ceil((gap.end - TOLERANCE) / interval))
+        else:
+            yield keyframe
+            number += 1
 
 
 def at(seconds: np.ndarray, interval: float, start: float) -> Iterator[Keyframe]:
@@ -41,7 +49,10 @@ def at(seconds: np.ndarray, interval: float, start: float) -> Iterator[Keyframe]
 def wound_to(
     reel: Reel, keyframes: Iterator[Keyframe], offsets: np.ndarray, slack: float = 0
 ) -> Iterator[list[Keyframe]]:
-    """A few keyframes at a time, until `slack` after the video's end. A lot's frames at `offsets` are then readable."""
+    """A few keyframes at a time, until `slack` after the video's end. A lot's frames at `offsets` are then readable.
+
+    A keyframe in one of the video's gaps is left out, and the others' spans stop at a gap.
+    """
     fitting = HELD_PIXELS // (reel.width * reel.height * len(offsets))
     size = min(MOST_KEYFRAMES, fitting // PICTURES_PER_BATCH * PICTURES_PER_BATCH or fitting or 1)
 
@@ -54,9 +65,17 @@ def wound_to(
         while (len(coming) < size or coming[-1].seconds <= passed) and (following := next(keyframes, None)):
             coming.append(following)
         reel.wind(times(now), times(coming))
-        if shown := [
-            one._replace(end=min(one.end, reel.duration)) for one in now if one.seconds < reel.duration + slack
-        ]:
+        inside = [one for one in now if one.seconds < reel.duration + slack]
+        if shown := [_trimmed(one, reel) for one in inside if not gap_at(reel.gaps, one.seconds, reel.duration)]:
             yield shown
-        if len(shown) < len(now):
+        if len(inside) < len(now):
             return
+
+
+def _trimmed(keyframe: Keyframe, reel: Reel) -> Keyframe:
+    start, seconds, end = keyframe
+    return Keyframe(
+        min(seconds, max([start, *(gap.end for gap in gaps_between(reel.gaps, start, seconds))])),
+        seconds,
+        min([end, reel.duration, *(gap.start for gap in gaps_between(reel.gaps, seconds, end))]),
+    )

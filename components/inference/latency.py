@@ -1,6 +1,5 @@
 """How long a model takes over a keyframe."""
 
-import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from actorlab.components.atomic import scratch_folder
 from actorlab.components.inference.predictor import Predictor
 from actorlab.components.places import Place, on_disk
 from actorlab.components.spread import Spread
@@ -48,7 +48,7 @@ class _Timing:
 
 def _seconds_over(predictor: Predictor, entry: Place, keyframes: np.ndarray) -> float:
     """Without the time that it takes to fetch the video."""
-    with tempfile.TemporaryDirectory() as store, ExitStack() as held:
+    with scratch_folder() as store, ExitStack() as held:
         for file in files_of(entry):
             Path(store, file.name).symlink_to(held.enter_context(on_disk(file)).absolute())
         began = time.perf_counter()

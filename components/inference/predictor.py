@@ -1,7 +1,8 @@
 """A model that takes a video."""
 
+import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from actorlab.components.action.streaming import clip_times, streamed_chances
 from actorlab.components.action.windows import best_first
+from actorlab.components.data.geometry import FURTHEST_REACH, is_sound, measure
 from actorlab.components.data.tables import BOX
 from actorlab.components.detection.ensemble import Ensemble
 from actorlab.components.errors import UserError
@@ -24,7 +26,9 @@ from actorlab.components.inference.tracks import Tracker
 from actorlab.components.video.ingest import is_stored
 from actorlab.components.video.media import Media, UnreadableVideo, printable
 from actorlab.components.video.reels import Reel, StoredReel, open_reel
-from actorlab.components.video.timeline import TOLERANCE
+from actorlab.components.video.timeline import TOLERANCE, Gap, gaps_between
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -74,15 +78,19 @@ class Predictor:
         boxes: pd.DataFrame | None = None,
         keyframes: ArrayLike | None = None,
         name: str | None = None,
+        on_gap: Callable[[Gap], object] | None = None,
     ) -> Iterator[Moment]:
         """Each keyframe in turn, in constant memory: one every `interval` seconds, or those at the times `keyframes`.
 
         `video` is a source file, or an entry of the clip store. `boxes`, with the columns seconds, x1, y1, x2 and y2,
-        takes the place of the detector. Rescoring rules know the video by `name`, which is its path by default.
+        takes the place of the detector; its corners are fractions of the picture. Rescoring rules know the video by
+        `name`, which is its path by default. A span with no sound pictures has no keyframes. After the last keyframe
+        each such span is passed to `on_gap`, or else logged as a warning.
         """
         media, model = video if isinstance(video, Media) else Media(Path(video)), self.bundle.model
         if not 0.01 <= interval < np.inf:
             raise UserError(f"The interval must be at least 0.01 seconds, not {interval}.")
+        boxes = None if boxes is None else checked_boxes(boxes)
         times = _given_times(boxes, keyframes)
         if model and times is None:
             model.card.require_context(interval > 1, "the interval must be at most 1 second")
@@ -92,12 +100,16 @@ class Predictor:
             if is_entry
             else open_reel(media, self.bundle.store.max_short_side) as reel
         ):
-            planned = timing.every(interval, reel.start) if times is None else timing.at(times, interval, reel.start)
+            planned = (
+                timing.every(interval, reel.start, reel.gaps)
+                if times is None
+                else timing.at(times, interval, reel.start)
+            )
             lots = timing.wound_to(
                 reel, planned, clip_times(model) if model else np.zeros(1), 0 if times is None else TOLERANCE
             )
             stretches = (self._look_at(reel, lot, name or name_for_rules(media.path), boxes) for lot in lots)
-            tracker = Tracker(reel.width / reel.height)
+            tracker = Tracker(reel.width / reel.height, reel.gaps)
             if model:
                 scored = streamed_chances(model, reel, stretches)
             else:
@@ -108,6 +120,11 @@ class Predictor:
                 raise UnreadableVideo(
                     media.path, f"it lasts {reel.duration:g} s, but has keyframes until {times[-1]:g} s"
                 )
+            for gap in gaps_between(reel.gaps, reel.start, reel.duration):
+                if on_gap:
+                    on_gap(gap)
+                else:
+                    log.warning(gap_note(printable(str(media.path)), gap))
 
     @cached_property
     def _ensemble(self) -> Ensemble:
@@ -135,13 +152,35 @@ class Predictor:
             yield Moment(seconds, start, end, tuple(frames), boxes[here], tracks, scores[here], doing[here])
 
 
+def gap_note(video: str, gap: Gap) -> str:
+    return f"Left out {video} {gap.span}: {gap.cause.value}."
+
+
 def name_for_rules(path: Path) -> str:
     return printable(os.path.abspath(path.with_suffix("")))  # noqa: PTH100  # a link keeps its own name
 
 
-def _given_times(boxes: pd.DataFrame | None, keyframes: ArrayLike | None) -> np.ndarray | None:
-    if boxes is not None and (missing := [column for column in ("seconds", *BOX) if column not in boxes]):
+def checked_boxes(boxes: pd.DataFrame) -> pd.DataFrame:
+    """Their times and corners as numbers, if they meet the rules for a dataset's boxes."""
+    if missing := [column for column in ("seconds", *BOX) if column not in boxes]:
         raise UserError(f"The boxes lack the columns {missing}.")
+    numbers = boxes[["seconds", *BOX]].apply(pd.to_numeric, errors="coerce").astype(float)
+    for is_bad, fault in (
+        (~np.isfinite(numbers[BOX]).all(axis=1), "have a corner that is not a number"),
+        (
+            measure(numbers)["reach"] > FURTHEST_REACH,
+            "are not in fractions of the picture. Divide corners in pixels by the picture's width and height",
+        ),
+        (~is_sound(numbers), "are empty, inverted or wholly outside the picture. Give x1 < x2 and y1 < y2, not a size"),
+    ):
+        if is_bad.any():
+            seconds, *corners = boxes.loc[np.asarray(is_bad), ["seconds", *BOX]].iloc[0]
+            example = f"The first is {', '.join(map(str, corners))} at {seconds} s"
+            raise UserError(f"{is_bad.sum():,} of the {len(boxes):,} boxes {fault}. {example}.")
+    return numbers
+
+
+def _given_times(boxes: pd.DataFrame | None, keyframes: ArrayLike | None) -> np.ndarray | None:
     given = [times for times in (keyframes, None if boxes is None else boxes.seconds) if times is not None]
     if not given:
         return None

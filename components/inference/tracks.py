@@ -1,7 +1,11 @@
 """Following people from one keyframe to the next."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy.optimize import linear_sum_assignment
+
+from actorlab.components.video.timeline import Gap, gaps_between
 
 # In body sizes. Between keyframes a second apart, a walker's boxes no longer overlap, so overlap cannot be the test.
 JITTER, PACE = 0.5, 1.0  # how far someone may be from where they were heading: at once, and more for each second
@@ -12,12 +16,16 @@ TRACK = np.dtype([("number", int), ("seen", float), ("centre", float, 2), ("velo
 class Tracker:
     """It goes by place, pace and size, and not by looks, so people who cross may swap tracks."""
 
-    def __init__(self, aspect: float) -> None:
-        """`aspect` is the picture's width over its height."""
+    def __init__(self, aspect: float, gaps: Sequence[Gap] = ()) -> None:
+        """`aspect` is the picture's width over its height. No track goes on across a long one of the video's `gaps`."""
+        self._gaps = gaps
         self._scale, self._tracks, self._count = np.array([aspect, 1]), np.empty(0, TRACK), 0
 
     def link(self, seconds: float, boxes: np.ndarray) -> np.ndarray:
         """A track number for each box of the next keyframe."""
+        passed = gaps_between(self._gaps, self._tracks["seen"].max(), seconds) if len(self._tracks) else ()
+        if any(gap.end - gap.start > PATIENCE for gap in passed):
+            self._tracks = self._tracks[:0]
         now, before = np.zeros(len(boxes), TRACK), self._tracks
         now["seen"], now["centre"] = seconds, (boxes[:, :2] + boxes[:, 2:]) / 2 * self._scale
         now["size"] = ((boxes[:, 2:] - boxes[:, :2]) * self._scale).max(axis=1).clip(1e-6)

@@ -1,7 +1,6 @@
 """Filling the clip store, with a Ray task for each video unless there is little to do."""
 
 import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import ray
 
+from actorlab.components.atomic import scratch_folder
 from actorlab.components.errors import UserError
 from actorlab.components.places import Place, present
 from actorlab.components.platform.addresses import storage
@@ -108,9 +108,9 @@ class _Origin:
         if self.remote is None:
             raise UserError(NO_REMOTE if self.home else NO_SHARED_DISK)
         folder = source.media.path.parent
-        with tempfile.TemporaryDirectory() as scratch:
-            self.remote.pull({str(path.relative_to(folder)): md5 for path, md5 in source.hashes.items()}, Path(scratch))
-            yield replace(source.media, path=Path(scratch, source.media.path.name))
+        with scratch_folder() as scratch:
+            self.remote.pull({str(path.relative_to(folder)): md5 for path, md5 in source.hashes.items()}, scratch)
+            yield replace(source.media, path=scratch / source.media.path.name)
 
 
 def _ingest(source: Source, entry: Place, settings: StoreSettings, origin: _Origin) -> Outcome:

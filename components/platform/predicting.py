@@ -11,7 +11,7 @@ import ray.data
 import torch
 
 from actorlab.components.errors import UserError
-from actorlab.components.inference.batch import Batch
+from actorlab.components.inference.batch import Batch, JobResult
 from actorlab.components.platform.capacity import needing, node_resources
 from actorlab.components.platform.cluster import on_node, ray_cluster
 from actorlab.components.platform.placement import Share, model_places
@@ -20,7 +20,7 @@ from actorlab.components.platform.placement import Share, model_places
 MOST_IN_A_BLOCK, BLOCKS_PER_WORKER = 32, 50
 
 
-def predict_on_cluster(batch: Batch) -> Iterator[tuple[int, str | None]]:
+def predict_on_cluster(batch: Batch) -> Iterator[tuple[int, JobResult]]:
     """Each job's number and what `Batch.run` says of it, in any order."""
     with ray_cluster(gpus=torch.cuda.is_available()):
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
@@ -32,7 +32,7 @@ def predict_on_cluster(batch: Batch) -> Iterator[tuple[int, str | None]]:
         gc.collect()  # after a death, a cycle keeps a worker alive, and with it a core or a GPU
 
 
-def _answers(batch: Batch, places: list[Share]) -> Iterator[tuple[int, str | None]]:
+def _answers(batch: Batch, places: list[Share]) -> Iterator[tuple[int, JobResult]]:
     if not (count := len(batch.jobs)):
         return
     share, most = min(places), min(count, len(places))
@@ -50,7 +50,7 @@ def _answers(batch: Batch, places: list[Share]) -> Iterator[tuple[int, str | Non
     for row in results.iter_rows():
         if row["mistake"]:
             raise UserError(row["mistake"])
-        yield row["number"], row["fault"] or None
+        yield row["number"], JobResult(row["fault"], row["notes"])
 
 
 def _start_attempt_counter() -> Any:
@@ -79,11 +79,11 @@ class _Worker:
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         """Ray Data would wrap an exception in its own traceback, so each comes back as text."""
         number = int(row["item"])
-        answer = {"number": number, "fault": "", "mistake": ""}
+        answer = {"number": number, "mistake": "", **JobResult()._asdict()}
         if ray.get(self._attempts.begin.remote(number)) >= 2:
             return answer | {"fault": "its worker died twice, perhaps for lack of memory"}
         try:
-            return answer | {"fault": self._batch.run(number) or ""}
+            return answer | self._batch.run(number)._asdict()
         except Exception as error:
             return answer | {"mistake": str(error) or repr(error)}
         finally:

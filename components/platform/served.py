@@ -1,7 +1,6 @@
 """The file that MLflow runs to load a registered model, in place of a pickle."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,12 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import set_model
 from mlflow.pyfunc.model import PythonModel, PythonModelContext
 
+from actorlab.components.atomic import scratch_folder
 from actorlab.components.errors import UserError
 from actorlab.components.inference.moments import Moment, as_table
 from actorlab.components.inference.predictor import Predictor
-from actorlab.components.video.media import Media, UnreadableVideo
-from actorlab.components.video.survey import examine
+from actorlab.components.video.media import Media, PictureTooLarge, UnreadableVideo
+from actorlab.components.video.survey import skim
 
 # A small file can hold a huge picture or claim to last for years, so bytes alone would bound nothing.
 LIMITS = {"ACTORLAB_MAX_MEGABYTES": 100, "ACTORLAB_MAX_MEGAPIXELS": 9, "ACTORLAB_MAX_KEYFRAMES": 3600}
@@ -30,9 +30,13 @@ class ServedModel(PythonModel):
         """Each row's `video` holds a file's bytes, never its path. In the answer, `video` is that row's number."""
         try:
             return self._answer(list(model_input["video"]), **params)
+        except PictureTooLarge as error:
+            words = self._refusal("ACTORLAB_MAX_MEGAPIXELS", error.pixels / 1e6)
+        except UnreadableVideo as error:
+            words = f"Cannot read a video: {error.reason}."
         except UserError as error:
-            words = f"Cannot read a video: {error.reason}." if isinstance(error, UnreadableVideo) else str(error)
-            raise MlflowException.invalid_parameter_value(words) from None
+            words = str(error)
+        raise MlflowException.invalid_parameter_value(words)
 
     def _answer(self, videos: list[bytes], interval: float, output: str, name: str) -> pd.DataFrame:
         if not videos or not all(isinstance(video, bytes | bytearray) for video in videos):
@@ -49,12 +53,13 @@ class ServedModel(PythonModel):
                 yield moment
 
         for number, content in enumerate(videos):
-            with tempfile.TemporaryDirectory() as scratch:
-                (path := Path(scratch, "video")).write_bytes(content)
-                footage = examine(Media(path), 0)  # its two ends, so that most refusals are quick
-                self._require("ACTORLAB_MAX_MEGAPIXELS", footage.width * footage.height / 1e6)
-                self._require("ACTORLAB_MAX_KEYFRAMES", keyframes + footage.duration // max(interval, 0.01))
-                moments = counted(self._predictor.stream(path, interval, name=name or "video"))
+            with scratch_folder() as scratch:
+                (path := scratch / "video").write_bytes(content)
+                media = Media(path, max_pixels=self._limits["ACTORLAB_MAX_MEGAPIXELS"] * 1e6)
+                pixels, seconds = skim(media)  # so that most refusals are quick
+                self._require("ACTORLAB_MAX_MEGAPIXELS", pixels / 1e6)
+                self._require("ACTORLAB_MAX_KEYFRAMES", keyframes + seconds // max(interval, 0.01))
+                moments = counted(self._predictor.stream(media, interval, name=name or "video"))
                 if output == "segments":
                     answers.append(self._predictor.as_segments(str(number), moments))
                 else:
@@ -63,8 +68,11 @@ class ServedModel(PythonModel):
 
     def _require(self, limit: str, found: float) -> None:
         if found > self._limits[limit]:
-            unit = limit.rpartition("_")[2].lower()
-            raise UserError(f"This request has {found:g} {unit}, and the server's {limit} is {self._limits[limit]:g}.")
+            raise UserError(self._refusal(limit, found))
+
+    def _refusal(self, limit: str, found: float) -> str:
+        unit = limit.rpartition("_")[2].lower()
+        return f"This request has {found:g} {unit}, and the server's {limit} is {self._limits[limit]:g}."
 
 
 set_model(ServedModel())

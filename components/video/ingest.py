@@ -46,7 +46,7 @@ def ingest(media: Media, entry: Place, settings: StoreSettings) -> None:
         numbers: list[int] = []
         frames = _noting(shown_frames(media, source, chain([first], rest)), numbers)
         _encode(map(upright, frames), video_file, upright, settings.quantizer)
-        timeline = source.timeline().between(numbers[0], numbers[-1])
+        timeline = source.timeline().of_frames(numbers)
         layout.Index(timeline, upright.width, upright.height, *_find_packets(video_file)).save(index_file)
 
 

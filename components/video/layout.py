@@ -1,6 +1,6 @@
 """How one video lies in the clip store.
 
-`KEY.mp4` holds every frame as MPEG-4 part 2, in runs that each begin with a keyframe. Each block of
+`KEY.mp4` holds every sound frame as MPEG-4 part 2, in runs that each begin with a keyframe. Each block of
 2 x RUN frames is stored as its even frames and then its odd frames, so a clip with an even stride
 never decodes the other half. `KEY.index` says when each frame is shown and where its bytes are.
 """
@@ -12,9 +12,9 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from actorlab.components.places import Place
-from actorlab.components.video.timeline import Timeline
+from actorlab.components.video.timeline import Gap, GapCause, Timeline
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CODEC = "mpeg4"  # at the same quality it is larger, but decodes in about 0.65 of H.264's time
 LARGEST_SIDE = 8190  # that it can hold
 RUN = 16
@@ -50,7 +50,9 @@ class Index:
     decoder_setup: bytes
 
     def save(self, path: Path) -> None:
+        gaps = [(start, end, list(GapCause).index(cause)) for start, end, cause in self.timeline.gaps]
         arrays = {
+            "gaps": np.array(gaps, float).reshape(-1, 3),
             "times": np.append(self.timeline.starts, self.timeline.duration),
             "size": np.array([self.width, self.height]),
             "offsets": self.offsets,
@@ -61,6 +63,7 @@ class Index:
     @classmethod
     def load(cls, path: Path) -> Index:
         arrays = load_file(path)
-        timeline = Timeline(arrays["times"][:-1], float(arrays["times"][-1]))
+        gaps = tuple(Gap(start, end, list(GapCause)[int(cause)]) for start, end, cause in arrays["gaps"].tolist())
+        timeline = Timeline(arrays["times"][:-1], float(arrays["times"][-1]), gaps)
         width, height = arrays["size"].tolist()
         return cls(timeline, width, height, arrays["offsets"], arrays["decoder_setup"].tobytes())

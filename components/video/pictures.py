@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import av
 import numpy as np
-from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
+
+from actorlab.components.video.colours import ColourConverter
 
 
 class Planes(NamedTuple):
@@ -44,7 +45,7 @@ class Upright:
         width, height = first.width * pixel_aspect, first.height
         shrink = min(1.0, (max_short_side or math.inf) / min(width, height), max_side / max(width, height))
         self._coded_size = round(width * shrink), round(height * shrink)
-        self._reformatter = VideoReformatter()
+        self._convert = ColourConverter(*self._coded_size)
 
         # The display matrix sends (x, y) to (a x + c y, b x + d y).
         matrix = first.side_data.get("DISPLAYMATRIX")
@@ -55,15 +56,5 @@ class Upright:
         self.width, self.height = self._coded_size[:: -1 if self._transpose else 1]
 
     def __call__(self, frame: av.VideoFrame) -> av.VideoFrame:
-        converted = self._reformatter.reformat(
-            frame,
-            *self._coded_size,
-            "yuv420p",
-            dst_colorspace=Colorspace.ITU601,
-            src_color_range=frame.color_range,
-            dst_color_range=ColorRange.MPEG,
-            interpolation="BICUBIC",
-            threads=1,
-        )
-        turned = ((plane.T if self._transpose else plane)[self._mirror] for plane in Planes.of(converted))
+        turned = ((plane.T if self._transpose else plane)[self._mirror] for plane in Planes.of(self._convert(frame)))
         return Planes(*turned).to_frame()

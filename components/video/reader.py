@@ -69,7 +69,7 @@ class StoredVideo:
             yield np.ascontiguousarray(rows).reshape(self.height, self.width, 3)
 
     def _locate(self, seconds: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-        return layout.locate(self.timeline.frame_at(seconds), len(self.timeline.starts))
+        return layout.locate(self.timeline.nearest_frame(seconds), len(self.timeline.starts))
 
     def _frames_in(self, stretches: list[range]) -> Iterator[av.VideoFrame]:
         """Each stretch of positions begins a run."""

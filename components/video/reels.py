@@ -1,7 +1,7 @@
 """A video that is gone through once from start to end, holding only the frames that are asked for."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -15,12 +15,13 @@ from actorlab.components.video.media import Media
 from actorlab.components.video.pictures import Planes, Upright
 from actorlab.components.video.reader import OrderedVideo, Video
 from actorlab.components.video.source import Shown, Source, open_source, shown_frames
-from actorlab.components.video.timeline import TOLERANCE
+from actorlab.components.video.timeline import TOLERANCE, Gap
 
 
 class Reel(Video, Protocol):
     start: float
     duration: float  # infinite until the end has been reached
+    gaps: Sequence[Gap]  # it grows, and always has those up to the times that were last made readable
 
     def wind(self, now: np.ndarray, later: np.ndarray) -> None:
         """Make the frames at `now` readable. `later` has the times that will yet be asked for, and may be passed."""
@@ -33,12 +34,13 @@ class StoredReel(OrderedVideo):
         super().__init__(entry)
         # A first frame may be a little late, behind its sound.
         self.start, self.duration = self.timeline.starts[0] // 1 if start is None else start, self.timeline.duration
+        self.gaps: Sequence[Gap] = self.timeline.gaps
 
     def wind(self, now: np.ndarray, later: np.ndarray) -> None:
         """The store can be read anywhere."""
 
     def frame_numbers(self, seconds: ArrayLike) -> np.ndarray:
-        return self.timeline.frame_at(seconds)
+        return self.timeline.nearest_frame(seconds)
 
 
 class SourceReel:
@@ -47,6 +49,7 @@ class SourceReel:
     def __init__(self, media: Media, source: Source, frames: Iterator[av.VideoFrame], upright: Upright) -> None:
         self.width, self.height, self.start, self.duration = upright.width, upright.height, media.start or 0, math.inf
         self._source, self._frames, self._upright = source, shown_frames(media, source, frames), upright
+        self.gaps: Sequence[Gap] = source.gaps
         self._held: list[Shown] = []
         self._reached = -math.inf
 
@@ -63,7 +66,7 @@ class SourceReel:
             if is_wanted(shown):
                 self._held.append(shown._replace(frame=self._upright(shown.frame)))
             if shown.until == math.inf:
-                self.duration = self._source.timeline().between(shown.number, shown.number).duration
+                self.duration = self._source.timeline().of_frames([shown.number]).duration
 
     def frame_numbers(self, seconds: ArrayLike) -> np.ndarray:
         return np.array([held.number for held in self._at(seconds)])

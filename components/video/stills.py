@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from actorlab.components.video.media import Media, UnreadableVideo
-from actorlab.components.video.timeline import Timeline
+from actorlab.components.video.timeline import Gap, GapCause, Timeline
 
 
 class ImageSource:
@@ -27,14 +27,25 @@ class ImageSource:
         # When each picture appears, and then when the last one ends.
         self._times = (np.array([*numbers, numbers[-1] + frame_step(numbers)]) - first_frame_number(numbers)) / fps
         self.starts: list[float] = []
+        self.gaps: list[Gap] = []
 
     def frames(self) -> Iterator[av.VideoFrame]:
-        for start, path in zip(self._times.tolist(), self._files, strict=False):
+        """The pictures that can be read. The others leave gaps."""
+        unreadable = 0
+        for (start, end), path in zip(pairwise(self._times.round(6).tolist()), self._files, strict=False):
             self.starts.append(start)
-            yield av.VideoFrame.from_ndarray(_load(path), format="rgb24")
+            try:
+                picture = _load(path)
+            except UnreadableVideo:
+                if (unreadable := unreadable + 1) == len(self._files):
+                    raise
+                since = self.gaps.pop().start if self.gaps and self.gaps[-1].end == start else start
+                self.gaps.append(Gap(since, end, GapCause.DAMAGED))
+            else:
+                yield av.VideoFrame.from_ndarray(picture, format="rgb24")
 
     def timeline(self) -> Timeline:
-        return Timeline(np.round(self.starts, 6), round(float(self._times[len(self.starts)]), 6))
+        return Timeline(np.round(self.starts, 6), float(self._times[len(self.starts)].round(6)), tuple(self.gaps))
 
     def skip_to_end(self) -> float:
         for last in self._files[1:][-1:]:

@@ -10,8 +10,8 @@ from os import cpu_count
 from actorlab.components.progress import progress_bar
 from actorlab.components.video.media import Media, UnreadableVideo
 from actorlab.components.video.pictures import Upright
-from actorlab.components.video.source import open_source
-from actorlab.components.video.timeline import Timeline
+from actorlab.components.video.source import VideoSource, open_source
+from actorlab.components.video.timeline import Gap, Timeline
 
 EVERY_FRAME = math.inf
 
@@ -24,11 +24,16 @@ class Footage:
     duration: float
     timeline: Timeline | None  # known only where every frame was decoded
 
+    @property
+    def gaps(self) -> tuple[Gap, ...]:
+        """Those that are known. A file that is cut short is always decoded."""
+        return self.timeline.gaps if self.timeline else ()
+
 
 def survey(
     media: Mapping[str, Media], last_labels: Mapping[str, float]
 ) -> tuple[dict[str, Footage], dict[str, UnreadableVideo]]:
-    """The sound videos, and what is wrong with the rest.
+    """The videos that can be read, and what is wrong with the rest.
 
     A look at both ends of a video is enough if it reaches its last label. Otherwise, or for a
     label at `EVERY_FRAME`, the whole video is decoded, so that no verdict rests on a guess.
@@ -53,7 +58,7 @@ def examine(media: Media, last_label: float) -> Footage:
     if last_label != EVERY_FRAME:
         with suppress(UnreadableVideo), open_source(media) as (source, first, _):
             size = Upright(first, source.pixel_aspect, None)
-            if (duration := source.skip_to_end()) > last_label:
+            if (duration := source.skip_to_end()) is not None and duration > last_label:
                 return Footage(media, size.width, size.height, duration, None)
     with open_source(media) as (source, first, rest):
         size = Upright(first, source.pixel_aspect, None)
@@ -61,3 +66,11 @@ def examine(media: Media, last_label: float) -> Footage:
             pass
         timeline = source.timeline()
     return Footage(media, size.width, size.height, timeline.duration, timeline)
+
+
+def skim(media: Media) -> tuple[int, float]:
+    """The pixels of a video file's first picture, and about how many seconds have pictures. It decodes no more."""
+    with open_source(media) as (source, first, _):
+        assert isinstance(source, VideoSource)
+        size = Upright(first, source.pixel_aspect, None)
+        return size.width * size.height, source.skim()

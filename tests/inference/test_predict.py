@@ -105,6 +105,9 @@ def test_a_video_shorter_than_a_clip(bundle, tmp_path):
         ({"keyframes": [1, 60]}, "lasts 6 s, but has keyframes until 60 s"),
         ({"keyframes": [np.nan]}, "a number of seconds"),
         ({"boxes": pd.DataFrame({"seconds": [1]})}, "lack the columns"),
+        ({"boxes": pd.DataFrame([(1, 10, 20, 50, 90)], columns=["seconds", *BOX])}, "not in fractions.*10, 20, 50, 90"),
+        ({"boxes": pd.DataFrame([(1, 0.5, 0.5, 0.2, 0.3)], columns=["seconds", *BOX])}, "empty, inverted"),
+        ({"boxes": pd.DataFrame([(1, 0.1, None, "wide", 0.3)], columns=["seconds", *BOX])}, "not a number"),
     ],
 )
 def test_bad_arguments(bundle, small_sample, arguments, message):

@@ -9,7 +9,7 @@ import av
 import numpy as np
 import pandas as pd
 import pytest
-from painted import write_video
+from painted import damage, write_video
 from tiny import save_random_action_model
 
 import actorlab
@@ -27,7 +27,7 @@ def video(small_sample):
 def test_names_stay_text_and_a_bad_file_costs_only_itself(command, bundle, video, tmp_path):
     good = shutil.copy(video, tmp_path / "@hall, east.mkv")
     (tmp_path / "bad.mp4").write_text("not a video")
-    (tmp_path / "cut.mkv").write_bytes(video.read_bytes()[: video.stat().st_size // 2])
+    (tmp_path / "cut.mkv").write_bytes(video.read_bytes()[:900])
     result = command("predict", bundle, tmp_path, tmp_path / "gone.mp4", "--out", tmp_path / "out", "--render")
     assert (result.code, [name in result.err for name in ("bad.mp4", "cut.mkv", "gone.mp4")]) == (2, [True] * 3)
     written, segments = (pd.read_csv(tmp_path / f"out/{name}.csv") for name in ("predictions", "segments"))
@@ -121,3 +121,49 @@ def test_keyframes_past_one_videos_end_cost_only_that_video(command, bundle, sma
     result = command("predict", bundle, *folder.glob("videos/test-*"), "--out", tmp_path, "--keyframes", folder)
     assert (result.code, "test-01.mkv: it lasts 6 s" in result.err) == (2, True)
     assert set(pd.read_csv(tmp_path / "predictions.csv").seconds) == {6, 6.0005}
+
+
+@pytest.mark.parametrize("options", [["--render", "--cvat"], ["--stored"]])
+def test_nothing_is_predicted_where_there_are_no_pictures(command, bundle, tmp_path, options):
+    """The frames from 2 to 3 s are damaged, and at 4.2 s the clock jumps by a year."""
+    millis = [100 * n + 31_536_000_000 * (n >= 42) for n in range(55)]
+    video = damage(write_video(tmp_path / "hall.mkv", 55, rate=10, millis=millis, options={"g": "10", "bf": "0"}), 20)
+    result = command("predict", bundle, video, "--out", tmp_path, *options)
+    assert result.code == 0, result.err
+    assert f"Left out {video} from 2 to 3 s: the picture is damaged." in result.err
+    assert "from 4.2 to 31536004.2 s: no frames were recorded." in result.err
+    rows, segments = (pd.read_csv(tmp_path / f"{name}.csv") for name in ("predictions", "segments"))
+    assert rows.seconds.unique().tolist() == [0, 1, 3, 4, 31_536_005]
+    assert (segments.groupby(segments.start // 3).end.max().tolist()) == [1.5, 4.2, 31_536_005.5]
+    assert (segments.start[segments.start > 1].min(), (segments.end - segments.start).max() <= 1.5) == (3, True)
+    assert set(rows.track[rows.seconds < 5]).isdisjoint(rows.track[rows.seconds > 5])
+    if "--render" in options:
+        with av.open(tmp_path / "rendered/hall.mp4") as container:
+            brightest = {round(frame.time, 3): frame.to_ndarray(format="gray").max() for frame in container.decode()}
+        assert (len(brightest), [seconds for seconds, value in brightest.items() if value < 20]) == (47, [2, 4.2])
+
+
+def test_a_folder_gives_every_kind_of_recording_and_names_the_other_files(command, bundle, tmp_path):
+    for name, codec in {"a.mxf": "mpeg2video", "b.ASF": "wmv2", "c.vob": "mpeg2video", "d/e.h264": "libx264"}.items():
+        write_video(tmp_path / name, 3, codec=codec)
+    for name in ("d/camera.bin", "notes.txt", ".hidden", "predictions.csv"):
+        (tmp_path / name).write_text("something else")
+    result = command("predict", bundle, tmp_path, "--out", tmp_path)
+    assert (result.code, set(pd.read_csv(tmp_path / "predictions.csv").video)) == (0, {"a", "b", "c", "d/e"})
+    assert [line.strip() for line in result.err.splitlines() if line.startswith("  ")] == ["d/camera.bin", "notes.txt"]
+
+
+def test_boxes_come_from_a_dataset_for_the_original_of_its_copy(command, bundle, video, small_sample, tmp_path):
+    original = shutil.copy(video, tmp_path / "renamed.mkv")
+    assert command("predict", bundle, original, "--out", tmp_path, "--boxes", small_sample).code == 0
+    rows, people = pd.read_csv(tmp_path / "predictions.csv"), Dataset.load(small_sample).boxes
+    assert (set(rows.video), len(rows)) == ({"test-00"}, (people.video == "test-00").sum() * len(CLASSES))
+    (other := tmp_path / video.name).write_bytes(video.read_bytes()[:-1] + b"?")
+    assert "nor copies of them" in command("predict", bundle, other, "--out", tmp_path, "--boxes", small_sample).err
+
+
+def test_a_datasets_boxes_in_pixels_are_refused(command, bundle, small_sample, tmp_path):
+    dataset = Dataset.load(folder := shutil.copytree(small_sample, tmp_path / "data"))
+    replace(dataset, boxes=dataset.boxes.assign(**dataset.boxes[BOX] * 96)).save(folder)
+    result = command("predict", bundle, folder / "videos/test-00.mkv", "--out", tmp_path, "--boxes", folder)
+    assert (result.code, "not in fractions of the picture" in result.err) == (2, True)

@@ -46,6 +46,10 @@ def assert_plays(video, numbers, rate=25):
         ("h264-b-frames.avi", {"options": OPEN_GOP}),
         ("h264.ts", {"options": OPEN_GOP, "container_options": {"output_ts_offset": "1000"}}),
         ("mpeg2.ts", {"codec": "mpeg2video", "options": {"bf": "2"}}),
+        ("camera.mxf", {"codec": "mpeg2video"}),
+        ("recorder.asf", {"codec": "wmv2"}),
+        ("raw.h264", {"rate": 15}),
+        ("raw.hevc", {"codec": "libx265", "rate": 30, "options": {"x265-params": "log-level=none"}}),
         ("ntsc.mkv", {"rate": Fraction(30000, 1001)}),
         ("ten-bits.mkv", {"pix_fmt": "yuv420p10le"}),
         ("odd.mkv", {"codec": "ffv1", "size": (131, 97), "pix_fmt": "yuv444p"}),
@@ -65,6 +69,10 @@ def test_every_frame_is_found_by_time(tmp_path, store, name, encoding):
 @pytest.mark.parametrize("count", [1, 2, 31, 32, 33, 34])
 def test_any_length(tmp_path, store, count):
     assert_plays(store(write_video(tmp_path / "short.mp4", count)), range(count))
+
+
+def test_a_program_stream_in_which_few_frames_have_a_timestamp(tmp_path, store):
+    assert_plays(store(write_video(tmp_path / "disc.vob", 30, codec="mpeg2video", options={"bf": "2"})), range(30))
 
 
 def test_trimmed_by_stream_copy(tmp_path, store):
@@ -144,6 +152,45 @@ def test_colours(tmp_path, store, colorspace, color_range):
     assert cut(video, np.zeros(1), WHOLE, (64, 64), flip=False)[0, 0, 48, 16].tolist() == pytest.approx(RED, abs=4)
 
 
+@pytest.mark.parametrize(
+    ("size", "colorspace"), [((1280, 32), "ITU709"), ((32, 720), "ITU709"), ((768, 576), "ITU601")]
+)
+def test_untagged_colours_go_by_the_size(tmp_path, store, size, colorspace):
+    path = write_video(
+        tmp_path / "untagged.y4m", 1, codec="rawvideo", size=size, colours={"dst_colorspace": colorspace}
+    )
+    assert next(store(path).pictures([0]))[size[1] * 3 // 4, size[0] // 4].tolist() == pytest.approx(RED, abs=4)
+
+
+def pq(nits):
+    powered = (nits / 10_000) ** (2610 / 16384)
+    return ((3424 / 4096 + 2413 / 128 * powered) / (1 + 2392 / 128 * powered)) ** (2523 / 32)
+
+
+def hlg(nits):
+    scene = (nits / 1000) ** (1 / 1.2)
+    return np.where(scene <= 1 / 12, np.sqrt(3 * scene), 0.17883277 * np.log(abs(12 * scene - 0.28466892)) + 0.55991073)
+
+
+@pytest.mark.parametrize(("transfer", "signal"), [("smpte2084", pq), ("arib-std-b67", hlg)])
+def test_hdr_looks_like_its_sdr_original_and_keeps_highlights_apart(tmp_path, store, transfer, signal):
+    colours = np.array([(200, 90, 60), (70, 160, 90), (80, 90, 200), (40, 40, 40), (128, 128, 128), (225, 225, 225)])
+    to_bt2020 = np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]])  # BT.2087
+    on_sdr_display = (0.0562 + 0.9438 * colours / 255) ** 2.4 - 0.001  # BT.1886, with a contrast of 1000
+    nits = np.vstack([203 * on_sdr_display @ to_bt2020.T, [[203] * 3, [400] * 3]])
+    picture = (signal(nits) * 65535).astype(np.uint16).repeat(16, axis=0)[None].repeat(32, axis=0)
+    tags = f"colorprim=bt2020:colormatrix=bt2020nc:transfer={transfer}:qp=1"
+    with av.open(tmp_path / "hdr.mkv", "w") as container:
+        stream = container.add_stream("libx264", options={"x264-params": tags})
+        stream.cctx.width, stream.cctx.height, stream.cctx.pix_fmt = 128, 32, "yuv420p10le"
+        frame = av.VideoFrame.from_ndarray(picture, format="rgb48le")
+        frame = frame.reformat(format="yuv420p10le", dst_colorspace="BT2020", dst_color_range="MPEG")
+        container.mux([*stream.encode(frame), *stream.encode()])
+    seen = next(store(tmp_path / "hdr.mkv").pictures([0]))[16, 8::16]
+    assert seen[:6] == pytest.approx(colours, abs=5)
+    assert 240 < seen[6, 1] < seen[7, 1] < 255
+
+
 @pytest.mark.parametrize("side", [96, 100, 128, 144])
 def test_the_two_readers_give_the_same_pixels(tmp_path, store, side):
     video = store(write_video(tmp_path / "square.mp4", 40, size=(side, side)))
@@ -197,10 +244,9 @@ def test_every_frame_has_its_own_position(count):
     assert ((positions - runs >= 0) & (positions - runs < layout.RUN)).all()
 
 
-@pytest.mark.parametrize("container_options", [{}, {"movflags": "faststart"}])
-@pytest.mark.parametrize("kept", [0, 0.3, 0.8])
-def test_truncated_file_is_named_and_leaves_nothing(tmp_path, store, container_options, kept):
-    path = write_video(tmp_path / "cut.mp4", container_options=container_options)
+@pytest.mark.parametrize(("movflags", "kept"), [("+faststart", 0), ("+faststart", 0.3), ("-faststart", 0.8)])
+def test_a_cut_file_with_no_sound_frame_is_named_and_leaves_nothing(tmp_path, store, movflags, kept):
+    path = write_video(tmp_path / "cut.mp4", container_options={"movflags": movflags})
     path.write_bytes(path.read_bytes()[: int(path.stat().st_size * kept)])
     with pytest.raises(UnreadableVideo, match=r"cut\.mp4.*cut short"):
         store(path)
@@ -213,14 +259,6 @@ def test_playlist_cannot_open_other_files(tmp_path, store):
     playlist.write_text("ffconcat version 1.0\nfile private.mp4\n")
     with pytest.raises(UnreadableVideo, match="not a video"):
         store(playlist)
-
-
-@pytest.mark.parametrize("name", ["cut.mp4", "cut.mkv", "cut.avi"])
-def test_a_glance_finds_truncation(tmp_path, name):
-    options = {"movflags": "faststart"} if name == "cut.mp4" else {}
-    path = write_video(tmp_path / name, 200, codec="mpeg4", container_options=options)
-    path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 5])
-    assert "cut short" in survey({name: Media(path)}, {})[1][name].reason
 
 
 def test_a_time_range_keeps_its_times(tmp_path, store):

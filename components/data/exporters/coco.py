@@ -1,8 +1,9 @@
 """A dataset as COCO's instances, with an image for each keyframe."""
 
 import json
+import logging
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -10,18 +11,26 @@ import pandas as pd
 from PIL import Image
 
 from actorlab.components.data.dataset import Dataset
+from actorlab.components.data.gaps import DatasetGaps
 from actorlab.components.data.name_lists import from_multi_hot
+from actorlab.components.data.profile import left_out_notes
 from actorlab.components.data.tables import BOX, keyframe_numbers
 from actorlab.components.video.media import Media
 from actorlab.components.video.reader import StoredVideo
 
 PERSON_ID = 1
 
+log = logging.getLogger(__name__)
+
 
 def write(dataset: Dataset, out: Path, name: str, folder: Path, stored: Callable[[Media], StoredVideo]) -> None:
-    """`folder` is the dataset's own."""
-    dataset = dataset.at(dataset.keyframes)
-    images = [{"id": number, **image} for number, image in enumerate(_write_images(dataset, out, folder, stored), 1)]
+    """`folder` is the dataset's own. A keyframe that has no sound picture is left out."""
+    videos = {video: stored(media) for video, media in dataset.media(folder).items() if not media.is_still}
+    gaps = DatasetGaps.of(dataset, {video: one.timeline for video, one in videos.items()})
+    for note in left_out_notes(gaps.reasons()):
+        log.warning(note)
+    dataset = (sound := gaps.removed()).at(sound.keyframes)
+    images = [{"id": number, **image} for number, image in enumerate(_write_images(dataset, out, folder, videos), 1)]
     labelled = from_multi_hot(dataset.labelled_matrix(dataset.keyframes), dataset.classes).tolist()
     images = [image | {"labelled": list(names)} for image, names in zip(images, labelled, strict=True)]
     regions = pd.concat([dataset.boxes.assign(iscrowd=0), dataset.ignored.assign(iscrowd=1)], ignore_index=True)
@@ -46,7 +55,7 @@ def write(dataset: Dataset, out: Path, name: str, folder: Path, stored: Callable
     (out / f"{name}.json").write_text(json.dumps(content | {"actions": dataset.classes}))
 
 
-def _write_images(dataset: Dataset, out: Path, folder: Path, stored: Callable[[Media], StoredVideo]) -> Iterator[dict]:
+def _write_images(dataset: Dataset, out: Path, folder: Path, videos: Mapping[str, StoredVideo]) -> Iterator[dict]:
     """In the order of the keyframes. Images are named after their video's file, which is safely inside a folder."""
     media, sizes = dataset.media(folder), dataset.videos.set_index("video")[["width", "height"]]
     for video, seconds in dataset.keyframes.groupby("video", sort=False).seconds:
@@ -56,7 +65,7 @@ def _write_images(dataset: Dataset, out: Path, folder: Path, stored: Callable[[M
             shutil.copyfile(media[video].path, out / "images" / path)
             yield {"file_name": path.as_posix(), **sizes.loc[video].to_dict(), "video": video, "seconds": 0.0}
             continue
-        source = stored(media[video])
+        source = videos[video]
         for time, picture in zip(seconds, source.pictures(seconds), strict=True):
             file_name = f"{path.as_posix()}_{round(time * 1e6):012}.jpg"
             Image.fromarray(picture).save(out / "images" / file_name, quality=95)

@@ -17,14 +17,19 @@ from actorlab.components.video.crops import even, scaled_size
 from actorlab.components.video.media import Media
 from actorlab.components.video.pictures import Upright
 from actorlab.components.video.source import open_source, shown_frames
+from actorlab.components.video.timeline import TOLERANCE
 
 SMALLEST, LARGEST = 480, 1080  # short sides: the labels must be legible, and drawing must keep up
 TICK = Fraction(1, 90_000)
+LONGEST_GAP = 3600  # seconds. A longer one is shortened, as MP4 cannot show a frame for many hours.
 
 
 @contextmanager
 def rendering(path: Path, media: Media, classes: Sequence[str]) -> Iterator[Writer]:
-    """H.264 with no sound. It decodes the source for itself, as a model with context answers long after it looks."""
+    """H.264 with no sound. It decodes the source for itself, as a model with context answers long after it looks.
+
+    A gap in the source is black.
+    """
     with open_source(media) as (source, first, rest), av.open(path, "w", "mp4", {"movflags": "faststart"}) as container:
         upright = Upright(first, source.pixel_aspect, LARGEST)
         sides = upright.width, upright.height
@@ -35,17 +40,25 @@ def rendering(path: Path, media: Media, classes: Sequence[str]) -> Iterator[Writ
         stream.cctx.width, stream.cctx.height = even(np.maximum(sides, scaled_size(*sides, SMALLEST, LARGEST)))
         stream.cctx.time_base, stream.cctx.thread_type = TICK, "FRAME"  # so that it encodes while we draw
         frames = shown_frames(media, source, chain([first], rest))
-        shown, before = next(frames, None), None
+        shown, before, gaps_passed, skipped = next(frames, None), None, 0, 0.0
+
+        def encode(image: Image.Image, seconds: float) -> None:
+            frame = av.VideoFrame.from_ndarray(np.asarray(image), "rgb24")
+            frame.pts, frame.time_base = round((seconds - skipped) / TICK), TICK
+            container.mux(stream.encode(frame))
 
         def write(after: Moment | None) -> None:
-            nonlocal shown, before
+            nonlocal shown, before, gaps_passed, skipped
             while shown and (seconds := source.starts[shown.number]) < (after.seconds if after else np.inf):
+                for gap in source.gaps[gaps_passed:]:
+                    if gap.end <= seconds + TOLERANCE:
+                        encode(Image.new("RGB", (stream.cctx.width, stream.cctx.height)), gap.start)
+                        before, gaps_passed = None, gaps_passed + 1
+                        skipped += max(0, gap.end - gap.start - LONGEST_GAP)
                 image = Image.fromarray(
                     upright(shown.frame).to_ndarray(width=stream.cctx.width, height=stream.cctx.height, format="rgb24")
                 )
-                frame = av.VideoFrame.from_ndarray(np.asarray(_drawn(image, seconds, before, after, classes)), "rgb24")
-                frame.pts, frame.time_base = round(seconds / TICK), TICK
-                container.mux(stream.encode(frame))
+                encode(_drawn(image, seconds, before, after, classes), seconds)
                 shown = next(frames, None)
             before = after
 
