@@ -1,7 +1,10 @@
 """Tables that are like AVA's or MOT's, and label maps. The video is 3 s of 200x100 at 10 fps."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from actorlab.components.data.importers.ava_rows import TRACK, read_rows
 from actorlab.components.data.importers.label_maps import read_label_map
 from actorlab.components.errors import UserError
 
@@ -58,6 +61,21 @@ def test_two_readings_are_asked_about(table, text, message):
         table(text)
 
 
+@given(
+    st.lists(st.sampled_from(["", "Labels", "# a note"]), max_size=3),
+    st.sampled_from([[], ["video,time,x1,y1,x2,y2,action"]]),
+    st.lists(st.sampled_from(["", "# a note", "hall,2", "hall,1,.1,.2,.3,.8,1", "hall,1,.1,.2,.3,.8,1,0"]), max_size=9),
+    st.sampled_from(["hall,9,.1,x,.3,.8,1", "hall,9,.1"]),
+    st.sampled_from(",; "),
+    st.sampled_from(["\n", "\r\n", "\r", "\r\r\n"]),
+)
+def test_a_fault_has_its_line_number(tmp_path_factory, titles, header, rows, bad, separator, ending):
+    lines = [*titles, *header, "hall,0,.1,.2,.3,.8,1", *rows, bad]
+    path = tmp_path_factory.getbasetemp() / "lines.csv"
+    path.write_bytes("".join(line.replace(",", separator) + ending for line in lines).encode())
+    assert [problem.row for problem in read_rows(path, TRACK)[1]] == [len(lines)]
+
+
 def test_pixels_or_percent(desk):
     desk.video(size=(320, 240), frames=2)
     with pytest.raises(UserError, match="--units"):
@@ -103,7 +121,7 @@ def test_a_zip_of_tables_with_their_label_map(desk, table):
     [
         ("map", '{\n\t"walk": 1,\n\t"run": 2\n}'),
         ("map.json", '{"2": "run", "1": "walk"}'),
-        ("map.json", '["walk", "run"]'),
+        ("map.json", '// the classes\n["walk", "run"]'),
         ("map.json", '{"categories": [{"id": 1, "name": "walk"}, {"id": 2, "name": "run"}]}'),
         ("map.json", '{"model_type": "x", "id2label": {"1": "walk", "2": "run"}}'),
         ("data.yaml", "path: .\nnames:\n  1: walk\n  2: run"),

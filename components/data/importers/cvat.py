@@ -46,8 +46,10 @@ class Task:
     @property
     def is_of_images(self) -> bool:
         """A task that was made from a video may be exported as images too, which CVAT then names by their frames."""
-        from_video = self.meta.findtext("mode", "").strip() == "interpolation" or self.size is not None
-        return not all(from_video and CVAT_FRAME.fullmatch(bare_name(one.get("name", ""))) for one in self.images)
+        names = [image.get("name", "") for image in self.images]
+        if self.meta.findtext("mode", "").strip() == "interpolation":
+            names = list(map(bare_name, names))  # otherwise, an extension shows that the task was given pictures
+        return not all(map(CVAT_FRAME.fullmatch, names))
 
 
 def read(

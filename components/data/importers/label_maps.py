@@ -18,7 +18,7 @@ BLOCK = re.compile(rf"\b(?:item|label)\s*:?\s*\{{((?:{QUOTED}|[^{{}}\"'])*)\}}",
 FIELD = re.compile(rf"(\w+)\s*:\s*({QUOTED}|[^\s,;]+)")
 # After a colon the rest of the line is the name; in a table, only the next cell is.
 NUMBERED = re.compile(r""""?(\d+)"?\s*(?:[:=]\s*(\S.*)|[,;\t]\s*((?:"[^"]*"|\([^)]*\)|[^,;\t])+).*)""")
-STRUCTURED = re.compile(r"""\s*(\{|\[\s*["{\]])""")
+STRUCTURED = re.compile(r"""^\s*(\{|\[\s*["'{\]])""", re.MULTILINE)
 BACKGROUND = re.compile(r"[\W_]*(background|bg|none|no.action)[\W_]*", re.IGNORECASE)
 WRAPPERS = ("id2label", "label2id", "names", "classes", "labels", "categories", "actions")
 
@@ -97,15 +97,15 @@ def read_label_map(path: Path) -> LabelMap:
     plain = COMMENT.sub(r"\1", text)
     lines = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith(("#", "//"))]
     numbered = [re.sub(r"\s+#(\s.*)?$", "", line) for line in lines]
-    if STRUCTURED.match(text):
-        pairs, has_ids = _structured(parse_json(text, object, path, "a label map in JSON"), path)
-    elif path.suffix.lower() in (".yaml", ".yml"):
+    if path.suffix.lower() in (".yaml", ".yml"):
         pairs, has_ids = _structured(parse_yaml(text, path), path)
     elif re.search(r"\b(item|label)\s*:?\s*\{", plain, re.IGNORECASE):
         blocks = BLOCK.findall(plain)
         if re.search(r"[{}]", BLOCK.sub("", plain)):
             raise UserError(f"{path} has a brace or a quote that is not closed, or is cut short.")
         pairs, has_ids = [_entry(block, path) for block in blocks], True
+    elif STRUCTURED.search(plain):
+        pairs, has_ids = _structured(parse_json(plain, object, path, "a label map in JSON"), path)
     elif has_ids := any(map(NUMBERED.fullmatch, numbered := _id_first(numbered))):
         pairs = _numbered_lines(numbered, path)
     else:

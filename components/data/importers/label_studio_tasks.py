@@ -42,7 +42,7 @@ class Value(BaseModel):
 
     @property
     def names(self) -> list[str]:
-        return [*self.labels, *(path[-1] for path in self.taxonomy if path)]
+        return [name.strip() for name in (*self.labels, *(path[-1] for path in self.taxonomy if path))]
 
 
 class Result(BaseModel):

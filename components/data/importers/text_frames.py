@@ -1,5 +1,6 @@
 """Folders with a small text file for each picture, in which each line is a class and a box."""
 
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ def read_lines(path: Path, form: str, problems: list[Problem]) -> list[Line]:
             continue
         try:
             label, *values = map(float, cells)
-            if label < 0 or not label.is_integer() or len(values) < 4:
+            if label < 0 or not label.is_integer() or len(values) < 4 or not math.isfinite(sum(values)):
                 raise ValueError(text)
             lines.append((number, int(label), values))
         except ValueError:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
-from actorlab.components.data.reading.dialect import Dialect
+from actorlab.components.data.reading.dialect import DOUBLED_RETURN, Dialect
 
 SURPLUS = "surplus"  # the first cell past the known columns, in a table with no header
 
@@ -24,7 +24,11 @@ def read_cells(path: Path, dialect: Dialect, types: dict[str, pa.DataType]) -> p
 
     with pa.OSFile(str(path)) as file:
         file.seek(dialect.first_byte)
-        source = pa.BufferReader(_single_spaced(file.read())) if dialect.separator == " " else file
+        source = (
+            pa.BufferReader(_tidied(file.read(), dialect))
+            if dialect.separator == " " or dialect.doubled_returns
+            else file
+        )
         tables = [_parse(source, dialect, types, dialect.width, set_aside)]
     by_width: dict[int, list[csv.InvalidRow]] = defaultdict(list)
     for row in odd:
@@ -41,8 +45,10 @@ def read_cells(path: Path, dialect: Dialect, types: dict[str, pa.DataType]) -> p
     return table.take(np.argsort(table["row"].to_numpy())) if odd else table
 
 
-def _single_spaced(content: bytes) -> bytes:
-    return re.sub(rb"(?m)^ +| +(?= |\r|$)", b"", content)
+def _tidied(content: bytes, dialect: Dialect) -> bytes:
+    """Arrow would count a doubled return as two lines, and each of several spaces as a separator."""
+    content = content.replace(DOUBLED_RETURN, b"\n")
+    return re.sub(rb"(?m)(?:^|(?<=\r)) +| +(?= |\r|$)", b"", content) if dialect.separator == " " else content
 
 
 def _parse(

@@ -16,6 +16,8 @@ SEPARATORS = ",;\t| "
 HEAD_BYTES = 2**16
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 COMMENT = "# "
+DOUBLED_RETURN = b"\r\r\n"  # how Python's csv module ends a line on Windows, unless it is told otherwise
+LINE = re.compile(rb"[^\r\n]*(?:\r\r\n|\r\n|\r|\n)|[^\r\n]+")
 
 
 class NoRows(UserError):
@@ -31,6 +33,7 @@ class Dialect:
     width: int  # of most rows
     first_line: int  # of the data, from 1
     first_byte: int
+    doubled_returns: bool
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,8 @@ def sniff(path: Path, columns: Sequence[Column], titles: Sequence[str] = ()) -> 
     numbers = [cell for n in head.data for cell in _numbers(head.rows[n])]
     commas, points = (sum(mark in cell for cell in numbers) for mark in ",.")
     width, first_byte = mode(len(head.rows[n]) for n in head.data), sum(map(len, head.raw[: head.start]))
-    return Dialect(head.separator, ",."[points >= commas], places, header, width, head.start + 1, first_byte)
+    doubled = any(line.endswith(DOUBLED_RETURN) for line in head.raw)
+    return Dialect(head.separator, ",."[points >= commas], places, header, width, head.start + 1, first_byte, doubled)
 
 
 def header_of(path: Path, columns: Sequence[Column]) -> list[str]:
@@ -64,7 +68,7 @@ def header_of(path: Path, columns: Sequence[Column]) -> list[str]:
 def _read_head(path: Path, columns: Sequence[Column]) -> _Head:
     require_size(path, TABLE_LIMIT)
     with path.open("rb") as file:
-        raw = (file.read(HEAD_BYTES) + file.readline(HEAD_BYTES)).splitlines(keepends=True)
+        raw = LINE.findall(file.read(HEAD_BYTES) + file.readline(HEAD_BYTES))
     lines = [line.removeprefix(codecs.BOM_UTF8).decode(errors="replace").rstrip("\r\n") for line in raw]
     separator = max(SEPARATORS, key=lambda mark: sum(len(_numbers(_cells(line, mark))) for line in lines))
     rows = [_cells(line, separator) for line in lines]

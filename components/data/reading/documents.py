@@ -55,7 +55,7 @@ def read_bytes(path: Path) -> bytes:
 
 def read_text(path: Path) -> str:
     try:
-        return read_bytes(path).decode().replace("\r\n", "\n").replace("\r", "\n")
+        return read_bytes(path).decode().replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise _not_utf8(path) from error
 
