@@ -4,11 +4,11 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, PositiveFloat
+from pydantic import AliasChoices, BaseModel, Field, PositiveFloat
 
 from actorlab.components.data.importers.attributes import Actions, Options, report_attributes
 from actorlab.components.data.importers.frames import on_images, place_frames, place_images, split_name
@@ -53,13 +53,20 @@ class Annotation(BaseModel):
     ignore: bool = False
     # Not part of COCO: tracking datasets, CVAT's exports and our own carry them.
     track_id: Id | None = Field(None, validation_alias=AliasChoices("track_id", "instance_id"))
-    attributes: Annotated[dict[str, object], BeforeValidator(lambda one: one if isinstance(one, dict) else {})] = {}
+    attributes: Any = None
     action: Id | list[Id] | None = Field(None, validation_alias=AliasChoices("action", "action_id", "action_ids"))
     actions: list[str] | None = None
 
+    @property
+    def by_name(self) -> dict[str, Any]:
+        """CVAT's attributes are a mapping. Other datasets keep lists of their own under that name."""
+        return self.attributes if isinstance(self.attributes, dict) else {}
+
     def answers(self) -> list[tuple[str, str]]:
         """Its attributes and their values, apart from those that CVAT adds to every box."""
-        given = self.attributes if self.action is None else self.attributes | {"action": self.action}
+        if not self.attributes and self.action is None:
+            return []
+        given = self.by_name if self.action is None else self.by_name | {"action": self.action}
         return [
             (name, str(one).lower() if isinstance(one, bool) else str(one).strip())
             for name, value in given.items()
@@ -190,10 +197,10 @@ def _actions(exports: Iterable[Instances], asked: LabelOptions, source: Path) ->
 
 def _record(one: Annotation, label: str, meaning: Actions, tracks: dict[object, int]) -> Record:
     """`tracks` gives numbers to the ids that are names."""
-    track = one.attributes.get("track_id") if one.track_id is None else one.track_id
+    track = one.by_name.get("track_id") if one.track_id is None else one.track_id
     if track is not None and not isinstance(track, int):
         track = tracks.setdefault(str(track), len(tracks))
-    angle = one.attributes.get("rotation")
+    angle = one.by_name.get("rotation")
     return Record(
         "",
         0,

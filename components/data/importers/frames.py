@@ -123,7 +123,7 @@ def _as_frames(images: Sequence[tuple[str, list[str]]], shelf: Shelf, wanted: bo
     for video, rows in homeless.items():
         folders = {path.absolute().parent for row in rows for path in on_disk[images[row][0]]}
         exports = [tuple(images[row][1]) for row in rows]
-        if len(folders) == 1 and frames.video.nunique() == 1:  # the folder is the video, whatever it is called
+        if len(folders) == 1 and len(rows) == len(frames):  # the folder is the video, whatever it is called
             folder = folders.pop()
             frames.loc[rows, "video"] = (folder.parent if folder.name == FRAMES_FOLDER else folder).name
         elif not video and (wanted or not folders):
