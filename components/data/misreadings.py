@@ -11,13 +11,14 @@ from actorlab.components.errors import Problem, UserError
 
 OVERSHOOT = 0.05  # how far past the picture's edge a box that was drawn on it may reach
 MOST_OUTSIDE = 0.2  # the share of boxes; tracking benchmarks follow a few people out of the picture
+MOST_INVERTED = 0.25
 RARE = 0.01
 
 log = logging.getLogger(__name__)
 
 
 def refuse_other_layouts(boxes: pd.DataFrame, source: Path, advice: str) -> None:
-    """Refuse boxes in fractions that are sounder as a point and a size than as corners.
+    """Refuse boxes in fractions that are as sound as a point and a size as they are as corners, or often inverted.
 
     Dropping the inverted ones would keep all the others with the wrong corners.
     """
@@ -25,13 +26,15 @@ def refuse_other_layouts(boxes: pd.DataFrame, source: Path, advice: str) -> None
     inverted = np.count_nonzero((size <= point).any(axis=1))
     if not inverted:
         return
-    for start in (point, point - size / 2):
-        fits = ((size > 0) & (start >= -OVERSHOOT) & (start + size <= 1 + OVERSHOOT)).all(axis=1)
-        if fits.sum() > len(boxes) - inverted:
-            raise UserError(
-                f"Read as corners, {inverted} of the {len(boxes)} boxes in {source} are inverted. Their last two "
-                f"numbers may be a width and a height. {advice}"
-            )
+    fitting = max(
+        ((size > 0) & (start >= -OVERSHOOT) & (start + size <= 1 + OVERSHOOT)).all(axis=1).sum()
+        for start in (point, point - size / 2)
+    )
+    if fitting >= max(1, len(boxes) - inverted) or inverted > max(1, MOST_INVERTED * len(boxes)):
+        raise UserError(
+            f"Read as corners, {inverted} of the {len(boxes)} boxes in {source} are inverted. Their last two numbers "
+            f"may be a width and a height, or all four may be in another order. {advice}"
+        )
 
 
 def refuse_other_sizes(boxes: pd.DataFrame, source: Path) -> None:

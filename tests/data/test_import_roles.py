@@ -111,6 +111,20 @@ def test_only_a_persons_attributes_are_actions(desk, caplog):
     assert "attribute truncated (1)" in caplog.text
 
 
+def test_a_coco_image_with_only_an_unknown_category_does_not_say_that_nobody_is_there(desk):
+    labels = ["person", "fallen", "car"]
+    images = [{"id": n, "file_name": f"{name}.png"} for n, name in enumerate(labels)]
+    boxes = [{"image_id": n, "category_id": n, "bbox": [10, 10, 20, 20]} for n in range(3)]
+    content = {
+        "images": images,
+        "annotations": boxes,
+        "categories": [{"id": n, "name": x} for n, x in enumerate(labels)],
+    }
+    for name in labels:
+        desk.image(f"{name}.png")
+    assert desk.reads("coco", desk.file("a.json", content)).keyframes.video.tolist() == ["car", "person"]
+
+
 def test_coco_categories_that_may_be_people(desk):
     assert len(desk.imports("coco", as_coco(desk, ["staff", "car"]), "--rename", "staff=person").boxes) == 1
     assert len(desk.reads("coco", as_coco(desk, ["people", "car"])).boxes) == 1

@@ -47,6 +47,7 @@ def test_frames_that_show_where_they_start(table, frames, seconds):
         ("hall,10,.1,.2,.3,.8,walk\nhall,20,.1,.2,.3,.8,walk", "frame numbers"),
         ("hall,1,.4,.05,.45,.9,walk\nhall,2,.8,.4,.15,.5,walk", "width and a height"),
         ("hall,1,.9,.5,.2,.9,walk", "width and a height"),
+        ("hall,1,.1,.9,.5,.8,walk\nhall,2,.7,.9,.5,.9,walk\nhall,0,.1,.2,.5,.9,walk", "another order"),
         ("hall,1,300,200,400,380,walk\nhall,2,300,200,400,380,walk", "--size"),
         ("Film,Bild,links,oben,Breite,Höhe,Tat\nhall,1,.1,.2,.3,.8,walk", "no video column"),
         ("video,ms,x1,y1,x2,y2,action\nhall,1,.1,.2,.3,.8,walk", "no seconds column"),
@@ -74,6 +75,13 @@ def test_a_fault_has_its_line_number(tmp_path_factory, titles, header, rows, bad
     path = tmp_path_factory.getbasetemp() / "lines.csv"
     path.write_bytes("".join(line.replace(",", separator) + ending for line in lines).encode())
     assert [problem.row for problem in read_rows(path, TRACK)[1]] == [len(lines)]
+
+
+@pytest.mark.parametrize("suffix", [".mxf", ".asf", ".vob", ".h264"])
+def test_videos_in_other_containers_are_found(desk, suffix):
+    desk.video(f"hall{suffix}", rate=25)
+    dataset = desk.reads("ava", desk.file("a.csv", "hall,1,.1,.2,.3,.8,walk"))
+    assert (dataset.videos.path.tolist(), desk.rows(dataset.boxes)) == ([f"hall{suffix}"], WALKER)
 
 
 def test_pixels_or_percent(desk):

@@ -51,6 +51,7 @@ class Annotation(BaseModel):
     area: float | None = None
     iscrowd: bool = False
     ignore: bool = False
+    num_keypoints: int | None = None
     # Not part of COCO: tracking datasets, CVAT's exports and our own carry them.
     track_id: Id | None = Field(None, validation_alias=AliasChoices("track_id", "instance_id"))
     attributes: Any = None
@@ -153,7 +154,8 @@ def read(
         tables.append(to_rows(records, "seconds").assign(file=str(path), image=np.array(rows, int)))
     boxes = pd.concat(tables, ignore_index=True)
     in_doubt -= set(boxes.image)
-    report_unused({"images that have only such boxes, and may show people": len(in_doubt)})
+    skeletons = sum(bool(one.num_keypoints) for content in exports.values() for one in content.annotations)
+    report_unused({"images whose only boxes may or may not be people": len(in_doubt), "skeletons": skeletons})
     video_of = dict(zip(images, places.video, strict=True))
     boxes, keyframes = on_images(boxes, places.drop(index=in_doubt))
     own_classes = [name for content in exports.values() for name in content.actions]
