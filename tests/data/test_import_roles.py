@@ -125,6 +125,7 @@ def test_a_coco_image_with_only_an_unknown_category_does_not_say_that_nobody_is_
     assert desk.reads("coco", desk.file("a.json", content)).keyframes.video.tolist() == ["car", "person"]
 
 
+@pytest.mark.slow
 def test_coco_categories_that_may_be_people(desk):
     assert len(desk.imports("coco", as_coco(desk, ["staff", "car"]), "--rename", "staff=person").boxes) == 1
     assert len(desk.reads("coco", as_coco(desk, ["people", "car"])).boxes) == 1
