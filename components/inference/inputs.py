@@ -41,15 +41,13 @@ def from_dataset(jobs: list[Job], folder: Path, with_people: bool) -> list[Job]:
     if any(job.media.path.resolve() not in name_of for job in jobs):
         for name, one in media.items():
             by_size[_size(one)].append(name)
-    named, strangers = {}, []
-    for job in jobs:
-        if (name := name_of.get(job.media.path.resolve())) is None:
-            name = _same_video(job, media, by_size)
-        if name is None:
-            strangers.append(job.address)
-        else:
-            named[name] = replace(job, name=name, media=replace(media[name], path=job.media.path.resolve()))
-    if strangers:
+    names = [name_of.get(job.media.path.resolve()) or _same_video(job, media, by_size) for job in jobs]
+    named = {
+        name: replace(job, name=name, media=replace(media[name], path=job.media.path.resolve()))
+        for job, name in zip(jobs, names, strict=True)
+        if name
+    }
+    if strangers := [job.address for job, name in zip(jobs, names, strict=True) if not name]:
         raise UserError(f"These are neither videos of {folder} nor copies of them: {', '.join(strangers)}.")
     keyframes, people = (table.groupby("video").indices for table in (dataset.keyframes, dataset.boxes))
     return [

@@ -3,6 +3,8 @@
 from fractions import Fraction
 
 import av
+from av.filter import Graph
+from av.filter.context import FilterContext
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
 
 UNTAGGED = 2  # FFmpeg's AVCOL_SPC_UNSPECIFIED
@@ -41,7 +43,7 @@ class ColourConverter:
 
     def __init__(self, width: int, height: int) -> None:
         self._size, self._to_yuv, self._to_rgb = (width, height), VideoReformatter(), VideoReformatter()
-        self._tone_mappers: dict[tuple[int, int], av.filter.Graph] = {}
+        self._tone_mappers: dict[tuple[int, int], Graph] = {}
 
     def __call__(self, frame: av.VideoFrame) -> av.VideoFrame:
         return self._to_yuv.reformat(
@@ -79,12 +81,12 @@ def _assumed_matrix(frame: av.VideoFrame) -> Colorspace | None:
     return Colorspace.ITU709 if is_hd and frame.colorspace == UNTAGGED and not frame.format.is_rgb else None
 
 
-def _tone_mapper(template: av.VideoFrame, transfer: int, primaries: int) -> av.filter.Graph:
+def _tone_mapper(template: av.VideoFrame, transfer: int, primaries: int) -> Graph:
     """PyAV's FFmpeg has no zscale, and its scale filter takes seconds to set up and dims white to a light grey."""
-    graph = av.filter.Graph()
+    graph = Graph()
     graph.threads = 1
 
-    def lookup(curve: str) -> av.filter.context.FilterContext:
+    def lookup(curve: str) -> FilterContext:
         return graph.add("lutrgb", None, **dict.fromkeys("rgb", f"st(0,val/maxval);0.5+maxval*({curve})"))
 
     graph.link_nodes(

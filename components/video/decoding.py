@@ -1,7 +1,6 @@
 """Decoding a stream that may be damaged, so that only the frames with a sound picture come out."""
 
 import logging
-import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -47,7 +46,7 @@ class _PacketState:
 class Decoder:
     """Frames are predicted from earlier ones, so damage to one packet spoils every frame until the next keyframe."""
 
-    def __init__(self, codec: av.VideoCodecContext, max_pixels: float = math.inf) -> None:
+    def __init__(self, codec: av.VideoCodecContext, max_pixels: float | None = None) -> None:
         codec.copy_opaque = True  # so that each frame says which packet it came from
         if codec.name in STRICT_CODECS:
             codec.options = {"err_detect": "crccheck+explode"}
@@ -89,15 +88,19 @@ class Decoder:
             frames = self._codec.decode(packet)
         if packet is not None and any(LOGGED_DAMAGE in message for _, _, message in errors):
             self._mark_damaged(cast(_PacketState, packet.opaque))
-        if (pixels := max(one.width * one.height for one in (self._codec, *frames))) > self._max_pixels:
-            raise PictureTooLarge(pixels)
+        self._require_small(self._codec.width * self._codec.height)  # a frame that is held back has been decoded too
         for frame in frames:
+            self._require_small(frame.width * frame.height)
             state = cast(_PacketState, frame.opaque)
             if state.pts is None:
                 state.pts = frame.best_effort_timestamp
             self._held.append((state, frame))
             if frame.is_corrupt:
                 self._mark_damaged(state)
+
+    def _require_small(self, pixels: int) -> None:
+        if self._max_pixels is not None and pixels > self._max_pixels:
+            raise PictureTooLarge(pixels)
 
     def _drain(self) -> None:
         """Take the frames that the decoder still has, and make it forget them."""

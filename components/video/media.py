@@ -1,6 +1,5 @@
 """What a dataset calls a video: a file, a folder of frames, or one still image."""
 
-import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +26,7 @@ class Media:
     fps: float | None = None  # of a folder of frames
     start: float | None = None
     end: float | None = None
-    max_pixels: float = math.inf  # a video with a larger frame raises `PictureTooLarge` at that frame
+    max_pixels: float | None = None  # a video with a larger frame raises `PictureTooLarge` at that frame
 
     @property
     def is_still(self) -> bool:

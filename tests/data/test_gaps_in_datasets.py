@@ -28,7 +28,10 @@ def test_check_preview_and_export_use_no_damaged_picture(desk, command, tmp_path
 
 
 @pytest.mark.slow
-def test_prepare_leaves_out_the_keyframes_in_gaps_and_names_them(new_workspace, tmp_path):
+def test_prepare_leaves_out_the_keyframes_in_gaps_and_names_them(new_workspace, tmp_path, monkeypatch):
+    from actorlab.components.platform.workspace import Workspace
+    from actorlab.flows.prepare import prepared_data
+
     shell, millis = new_workspace(), [100 * n + 60_000 * (n >= 40) for n in range(50)]
     damage(write_video(tmp_path / "hall.mkv", 50, rate=10, millis=millis, options=SHORT_GOP), 20)
     (tmp_path / "labels.csv").write_text(labels_at(1, 2.5, 3, 30, 31, 64.5))
@@ -40,3 +43,12 @@ def test_prepare_leaves_out_the_keyframes_in_gaps_and_names_them(new_workspace, 
     assert "Left out hall from 4 to 64 s: no frames were recorded (2 labelled keyframes)." in printed
     prepared = Dataset.load(shell.root / "prepared").of_videos(["hall"])
     assert prepared.keyframes.seconds.tolist() == prepared.boxes.seconds.tolist() == [1, 3, 64.5]
+
+    # As a release with an earlier format of the store left it: with every keyframe, and another name for the entry.
+    Dataset.load(shell.root / "data").save(shell.root / "prepared")
+    keys = json.loads((shell.root / "prepared/store.json").read_text())
+    (shell.root / "prepared/store.json").write_text(json.dumps(keys | {"hall": "earlier"}))
+    monkeypatch.chdir(shell.root)
+    again = prepared_data(Workspace())
+    assert again.entries["hall"].name == keys["hall"]
+    assert again.dataset.of_videos(["hall"]).keyframes.seconds.tolist() == [1, 3, 64.5]
