@@ -28,21 +28,22 @@ def class_ids(source: Mapping[str, int | None]) -> dict[str, int]:
     return {name: kept.get(name) or next(free) for name in source}
 
 
-def renamed(dataset: Dataset, names: Mapping[str, str | None]) -> Dataset:
-    """Give classes new names, or remove those whose new name is None. Two that get one name become one class.
-
-    Every remaining class keeps its id, and a joined one has the first of its ids.
-    """
-    if not names:
-        return dataset
+def renamed_ids(source: Mapping[str, int | None], names: Mapping[str, str | None]) -> dict[str, int | None]:
+    """The classes after `renamed`. Each keeps its id, and a joined one has the first of its ids."""
     first_of: dict[str, str] = {}
-    for name in dataset.classes:
+    for name in source:
         if (new_name := names.get(name, name)) is not None:
             first_of.setdefault(new_name, name)
-    classes = {name: dataset.manifest.classes[first] for name, first in first_of.items()}
-    ids_before = class_ids(dataset.manifest.classes)
-    if class_ids(classes) != (ids := {name: ids_before[first] for name, first in first_of.items()}):
-        classes = dict(ids)  # some followed from a class's position, which has moved
+    classes = {name: source[first] for name, first in first_of.items()}
+    ids = {name: class_ids(source)[first] for name, first in first_of.items()}
+    return classes if class_ids(classes) == ids else {**ids}  # an id that followed from a position is now stated
+
+
+def renamed(dataset: Dataset, names: Mapping[str, str | None]) -> Dataset:
+    """Give classes new names, or remove those whose new name is None. Two that get one name become one class."""
+    if not names:
+        return dataset
+    classes = renamed_ids(dataset.manifest.classes, names)
     new_number = pd.Index(list(classes)).get_indexer([names.get(name, name) for name in dataset.classes])
 
     def convert(rows: pd.DataFrame, column: str) -> pd.DataFrame:

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from actorlab.components.data.classes import has_one_action_each, renamed, unlabelled_classes
+from actorlab.components.data.classes import class_ids, has_one_action_each, renamed, renamed_ids, unlabelled_classes
 from actorlab.components.data.dataset import Dataset, Manifest
 from actorlab.components.data.merging import Merge, match_people
 from actorlab.components.data.name_lists import flatten, gather, multi_hot
-from actorlab.components.data.tables import SCHEMAS, keyframe_numbers, stacked
+from actorlab.components.data.tables import SCHEMAS, stacked
 from actorlab.components.errors import UserError
 
 SAME_BOX = 0.999  # the least IoU
@@ -48,8 +48,7 @@ def corrected_names(old: Dataset, new: Dataset) -> dict[str, str]:
     changed = {name: other for name, other in pairs.items() if name not in new.classes and other not in labelled}
     if not changed or len(name_of) < 2:
         return {}
-    old_boxes = old.boxes[keyframe_numbers(new.keyframes, old.boxes) >= 0]
-    new_boxes = new.boxes[keyframe_numbers(old.keyframes, new.boxes) >= 0]
+    old_boxes, new_boxes = old.boxes, new.boxes[new.boxes.video.isin(old.videos.video)]
     before, after = multi_hot(old_boxes.actions, list(pairs)), multi_hot(new_boxes.actions, list(pairs.values()))
     i, j = match_people(old_boxes, new_boxes, SAME_BOX)
     return changed if 0 < (before[i] & after[j]).sum() == before.sum() == after.sum() else {}
@@ -72,18 +71,7 @@ def grown(old: Dataset, merge: Merge) -> Dataset:
     others = old.of_videos(set(old.videos.video) - set(new.videos.video))
     again = replace(again, videos=_videos(old, again, kept), origins=stacked("origins", old.origins, new.origins))
     whole = joined(replace(others, origins=others.origins[:0]), again, old.manifest)
-    classes = old.manifest.classes | {name: None for name in new.classes if name not in old.classes}
-    whole = whole.with_manifest(classes=classes)
-    if added := [name for name in new.classes if name not in old.classes]:
-        log.info("New classes, which are masked wherever this import does not cover: %s.", ", ".join(added))
-
-    unlabelled = unlabelled_classes(whole)
-    taken = {number for name, number in classes.items() if name not in unlabelled}
-    offered = {name: n for name, n in new.manifest.classes.items() if classes[name] is None and n not in taken}
-    if unlabelled:
-        log.warning("Removed the classes that no video is labelled for any more: %s.", ", ".join(unlabelled))
-    whole = whole.with_manifest(classes=classes | offered)
-    whole = renamed(whole, dict.fromkeys(unlabelled))
+    whole = _with_classes_of(whole, new)
 
     sources = [part for part in (others, kept, new) if part.boxes.actions.notna().any()]
     single_label = sources and not any(part.manifest.multi_label for part in sources)
@@ -93,6 +81,22 @@ def grown(old: Dataset, merge: Merge) -> Dataset:
         multi_label=not (single_label and has_one_action_each(whole.boxes)),
         left_out={name: why for name, why in left_out.items() if name not in set(whole.videos.video)},
     )
+
+
+def _with_classes_of(whole: Dataset, new: Dataset) -> Dataset:
+    """Add the new classes, with their own ids if that changes no other's, and remove those that nothing has."""
+    if added := [name for name in new.classes if name not in whole.classes]:
+        log.info("New classes, which are masked wherever this import does not cover: %s.", ", ".join(added))
+    classes = whole.manifest.classes | dict.fromkeys(added)
+    if unlabelled := unlabelled_classes(whole):
+        log.warning("Removed the classes that no video is labelled for any more: %s.", ", ".join(unlabelled))
+    classes = renamed_ids(classes, dict.fromkeys(unlabelled))
+    ids = {name: number for name, number in class_ids(classes).items() if name not in added}
+    for name in added:
+        offered = classes | {name: new.manifest.classes[name]}
+        if offered[name] not in classes.values() and ids.items() <= class_ids(offered).items():
+            classes = offered
+    return whole.with_manifest(classes=classes)
 
 
 def joined(first: Dataset, second: Dataset, manifest: Manifest) -> Dataset:

@@ -2,20 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from actorlab.components.data import adjusting, growing
 from actorlab.components.data.checks.rules import find_problems, find_schema_problems
 from actorlab.components.data.classes import refuse_lookalikes, renamed
 from actorlab.components.data.dataset import MANIFEST, Dataset
+from actorlab.components.data.gaps import DatasetGaps
 from actorlab.components.data.groups import read_groups
 from actorlab.components.data.labels import Labels, to_dataset
-from actorlab.components.data.merging import Merge, aligned, labelled_spans
+from actorlab.components.data.merging import Merge, aligned
 from actorlab.components.data.profile import left_out_notes
 from actorlab.components.data.shelf import Shelf
 from actorlab.components.data.storing import plan_copies, write_dataset
-from actorlab.components.data.tables import empty
-from actorlab.components.data.thinning import thinned
+from actorlab.components.data.tables import empty, keyframe_numbers
+from actorlab.components.data.thinning import choose_keyframes, labelled_spans, videos_of_single_frames
 from actorlab.components.errors import UserError, refuse_if_any
 
 
@@ -43,6 +45,11 @@ def add_labels(found: Labels, shelf: Shelf, source: Path, label_format: str, opt
     new = adjusting.limited(renamed(new, options.renames), options.start, options.end)
     if options.drop_bad_boxes:
         new = adjusting.without_bad_boxes(new)
+    timelines = {name: footage.timeline for name, footage in shelf.footage.items()}
+    gaps = DatasetGaps.of(new, timelines)
+    new = gaps.removed()
+    if gaps.rows and new.keyframes.empty:
+        refuse_if_any(gaps.problems(any_damage=False), heading)
     durations = {name: footage.duration for name, footage in shelf.footage.items()}
     problems = [*found.problems, *shelf.problems]
     refuse_if_any([*problems, *find_problems(new, durations, needs_people=not old and not problems)], heading)
@@ -54,19 +61,16 @@ def add_labels(found: Labels, shelf: Shelf, source: Path, label_format: str, opt
         new = adjusting.with_columns(new, group=new.videos.video.map(group_of))
     new, copies = plan_copies(new, old, shelf.folder, out)
     new = growing.with_origins(new, old)
-    interval, interpolated = found.interval if options.interval is None else options.interval, found.interval > 0
     if old:
         old = _following_renames(old, new, in_labels, options.renames)
+        new = aligned(new, old, timelines)
     refuse_lookalikes(old.classes if old else [], new.classes, apart=options.renames.values())
+    new, whole = _thinned_and_merged(new, old, found.interval, options)
     if old:
-        merge = _merge(old, new, interval, interpolated, options.replace)
-        new, whole = merge.new, growing.grown(old, merge)
         refuse_if_any(find_problems(whole, durations), heading)
-    else:
-        new = whole = thinned(new, interval, interpolated, required=empty("keyframes"))
     write_dataset(whole, copies, out)
     total = f", which now has {whole.summary()}" if old else ""
-    return [*left_out_notes(shelf.left_out), f"Imported {new.summary()} into {out}{total}."]
+    return [*left_out_notes(shelf.left_out | gaps.reasons()), f"Imported {new.summary()} into {out}{total}."]
 
 
 def _following_renames(old: Dataset, new: Dataset, in_labels: list[str], renames: Mapping[str, str]) -> Dataset:
@@ -79,12 +83,26 @@ def _following_renames(old: Dataset, new: Dataset, in_labels: list[str], renames
     return growing.renamed_in(old, new.videos.video, names)
 
 
-def _merge(old: Dataset, new: Dataset, interval: float, interpolated: bool, discard: bool) -> Merge:
-    """Thin the new labels so that they keep the keyframes on which they add to the old."""
-    old = old.of_videos(new.videos.video)
-    new = aligned(new, old)
-    merge = Merge(old, new, labelled_spans(new.keyframes if interpolated else empty("keyframes")), discard)
-    return replace(merge, new=thinned(new, interval, interpolated, required=merge.shared_keyframes()))
+def _thinned_and_merged(
+    new: Dataset, old: Dataset | None, usual_interval: float, options: ImportOptions
+) -> tuple[Dataset, Dataset]:
+    """The import's keyframes, and the whole dataset. A format with a usual interval lists every frame of its range."""
+    keyframes, every_frame = new.keyframes, usual_interval > 0
+    is_sparse = keyframes.video.isin(videos_of_single_frames(new)) if every_frame else keyframes.video.notna()
+    undrawn = keyframes[is_sparse & (keyframe_numbers(new.boxes, keyframes) < 0) & every_frame]
+    thin = partial(
+        choose_keyframes,
+        new,
+        usual_interval if options.interval is None else options.interval,
+        keep_untracked=options.interval is None,
+        undrawn=undrawn,
+    )
+    if not old:
+        return (thinned := thin(required=empty("keyframes"))), thinned
+    labelled = replace(new, keyframes=keyframes[keyframe_numbers(undrawn, keyframes) < 0])
+    merge = Merge(old.of_videos(new.videos.video), labelled, labelled_spans(keyframes[~is_sparse]), options.replace)
+    merge = replace(merge, new=thin(required=merge.shared_keyframes()))
+    return merge.new, growing.grown(old, merge)
 
 
 def _existing(folder: Path) -> Dataset | None:

@@ -1,7 +1,7 @@
 """Merging new labels of a video with its old ones, by time and by class."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,24 +12,18 @@ from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.geometry import iou
 from actorlab.components.data.name_lists import from_multi_hot, multi_hot
 from actorlab.components.data.tables import BOX, BOX_TABLES, KEYFRAME, keyframe_numbers, stacked
+from actorlab.components.video.timeline import Timeline
 
 SAME_PERSON = 0.5  # the least IoU
 SAME_MOMENT = 0.025  # seconds: labels in seconds and labels by frame name one picture by slightly different times
+LONGEST_STEP = 2.0  # seconds between two keyframes of a track, for its place between them to be estimated
+BOXES_AT_ONCE = 10_000  # as each is paired with everyone on its keyframe
 
 log = logging.getLogger(__name__)
 
 
-def labelled_spans(keyframes: pd.DataFrame) -> pd.DataFrame:
-    """`video`, `start` and `end` of each run of evenly spaced keyframes, such as the frames of a CVAT job."""
-    ordered = keyframes.sort_values(KEYFRAME)
-    steps = ordered.groupby("video").seconds.diff()
-    starts = ~(steps <= 2.5 * steps.groupby(ordered.video).transform("median"))
-    runs = ordered.groupby(starts.cumsum())
-    return runs.agg(video=("video", "first"), start=("seconds", "min"), end=("seconds", "max"))
-
-
-def aligned(new: Dataset, old: Dataset) -> Dataset:
-    """Move each new keyframe that all but coincides with an old one to the old one's time."""
+def aligned(new: Dataset, old: Dataset, timelines: Mapping[str, Timeline | None]) -> Dataset:
+    """Move each new keyframe that names the same picture as an old one to the old one's time."""
     times = new.keyframes[KEYFRAME].assign(own=new.keyframes.seconds).sort_values("seconds")
     nearest = pd.merge_asof(
         old.keyframes[KEYFRAME].sort_values("seconds"),
@@ -39,8 +33,13 @@ def aligned(new: Dataset, old: Dataset) -> Dataset:
         direction="nearest",
         tolerance=SAME_MOMENT,
     ).dropna()
-    nearest = nearest.iloc[np.argsort(abs(nearest.seconds - nearest.own))].drop_duplicates(["video", "own"])
-    moved = nearest[nearest.seconds != nearest.own]
+    nearest["distance"] = abs(nearest.seconds - nearest.own)
+    nearest = nearest.sort_values("distance").drop_duplicates(["video", "own"])
+    nearest = nearest.join(new.videos.set_index("video")[["start", "end"]].astype(float), on="video")
+    half_frames = {video: one.duration / len(one.starts) / 2 for video, one in timelines.items() if one}
+    other_frame = nearest.distance > nearest.video.map(half_frames).astype(float)
+    out_of_range = (nearest.seconds < nearest.start) | (nearest.seconds > nearest.end)
+    moved = nearest[(nearest.distance > 0) & ~other_frame & ~out_of_range]
     sources, targets = moved.assign(seconds=moved.own), np.append(moved.seconds, np.nan)
 
     def retimed(rows: pd.DataFrame) -> pd.DataFrame:
@@ -51,10 +50,14 @@ def aligned(new: Dataset, old: Dataset) -> Dataset:
 
 def match_people(old: pd.DataFrame, new: pd.DataFrame, least_iou: float = SAME_PERSON) -> tuple[np.ndarray, np.ndarray]:
     """The positions of the boxes that are one person, in `old` and in `new`. The greatest overlaps pair up first."""
-    pairs = old[KEYFRAME].assign(i=range(len(old))).merge(new[KEYFRAME].assign(j=range(len(new))), on=KEYFRAME)
-    overlaps = iou(old[BOX].to_numpy(float)[pairs.i], new[BOX].to_numpy(float)[pairs.j])
-    order = np.argsort(-overlaps, kind="stable")
-    return _one_to_one(pairs[["i", "j"]].iloc[order[overlaps[order] >= least_iou]])
+    olds = pd.DataFrame({"keyframe": keyframe_numbers(new, old).to_numpy(), "i": range(len(old))})
+    news = pd.DataFrame({"keyframe": keyframe_numbers(new, new).to_numpy(), "j": range(len(new))})
+    old_corners, new_corners, close = old[BOX].to_numpy(float), new[BOX].to_numpy(float), []
+    for start in range(0, max(1, len(old)), BOXES_AT_ONCE):
+        pairs = olds[start : start + BOXES_AT_ONCE].merge(news, on="keyframe")
+        pairs["overlap"] = iou(old_corners[pairs.i], new_corners[pairs.j])
+        close.append(pairs[pairs.overlap >= least_iou])
+    return _one_to_one(pd.concat(close).sort_values("overlap", ascending=False, kind="stable"))
 
 
 def _one_to_one(pairs: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
@@ -103,6 +106,7 @@ class Merge:
         partial = keyframes[fewer].reset_index(drop=True).assign(labelled=from_multi_hot(labelled[fewer], self.classes))
 
         self._report(len(kept.keyframes))
+        ignored = stacked("ignored", new.ignored, kept.ignored, self._people_between())
         # Another tool's detections stay true when only the labels change.
         proposals = old.proposals[keyframe_numbers(new.proposals, old.proposals) < 0]
         return replace(
@@ -110,7 +114,7 @@ class Merge:
             videos=new.videos.assign(labelled=from_multi_hot(by_video, self.classes).set_axis(new.videos.index)),
             keyframes=keyframes,
             boxes=self._people(replaced),
-            ignored=stacked("ignored", new.ignored, kept.ignored).drop_duplicates([*KEYFRAME, *BOX]),
+            ignored=ignored.drop_duplicates([*KEYFRAME, *BOX]),
             proposals=stacked("proposals", proposals, new.proposals),
             partial=partial,
         )
@@ -140,29 +144,58 @@ class Merge:
 
     @cached_property
     def _outlives(self) -> np.ndarray:
-        """For each old keyframe, whether it has other classes than the new labels, or people where they add actions."""
-        only_people = ~self._before.any(axis=1) & self._overruled.any(axis=1) & (not self.covers_all)
-        return (self._before & ~self._overruled).any(axis=1) | only_people
+        """For each old keyframe, whether it has other classes than the new labels, or people that they may lack.
+
+        Labels that give everyone actions may be of only some people, so those without actions are not theirs to remove.
+        """
+        old, new = self.old, self.new
+        other_classes = (self._before & ~self._overruled).any(axis=1)
+        with_unlabelled = keyframe_numbers(old.boxes[old.boxes.actions.isna()], old.keyframes) >= 0
+        of_everyone = old.keyframes.video.isin(new.boxes.video[new.boxes.actions.isna()])
+        adds_actions = self._overruled.any(axis=1) & (not self.covers_all)
+        return other_classes | (adds_actions & (with_unlabelled & ~of_everyone).to_numpy())
 
     def _people(self, replaced: np.ndarray) -> pd.DataFrame:
         """A person in both has the new box, and the old actions of the classes that the new labels do not cover."""
         old, new = self.old.boxes.reset_index(drop=True), self.new.boxes.reset_index(drop=True)
         keyframe = keyframe_numbers(self.old.keyframes, old).to_numpy()
-        before, actions = multi_hot(old.actions, self.classes), multi_hot(new.actions, self.classes)
-        left = before & ~self._overruled[keyframe]
+        old_actions, actions = multi_hot(old.actions, self.classes), multi_hot(new.actions, self.classes)
+        uncovered = old_actions & ~self._overruled[keyframe]
         old_unknown, unknown = old.actions.isna().to_numpy(), new.actions.isna().to_numpy(copy=True)
 
-        i, j = match_people(old, new)
-        stays = ~replaced[keyframe] & (left.any(axis=1) | ~before.any(axis=1))
-        stays[i] = False
-        tracks = _tracks(old, new, i, j, stays)
-        i, j = i[~replaced[keyframe[i]]], j[~replaced[keyframe[i]]]
-        actions[j] |= np.where(unknown[j, None], before[i], left[i])
-        unknown[j] &= old_unknown[i]
-        tracks[j] = np.where(np.isnan(tracks[j]), old.track.to_numpy(float)[i], tracks[j])
-        old = old.assign(actions=from_multi_hot(left, self.classes, old_unknown))
+        in_old, in_new = match_people(old[:0] if self.covers_all else old, new)
+        # Someone whom the new labels lack goes if all of their actions were of the classes that those cover.
+        stays = ~replaced[keyframe] & (uncovered.any(axis=1) | ~old_actions.any(axis=1))
+        stays[in_old] = False
+        tracks = _tracks(old, new, in_old, in_new, stays)
+
+        joined = ~replaced[keyframe[in_old]]
+        in_old, in_new = in_old[joined], in_new[joined]
+        actions[in_new] |= np.where(unknown[in_new, None], old_actions[in_old], uncovered[in_old])
+        unknown[in_new] &= old_unknown[in_old]
+        old = old.assign(actions=from_multi_hot(uncovered, self.classes, old_unknown))
         new = new.assign(actions=from_multi_hot(actions, self.classes, unknown), track=tracks)
         return stacked("boxes", old[stays], new)
+
+    def _people_between(self) -> pd.DataFrame:
+        """Ignore regions where old tracks pass through keyframes that only the new labels, of other classes, have."""
+        shared = self.kept.at(self.shared_keyframes())
+        tracked = shared.boxes.dropna(subset="track").sort_values(["video", "track", "seconds"], ignore_index=True)
+        following = tracked.groupby(["video", "track"])[["seconds", *BOX]].shift(-1)
+        added = self.new.keyframes[keyframe_numbers(self.old.keyframes, self.new.keyframes) < 0]
+        previous = pd.merge_asof(
+            added.rename(columns={"seconds": "time"}).astype({"video": tracked.video.dtype}).sort_values("time"),
+            shared.keyframes.astype({"video": tracked.video.dtype}).sort_values("seconds"),
+            left_on="time",
+            right_on="seconds",
+            by="video",
+        )
+        steps = previous.merge(tracked.join(following.add_suffix("_next")), on=KEYFRAME)
+        steps = steps[(steps.time < steps.seconds_next) & (steps.seconds_next - steps.seconds <= LONGEST_STEP)]
+        share = (steps.time - steps.seconds) / (steps.seconds_next - steps.seconds)
+        corners = {corner: steps[corner] + share * (steps[f"{corner}_next"] - steps[corner]) for corner in BOX}
+        regions = steps.assign(seconds=steps.time, **corners).reset_index(drop=True)
+        return regions.drop(index=match_people(regions, self.new.boxes)[0])
 
     def _report(self, kept: int) -> None:
         overruled = self._before & self._overruled
@@ -195,7 +228,10 @@ def _names(chosen: np.ndarray, classes: Sequence[str]) -> str:
 
 
 def _tracks(old: pd.DataFrame, new: pd.DataFrame, i: np.ndarray, j: np.ndarray, stays: np.ndarray) -> np.ndarray:
-    """The new boxes' track ids, in videos where old boxes stay: each takes that of the old track it matches most."""
+    """The new boxes' track ids, in videos where old boxes stay: each takes that of the old track it matches most.
+
+    Old box `i[n]` and new box `j[n]` are one person.
+    """
     old_keys, new_keys = (pd.MultiIndex.from_frame(rows[["video", "track"]]) for rows in (old, new))
     (old_codes, old_tracks), (new_codes, new_tracks) = old_keys.factorize(), new_keys.factorize()
     tracked = old.track.notna().to_numpy()[i] & new.track.notna().to_numpy()[j]
@@ -209,4 +245,6 @@ def _tracks(old: pd.DataFrame, new: pd.DataFrame, i: np.ndarray, j: np.ndarray, 
     last = new.video.map(old.groupby("video").track.max()).to_numpy(float)
     fresh = np.fmax(last, -1) + unmatched.groupby("video").track.rank(method="dense").to_numpy()
     renumbered = np.where(np.isnan(inherited[new_codes]), fresh, inherited[new_codes])
-    return np.where(new.video.isin(old.video[stays]), renumbered, new.track.to_numpy(float))
+    tracks = np.where(new.video.isin(old.video[stays]), renumbered, new.track.to_numpy(float))
+    tracks[j] = np.where(np.isnan(tracks[j]), old.track.to_numpy(float)[i], tracks[j])
+    return tracks

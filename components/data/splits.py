@@ -21,7 +21,7 @@ class DataSettings(Section):
     dataset: str | None = Field(None, description="A folder under data/; null takes the only dataset there")
     validation: float = Field(0.15, gt=0, lt=1, description="Share of training groups held out, if none was imported")
     split_by: Literal["group", "video"] = Field("group", description="What stays on one side of that split")
-    skip_bad_videos: bool = Field(False, description="Leave out missing and damaged videos; reports name them")
+    skip_bad_videos: bool = Field(False, description="Leave out missing and unreadable videos; reports name them")
     split_seed: int = Field(0, description="Draws another validation split; `seed` does not")
 
 
@@ -53,8 +53,9 @@ def with_copies_grouped(dataset: Dataset, contents: Mapping[str, str]) -> Datase
     videos = dataset.videos
     originals = _originals(dataset, contents, ["import_number", "video"])
     copies = originals[(originals != originals.index) & videos.group.isna()]
-    group = videos.group.astype(object)
-    group.loc[copies.index] = group.loc[copies] = group.fillna(videos.video)[copies].to_numpy()
+    group, shared = videos.group.astype(object), videos.group.fillna(videos.video)[copies].to_numpy()
+    group.loc[copies] = shared
+    group.loc[copies.index] = shared
     return replace(dataset, videos=videos.assign(group=group))
 
 

@@ -8,56 +8,66 @@ import pandas as pd
 
 from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.name_lists import flatten
-from actorlab.components.data.tables import keyframe_numbers
+from actorlab.components.data.tables import KEYFRAME, keyframe_numbers
 from actorlab.components.video.timeline import TOLERANCE
 
 log = logging.getLogger(__name__)
 
 
-def thinned(dataset: Dataset, interval: float, interpolated: bool, required: pd.DataFrame) -> Dataset:
+def choose_keyframes(
+    dataset: Dataset, interval: float, keep_untracked: bool, required: pd.DataFrame, undrawn: pd.DataFrame
+) -> Dataset:
     """Keep the first keyframe in each `interval` seconds, one in each event that those miss, and the `required` ones.
 
-    An event is a person's unbroken presence, or the unbroken run of one of their actions. `interpolated` says that
-    the labels list every frame, whether or not anyone drew on it. There, a box with no track was drawn on one frame,
-    and a video that has only such boxes says nothing about its other frames.
+    An event is a person's unbroken presence, or the unbroken run of one of their actions. With `keep_untracked`,
+    each box that has no track is an event too. The `undrawn` keyframes, which have no box, are never kept.
     """
-    dataset = dataset.at(dataset.keyframes)
-    keyframes, events = dataset.keyframes, _events(dataset, interpolated)
-    keep = ~keyframes.assign(seconds=(keyframes.seconds + TOLERANCE) // (interval or 1)).duplicated() | (not interval)
-    keep = keep.to_numpy() | (keyframe_numbers(required, keyframes) >= 0).to_numpy()
-    if interpolated:
-        keep &= ~_undrawn(dataset, events)
-    regular = keep.sum()
-    keep[_frames_for_missed(events, keep)] = True
-    if not keep.all():
-        added = f", of which {keep.sum() - regular} are for events between the others" if keep.sum() > regular else ""
-        log.info("Kept %d of %d labelled frames as keyframes%s.", keep.sum(), len(keep), added)
+    keyframes = dataset.keyframes[KEYFRAME].sort_values(KEYFRAME, ignore_index=True)
+    is_labelled = keyframe_numbers(undrawn, keyframes) < 0
+    if not interval:
+        return dataset.at(keyframes[is_labelled])
+    first_in_interval = ~keyframes.assign(seconds=(keyframes.seconds + TOLERANCE) // interval).duplicated()
+    keep = (is_labelled & (first_in_interval | (keyframe_numbers(required, keyframes) >= 0))).to_numpy(copy=True)
+    added = _frames_for_missed(_events(keyframes, dataset.boxes, keep_untracked), keep)
+    keep[added] = True
+    log.info("Kept %d of %d keyframes, %d of them for short events.", keep.sum(), len(keep), len(added))
     return dataset.at(keyframes[keep])
 
 
-def _events(dataset: Dataset, interpolated: bool) -> pd.DataFrame:
-    """The `first` and `last` keyframe number of each event. `action` is -1 for a person's presence."""
-    boxes = dataset.boxes
-    # A box with no track is an event of its own, or else one of the video's untracked people.
-    own = np.where(boxes.track.isna() & interpolated, np.arange(len(boxes)), -1)
-    people = boxes.assign(own=own).groupby(["video", "track", "own"], dropna=False, sort=False).ngroup().to_numpy()
+def videos_of_single_frames(dataset: Dataset) -> pd.Index:
+    """The videos in which most people are drawn on single frames. The labels say nothing of the frames between."""
+    keyframes = dataset.keyframes[KEYFRAME].sort_values(KEYFRAME, ignore_index=True)
+    people = _events(keyframes, dataset.boxes, keep_untracked=True).query("action < 0")
+    share = (people["first"] == people["last"]).groupby(keyframes.video.to_numpy()[people["first"]]).mean()
+    return share.index[share > 0.5]
+
+
+def labelled_spans(keyframes: pd.DataFrame) -> pd.DataFrame:
+    """The `video`, `start` and `end` of each run of evenly spaced keyframes, such as the frames of a CVAT job."""
+    keyframes = keyframes[KEYFRAME].sort_values(KEYFRAME, ignore_index=True)
+    runs = keyframes.groupby(_run_numbers(keyframes))
+    return runs.agg(video=("video", "first"), start=("seconds", "min"), end=("seconds", "max"))
+
+
+def _run_numbers(keyframes: pd.DataFrame) -> pd.Series:
+    """For sorted keyframes: a number that goes up at each video, and at each gap in their usual spacing."""
+    steps = keyframes.groupby("video").seconds.diff()
+    return (~(steps <= 2.5 * steps.groupby(keyframes.video).transform("median"))).cumsum()
+
+
+def _events(keyframes: pd.DataFrame, boxes: pd.DataFrame, keep_untracked: bool) -> pd.DataFrame:
+    """The positions of the `first` and `last` keyframe of each event. `action` is -1 for a person's presence."""
+    own = np.where(boxes.track.isna() & keep_untracked, np.arange(len(boxes)), -1)
+    frames = keyframe_numbers(keyframes, boxes).to_numpy()
+    people = boxes[["track"]].assign(own=own, run=_run_numbers(keyframes).to_numpy()[frames])
+    people = people.groupby(["run", "track", "own"], dropna=False, sort=False).ngroup().to_numpy()
     positions, actions = flatten(boxes.actions)
     rows, action = np.append(np.arange(len(boxes)), positions), np.append(np.full(len(boxes), -1), actions.codes)
-    frames = keyframe_numbers(dataset.keyframes, boxes).to_numpy()[rows]
     series = people[rows] * (len(actions.categories) + 1) + action + 1
-    order = np.lexsort((frames, series))
-    frames, series, action = frames[order], series[order], action[order]
+    order = np.lexsort((frames[rows], series))
+    frames, series, action = frames[rows][order], series[order], action[order]
     starts = (np.diff(series, prepend=-1) != 0) | (np.diff(frames, prepend=-1) > 1)
     return pd.DataFrame({"first": frames[starts], "last": frames[np.roll(starts, -1)], "action": action[starts]})
-
-
-def _undrawn(dataset: Dataset, events: pd.DataFrame) -> np.ndarray:
-    """For each keyframe, whether it is an empty one of a video whose people are all drawn on single frames."""
-    videos, present = dataset.keyframes.video, events[events.action < 0]
-    tracked = videos[present["first"][present["last"] > present["first"]]].unique()
-    undrawn = (videos.isin(videos[present["first"]].unique()) & ~videos.isin(tracked)).to_numpy(copy=True)
-    undrawn[present["first"]] = False
-    return undrawn
 
 
 def _frames_for_missed(events: pd.DataFrame, keep: np.ndarray) -> list[int]:

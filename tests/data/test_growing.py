@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from actorlab.components.data.classes import class_ids
 from actorlab.components.data.dataset import Dataset
 from actorlab.components.data.splits import DataSettings, assign_splits
 from actorlab.components.platform.versioning import DataVersion, tracked_hash
@@ -56,6 +57,17 @@ def test_another_label_map_with_the_same_ids_adds_its_classes(desk, first):
     labels = desk.file("more.csv", f"a,1,{BOX},2\nb,1,{BOX},2\nb,2,{BOX},2")
     dataset = desk.imports("ava", labels, "--labels", desk.file("more.txt", "1: talk\n2: carry"))
     assert dataset.instances() == {"sit": 1, "walk": 2, "talk": 0, "carry": 3}
+
+
+def test_one_shared_box_does_not_make_another_label_map_a_correction(desk, first):
+    labels = desk.file("more.csv", f"a,1,{BOX},1\nb,0,{BOX},2")
+    dataset = desk.imports("ava", labels, "--labels", desk.file("more.txt", "1: talk\n2: carry"))
+    assert dataset.instances() == {"sit": 1, "walk": 2, "talk": 1, "carry": 1}
+
+
+def test_a_new_class_changes_no_id(desk, first):
+    dataset = desk.imports("ava", desk.file("c.csv", f"c,1,{BOX},0"), "--labels", desk.file("c.txt", "0: wave"))
+    assert class_ids(dataset.manifest.classes) == {"sit": 1, "walk": 2, "wave": 3}
 
 
 def test_rename_on_a_second_import_renames_the_datasets_class(desk, first):

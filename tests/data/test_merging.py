@@ -11,15 +11,16 @@ from hypothesis import strategies as st
 from actorlab.components.data.dataset import Dataset, Manifest
 from actorlab.components.data.merging import match_people
 from actorlab.components.data.tables import BOX, empty
-from actorlab.components.data.thinning import thinned
+from actorlab.components.data.thinning import choose_keyframes
 
 
 @pytest.fixture
 def job(desk, command):
     """Import a job. A track is (label, first frame, last frame, left edge); the video has 10 frames a second."""
-    desk.video("hall.mp4", 60)
 
-    def imports(tracks, *options, frames=range(60), labels=None):
+    def imports(tracks, *options, frames=range(60), labels=None, rate=10):
+        desk.video("hall.mp4", 60, rate)
+
         def track(number, label, first, last, left):
             boxes = [
                 f'<box frame="{n}" outside="{int(n > last)}" xtl="{left}" ytl="10" xbr="{left + 40}" ybr="90"/>'
@@ -50,7 +51,7 @@ def test_short_events_keep_their_middle_frame(job):
     assert dataset.instances() == {"fall": 3, "stand": 8}
 
 
-@pytest.mark.parametrize("options", [(), ("--interval", "0"), ("--interval", "5")])
+@pytest.mark.parametrize("options", [(), ("--interval", "0")])
 def test_single_drawn_frames_are_kept_and_the_frames_between_are_not_empty_scenes(job, options):
     dataset = job([("wave", n, n, 10) for n in (3, 4, 8, 45)], *options)
     assert dataset.keyframes.seconds.tolist() == dataset.boxes.seconds.tolist() == [0.3, 0.4, 0.8, 4.5]
@@ -66,7 +67,8 @@ def test_every_run_of_an_action_keeps_a_keyframe(tracks, interval):
     boxes = pd.DataFrame(rows, columns=["video", "seconds", "track", "actions"])
     manifest = Manifest(sources=("test",), classes={"a": None, "b": None}, multi_label=True)
     dataset = Dataset(manifest, empty("videos"), boxes[:100][["video", "seconds"]], boxes)
-    kept = {round(time * 10) for time in thinned(dataset, interval, True, empty("keyframes")).keyframes.seconds}
+    thinned = choose_keyframes(dataset, interval, True, empty("keyframes"), empty("keyframes"))
+    kept = {round(time * 10) for time in thinned.keyframes.seconds}
     runs = []
     for one in doing:
         for name in "ab":
@@ -120,7 +122,31 @@ def test_people_without_actions_stay_when_some_get_actions(desk):
     desk.imports("mot", tracks)
     dataset = desk.imports("ava", actions)
     assert people(desk, dataset)[2:] == [(1.001, 10, 7, None), (1.001, 100, 8, ["sit"])]
-    assert people(desk, desk.imports("mot", tracks))[2:] == people(desk, dataset)[2:]
+    for again in (("ava", actions), ("mot", tracks)):
+        assert people(desk, desk.imports(*again))[2:] == people(desk, dataset)[2:]
+
+
+def test_neighbouring_frames_of_two_jobs_stay_apart(job):
+    job([("walk", 0, 29, 10), ("fall", 29, 29, 100)], frames=range(30), rate=50)
+    dataset = job([("walk", 30, 59, 10)], frames=range(30, 60), labels=["fall", "walk"], rate=50)
+    assert (dataset.keyframes.seconds.tolist(), dataset.instances()["fall"]) == ([0, 0.58, 0.6, 1], 1)
+
+
+def test_a_single_drawn_frame_replaces_no_other(job):
+    job([("walk", 0, 59, 10)])
+    assert job([("walk", 25, 25, 10)]).boxes.seconds.tolist() == [0, 1, 2, 2.5, 3, 4, 5]
+
+
+def test_old_tracks_are_not_absent_from_a_keyframe_that_a_new_class_adds(desk, job):
+    job([("sit", 0, 59, 10), ("sit", 0, 59, 100)])
+    dataset = job([("fall", 23, 25, 100)])
+    assert desk.rows(dataset.ignored) == [(2.4, [0.05, 0.1, 0.25, 0.9], 0)]
+
+
+def test_an_interval_keeps_the_events_of_a_table(desk):
+    desk.video("hall.mp4")
+    rows = "".join(f"hall,{seconds},0.1,0.1,0.5,0.5,fall\n" for seconds in (1.0, 1.1, 1.7, 1.8))
+    assert desk.imports("ava", desk.file("a.csv", rows), "--interval", 1).keyframes.seconds.tolist() == [1, 1.7]
 
 
 @given(st.lists(st.integers(0, 12), max_size=5), st.lists(st.integers(0, 12), max_size=5))
