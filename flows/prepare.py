@@ -34,8 +34,9 @@ REPLACE_OR_SKIP = "replace the file with a whole copy, or set data.skip_bad_vide
 def prepare(overrides: Overrides = None) -> Path:
     """Check the dataset, choose its validation videos, fill the clip store, and write a page about the data."""
     workspace = Workspace(overrides)
-    destination = _prepare(workspace)
-    prepared = Prepared.load(destination, workspace.store)
+    with workspace.locking(PREPARE):
+        destination = _prepare(workspace)
+        prepared = Prepared.load(destination, workspace.store)
     profile = Profile.of(prepared.dataset)
     report = workspace.root / REPORT if destination == workspace.root / PREPARE.output else destination / "report"
     with tracked(workspace, "prepare") as run:
@@ -49,7 +50,8 @@ def prepare(overrides: Overrides = None) -> Path:
 
 def prepared_data(workspace: Workspace) -> Prepared:
     """For the later flows: what `prepare` makes, made now if any of it is missing."""
-    prepared = Prepared.load(workspace.find(PREPARE) or _prepare(workspace), workspace.store)
+    with workspace.locking(PREPARE):
+        prepared = Prepared.load(workspace.find(PREPARE) or _prepare(workspace), workspace.store)
     entries, unreadable = _store_videos(workspace, prepared.dataset, workspace.dataset_folder)
     refuse_if_any([error.as_problem() for error in unreadable.values()], "Some videos cannot be read.")
     if entries.items() <= prepared.entries.items():
