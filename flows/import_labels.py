@@ -43,7 +43,7 @@ def import_labels(
     start: Annotated[float | None, _option("Use each video only from this second.", min=0)] = None,
     end: Annotated[float | None, _option("Use each video only up to this second.", min=0)] = None,
     replace: Annotated[bool, _option("Discard the labels that the dataset has for these videos.")] = False,
-    skip_bad_videos: Annotated[bool, _option("Leave out missing and damaged videos.")] = False,
+    skip_bad_videos: Annotated[bool, _option("Leave out missing and unreadable videos.")] = False,
     drop_bad_boxes: Annotated[bool, _option("Leave out boxes that are empty, inverted or outside.")] = False,
     drop_person_ids: Annotated[bool, _option("Leave out person and track ids.")] = False,
     size: Annotated[str | None, _option("The size that was labelled, such as 1920x1080, if not the video's.")] = None,

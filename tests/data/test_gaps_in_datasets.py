@@ -27,6 +27,23 @@ def test_check_preview_and_export_use_no_damaged_picture(desk, command, tmp_path
     assert ([image["seconds"] for image in exported["images"]], len(exported["annotations"])) == ([1, 3], 2)
 
 
+def test_an_import_keeps_the_labels_of_the_sound_part_of_a_cut_file(desk, command):
+    video = write_video(desk.videos / "hall.mkv", 100, rate=10, options=SHORT_GOP)
+    video.write_bytes(video.read_bytes()[: video.stat().st_size // 2])
+    assert "to 10 s, the file is cut short" in desk.refuses("ava", desk.file("late.csv", labels_at(8, 9)))
+    result = command(
+        "import", "ava", desk.file("all.csv", labels_at(1, 8, 9)), "--videos", desk.videos, "--out", desk.out
+    )
+    assert "to 10 s: the file is cut short (2 labelled keyframes)." in result.out
+    assert (Dataset.load(desk.out).keyframes.seconds.tolist(), command("check", desk.out).code) == ([1], 0)
+
+
+def test_labels_by_frame_keep_their_pictures_after_damage(desk):
+    damage(write_video(desk.videos / "hall.mp4", 40, rate=10, options=SHORT_GOP), 20)
+    rows = "".join(f"{frame + 1},1,10,10,20,40,1,1,1\n" for frame in (5, 25, 35))
+    assert desk.imports("mot", desk.file("hall.txt", rows), "--interval", 0).boxes.seconds.tolist() == [0.5, 3.5]
+
+
 @pytest.mark.slow
 def test_prepare_leaves_out_the_keyframes_in_gaps_and_names_them(new_workspace, tmp_path, monkeypatch):
     from actorlab.components.platform.workspace import Workspace
