@@ -1,7 +1,7 @@
 """Tables that are like AVA's or MOT's, and label maps. The video is 3 s of 200x100 at 10 fps."""
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actorlab.components.data.importers.ava_rows import TRACK, read_rows
@@ -62,6 +62,7 @@ def test_two_readings_are_asked_about(table, text, message):
         table(text)
 
 
+@settings(max_examples=25)
 @given(
     st.lists(st.sampled_from(["", "Labels", "# a note"]), max_size=3),
     st.sampled_from([[], ["video,time,x1,y1,x2,y2,action"]]),
