@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
+from actorlab.components.atomic import scratch_folder
 from actorlab.components.data.reading.documents import TABLE_LIMIT, require_size
 from actorlab.components.errors import UserError
 
@@ -55,14 +55,14 @@ class LabelFiles:
 @contextmanager
 def open_label_files(source: Path, avoid: Collection[Path] = ()) -> Iterator[LabelFiles]:
     """Zips are unpacked to a temporary folder, and an error that is raised meanwhile names the files in the zip."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         try:
-            found = _walk(source, PurePosixPath(), Path(scratch), {path.resolve() for path in avoid}, ZIP_DEPTH)
+            found = _walk(source, PurePosixPath(), scratch, {path.resolve() for path in avoid}, ZIP_DEPTH)
             yield LabelFiles(source, dict(found))
         except UserError as error:
-            if scratch not in str(error):
+            if str(scratch) not in str(error):
                 raise
-            raise UserError(str(error).replace(scratch, "")) from error
+            raise UserError(str(error).replace(str(scratch), "")) from error
 
 
 def _walk(
