@@ -51,7 +51,7 @@ def import_labels(
     stills: Annotated[bool, _option("cvat, via, coco, yolo: the images are not frames of videos.")] = False,
     labels: Annotated[Path | None, _file("ava, yolo, ucf24: the label map.")] = None,
     first_id: Annotated[int | None, _option("ava, ucf24: the labels' id for the map's first class.")] = None,
-    columns: Annotated[str | None, _option("ava: the table's columns, such as video,frame,x,y,w,h,action.")] = None,
+    columns: Annotated[str | None, _option("ava, mot: the columns, such as video,frame,x,y,w,h,action.")] = None,
     units: Annotated[Units | None, _option("ava: the units of the boxes.")] = None,
     drop_unlisted: Annotated[bool, _option("ava: leave out classes that the map lacks.")] = False,
     time_offset: Annotated[float | None, _option("ava: the labels' time at the start of each video.")] = None,

@@ -9,7 +9,13 @@ import numpy as np
 import pandas as pd
 
 from actorlab.components.data.dataset import Dataset, Manifest
-from actorlab.components.data.misreadings import refuse_other_layouts, refuse_other_sizes, without_repeated_tracks
+from actorlab.components.data.misreadings import (
+    refuse_corners,
+    refuse_fractions,
+    refuse_other_layouts,
+    refuse_other_sizes,
+    without_repeated_tracks,
+)
 from actorlab.components.data.name_lists import flatten
 from actorlab.components.data.shelf import Shelf
 from actorlab.components.data.tables import BOX, KEYFRAME, empty, keyframe_numbers, to_frame, to_table
@@ -45,6 +51,7 @@ class Labels:
     first_frame: int = 0  # the number that the file itself gives the first frame
     signed_sizes: bool = False  # whether a box may be dragged in any direction, so that x2 < x1 is no fault
     if_not_corners: str = ""  # where nothing says that the boxes are corners: the advice if they seem not to be
+    if_corners: str = ""  # where nothing says that the boxes have a width and a height: the same
 
 
 def every_frame(counts: Mapping[str, int], shelf: Shelf) -> pd.DataFrame:
@@ -75,8 +82,11 @@ def to_dataset(labels: Labels, shelf: Shelf, source: Path, label_format: str) ->
 
     regions = placed(labels.boxes)
     if labels.in_pixels:
+        refuse_fractions(regions, source)
         sizes = videos.set_index("video").loc[regions.video, ["width", "height"]].to_numpy()
         regions[BOX] = regions[BOX].to_numpy(float) / np.tile(sizes, 2)
+    if labels.if_corners:
+        refuse_corners(regions, source, labels.if_corners)
     if labels.signed_sizes:
         regions[BOX] = _in_order(regions[BOX].to_numpy(float))
     if labels.if_not_corners:

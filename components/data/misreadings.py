@@ -13,6 +13,7 @@ OVERSHOOT = 0.05  # how far past the picture's edge a box that was drawn on it m
 MOST_OUTSIDE = 0.2  # the share of boxes; tracking benchmarks follow a few people out of the picture
 MOST_INVERTED = 0.25
 RARE = 0.01
+LARGEST_FRACTION = 2  # boxes that all end before this are not in pixels
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,33 @@ def refuse_other_layouts(boxes: pd.DataFrame, source: Path, advice: str) -> None
         raise UserError(
             f"Read as corners, {inverted} of the {len(boxes)} boxes in {source} are inverted. Their last two numbers "
             f"may be a width and a height, or all four may be in another order. {advice}"
+        )
+
+
+def refuse_corners(boxes: pd.DataFrame, source: Path, advice: str) -> None:
+    """Refuse boxes in fractions that were read as a corner and a size, if the size looks like the opposite corner.
+
+    Then every box is sound as two corners, and the supposed size either leaves the picture or grows with the position.
+    """
+    point, end = boxes[BOX[:2]].to_numpy(float), boxes[BOX[2:]].to_numpy(float)
+    size = end - point
+    if len(boxes) < 2 or not ((size > point) & (size <= 1 + OVERSHOOT)).all():
+        return
+    too_large = np.count_nonzero((end > 1 + OVERSHOOT).any(axis=1)) > max(1, MOST_OUTSIDE * len(boxes))
+    moves = len(boxes) > 2 and np.ptp(point[:, 0]) > OVERSHOOT
+    if too_large or (moves and np.std(size[:, 0] - point[:, 0]) < np.std(size[:, 0]) / 2):
+        raise UserError(
+            f"The last two numbers of each box in {source} look like its bottom right corner, and not like a width "
+            f"and a height. {advice}"
+        )
+
+
+def refuse_fractions(boxes: pd.DataFrame, source: Path) -> None:
+    """Refuse boxes that should be in pixels, if all of them would lie in the first pixel or two."""
+    if len(boxes) and np.abs(boxes[BOX].to_numpy(float)).max() <= LARGEST_FRACTION:
+        raise UserError(
+            f"The boxes in {source} are fractions of the picture, but this format has them in pixels. Multiply them "
+            "by the picture's width and height. Text files with a centre and a size can be imported as `yolo`."
         )
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -23,18 +24,20 @@ from actorlab.components.data.importers.box_columns import ANY_LAYOUT, CORNERS, 
 from actorlab.components.data.importers.joining import joined
 from actorlab.components.data.importers.label_maps import number_classes
 from actorlab.components.data.importers.proposals import read_proposals
-from actorlab.components.data.importers.roles import LabelOptions, people_only, report_unused
+from actorlab.components.data.importers.roles import LabelOptions, choose_roles, people_only, report_unused
 from actorlab.components.data.labels import Labels
 from actorlab.components.data.name_lists import gather
 from actorlab.components.data.reading.archives import LabelFiles
 from actorlab.components.data.reading.dialect import header_of
-from actorlab.components.data.reading.header import named_in
+from actorlab.components.data.reading.header import Column, named_in
 from actorlab.components.data.reading.text_table import problems_at
 from actorlab.components.data.shelf import Shelf
 from actorlab.components.data.tables import BOX, keyframe_numbers
 from actorlab.components.errors import Problem, UserError
 
 Units = Literal["fractions", "pixels", "percent"]
+# Beside a column of actions, one with these titles may say what each box is.
+KIND_TITLES = ("category", "type", "kind", "object", "label", "class", "classname")
 IF_NOT_CORNERS = (
     "Name the file's columns, as in `--columns video,seconds,x,y,w,h,action,person`. Write cx,cy for a centre, and "
     "x1,y1,x2,y2 if they are corners after all."
@@ -58,6 +61,7 @@ def read(
     units: Units | None = None,
 ) -> Labels:
     rows, problems = _read_tables(files, columns)
+    rows, asked = _by_kind(rows, asked, files.source)
     when = "frame" if "frame" in rows else "seconds"
     if when == "frame" and (exclude or proposals or time_offset):
         raise UserError("--exclude, --proposals and --time-offset are for labels in seconds, and these count frames.")
@@ -116,10 +120,11 @@ def read(
 
 def _read_tables(files: LabelFiles, titles: Sequence[str]) -> tuple[pd.DataFrame, list[Problem]]:
     tables, problems = {}, []
-    for path in files.having(".csv", ".tsv"):
+    has_csv = any(path.suffix.lower() in (".csv", ".tsv") for path in files.relative)
+    for path in files.having(".csv", ".tsv") if has_csv else files.having(".csv", ".tsv", ".txt"):
         header = titles or header_of(path, [VIDEO, SECONDS, FRAME, *ANY_LAYOUT, ACTION, TRACK])
         when = FRAME if list(named_in(header, [SECONDS, FRAME])) == [FRAME.name] else SECONDS
-        rows, faults = read_rows(path, TRACK, [when, *box_columns(header, CORNERS)], titles)
+        rows, faults = read_rows(path, TRACK, [when, *box_columns(header, CORNERS), *_kind_column(header)], titles)
         tables[path] = rows.assign(file=pd.Categorical([str(path)]).repeat(len(rows)))
         problems += faults
     if len(tables) > 1:
@@ -132,6 +137,28 @@ def _read_tables(files: LabelFiles, titles: Sequence[str]) -> tuple[pd.DataFrame
         raise UserError(f"The tables in {files.source} have no boxes, or differ in their columns. Import each alone.")
     rows = pd.concat(tables.values(), ignore_index=True).astype({"video": str, "action": "category"})
     return rows.round({"seconds": 6}), problems
+
+
+def _kind_column(header: Sequence[str]) -> list[Column]:
+    taken = named_in(header, [ACTION]).values()
+    places = named_in(header, [Column(title) for title in KIND_TITLES])
+    spare = [title for title, place in places.items() if taken and place not in taken]
+    return [Column("kind", (spare[0],), text=True)] if spare else []
+
+
+def _by_kind(rows: pd.DataFrame, asked: LabelOptions, source: Path) -> tuple[pd.DataFrame, LabelOptions]:
+    """Leave out other objects, if a column says what each box is. The options that this uses up are removed."""
+    if "kind" not in rows:
+        return rows, asked
+    kinds = rows.kind.astype(object).fillna("")
+    counts = kinds[rows.has_box & (kinds != "")].value_counts(sort=False).to_dict()
+    if not any(asked.means_person(name) or name in asked.people for name in counts):
+        report_unused({f"values {name} beside the actions": count for name, count in counts.items()})
+        return rows, asked
+    roles = choose_roles(counts, asked, source, are_actions=False, noun="rows")
+    rows = rows.assign(ignore=kinds.isin(roles.regions))
+    kept = kinds.isin(["", *roles.people, *roles.regions]) | ~rows.has_box
+    return rows[kept].reset_index(drop=True), replace(asked, people=(), ignore=(), rename={})
 
 
 def _first_frame(rows: pd.DataFrame, shelf: Shelf, source: Path) -> int:

@@ -55,6 +55,9 @@ def read_rows(
             "put it in the seventh column, blank if there is none, and a score in the eighth.",
         ),
     ]
+    if lists := _lists_of_actions(list(rows.action.cat.categories)):
+        fix = "write a row for each action, with the same box."
+        faults.append((rows.action.isin(lists), ["action"], "A cell holds several actions", fix))
     if when == "frame":
         fix = "if these are seconds, title the column so."
         faults.append(((rows.frame % 1 > 0) | (rows.frame.abs() >= 2**31), ["frame"], "A frame is not whole", fix))
@@ -68,6 +71,18 @@ def read_rows(
         problem for mask, shown, cause, fix in faults for problem in problems_at(path, rows[mask], shown, cause, fix)
     ]
     return rows[~bad].reset_index(drop=True), problems
+
+
+def _lists_of_actions(names: list[str]) -> list[str]:
+    """The cells that list ids, or names of which one is also used alone. A class's own name may have a comma."""
+    parts = {name: re.split(r"\s*[|;,]\s*", re.sub(r"""[][\"']""", "", name)) for name in names}
+    return [
+        name
+        for name, some in parts.items()
+        if len(some) > 1
+        and not NOT_A_CLASS.fullmatch(name)
+        and (all(map(str.isdecimal, some)) or any(one and one in parts for one in some))
+    ]
 
 
 def video_names(videos: pd.Series) -> pd.Categorical:

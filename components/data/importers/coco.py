@@ -23,6 +23,9 @@ from actorlab.components.data.video_files import bare_name
 from actorlab.components.errors import Problem, UserError, refuse_if_any
 
 Id = int | str
+IF_CORNERS = (
+    "Write each bbox as x, y, width and height. If they are so already, give each its width x height as `area`."
+)
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +60,11 @@ class Annotation(BaseModel):
     attributes: Any = None
     action: Id | list[Id] | None = Field(None, validation_alias=AliasChoices("action", "action_id", "action_ids"))
     actions: list[str] | None = None
+
+    @property
+    def area_fits_size(self) -> bool:
+        """Whether `area` confirms that the last two numbers of `bbox` are a width and a height."""
+        return self.area is not None and abs(self.bbox[2] * self.bbox[3] - self.area) <= self.area / 100
 
     @property
     def by_name(self) -> dict[str, Any]:
@@ -160,6 +168,7 @@ def read(
     boxes, keyframes = on_images(boxes, places.drop(index=in_doubt))
     own_classes = [name for content in exports.values() for name in content.actions]
     own_classes += [name for actions in boxes.actions.dropna() for name in actions] if not own_classes else []
+    has_areas = all(one.area_fits_size for content in exports.values() for one in content.annotations)
     labels = Labels(
         boxes,
         keyframes,
@@ -168,6 +177,7 @@ def read(
         labelled={video_of[key]: image.labelled for key, image in images.items() if image.labelled is not None},
         sizes={video_of[key]: (one.width, one.height) for key, one in images.items() if one.width * one.height},
         signed_sizes=True,
+        if_corners="" if has_areas else IF_CORNERS,
     )
     not_categories = labels.classes.keys() - counts.keys()
     return joined(labels, {str(path): {*one.label_of.values(), *not_categories} for path, one in exports.items()})
@@ -224,7 +234,7 @@ def _place(
         rates = frames.dropna(subset="fps").groupby("video").fps.first().to_dict()
         is_file = frames.video.isin([video for video, paths in found.items() if any(map(Path.is_file, paths))])
         if shelf.fps or rates or is_file.any() or not any(found.values()):
-            first = int(frames.frame.min() > 0) if first_frame is None else first_frame
+            first = _first_frame(frames[is_file], files.source) if first_frame is None else first_frame
             numbers = frames.frame.where(is_file, frames.picture.fillna(frames.frame)).astype(int)
             return place_frames(frames.assign(number=numbers), shelf, first, folder_rates=rates)
         log.warning("The videos' rate is not given, so their frames are read as stills. To join them, give --fps.")
@@ -236,8 +246,18 @@ def _place(
     return place_images(images, shelf, stills, first_frame)
 
 
+def _first_frame(frames: pd.DataFrame, source: Path) -> int:
+    """Datasets count frames from 0 or from 1, and only one that labels the start of a video shows which."""
+    if frames.frame.min() > 1 and not frames.shifted.all():
+        raise UserError(f"The frames in {source} may count from 0 or from 1. Import with --first-frame 0 or 1.")
+    return int(frames.frame.min() > 0)
+
+
 def _frames(content: Instances, source: Path) -> pd.DataFrame:
-    """For each image: its video, that video's `fps`, its `frame` in the video and the number of its `picture`."""
+    """For each image: its video, that video's `fps`, its `frame` in the video and the number of its `picture`.
+
+    It is `shifted` if the picture's number is above its frame_id, as when names count from 1 and ids from 0.
+    """
     videos: dict[Id | None, Video] = {video.id: video for video in content.videos}
     rows = []
     for image in content.images:
@@ -250,6 +270,13 @@ def _frames(content: Instances, source: Path) -> pd.DataFrame:
     frames = pd.DataFrame(rows, columns=["video", "fps", "frame", "picture"])
     frames = frames.astype({"fps": float, "picture": float})
     # A split that holds part of a video, or every nth frame of it, often counts its own images in frame_id.
-    if frames.picture.notna().all() and (frames.picture >= frames.frame).all():
+    frames["shifted"] = frames.picture > frames.frame
+    if frames.picture.notna().all() and (frames.picture >= frames.frame).all() and not _numbered_together(frames):
         frames["frame"] = frames.picture.astype(int)
     return frames
+
+
+def _numbered_together(frames: pd.DataFrame) -> bool:
+    """Whether each video's pictures are numbered on from the last video's, so that the numbers are not frames."""
+    spans = frames.groupby("video").picture.agg(["min", "max"]).sort_values("min").to_numpy()
+    return len(spans) > 1 and bool((spans[1:, 0] == spans[:-1, 1] + 1).all())

@@ -14,6 +14,7 @@ import pandas as pd
 
 from actorlab.components.data.importers.attributes import Actions
 from actorlab.components.data.importers.cvat_actions import is_outside, read_actions, words_in
+from actorlab.components.data.importers.cvat_deleted import read_deleted_frames
 from actorlab.components.data.importers.cvat_shapes import Drawing
 from actorlab.components.data.importers.frames import CVAT_FRAME, on_images, place_images
 from actorlab.components.data.importers.joining import joined
@@ -42,6 +43,7 @@ class Task:
     split: str | None
     tracks: list[tuple[int, Element]]  # with their places in the export
     images: list[Element]
+    deleted: frozenset[int] = frozenset()  # frames of the video
 
     @property
     def is_of_images(self) -> bool:
@@ -55,6 +57,12 @@ class Task:
 def read(
     files: LabelFiles, shelf: Shelf, asked: LabelOptions, stills: bool = False, first_frame: int | None = None
 ) -> Labels:
+    names = {path.name.lower() for path in files.relative}
+    if {"task.json", "annotations.json"} <= names and not any(name.endswith(".xml") for name in names):
+        raise UserError(
+            f"{files.source} is a backup, whose labels are not read. Export the task as `CVAT for video 1.1`, and "
+            "import a folder with both zips, so that the backup says which frames were deleted."
+        )
     roots = {path: parse_xml(read_bytes(path), path) for path in files.having(".xml")}
     tasks = [task for path, root in roots.items() for task in _tasks(root, path)]
     kinds = {task.is_of_images or (stills and bool(task.images)) for task in tasks}
@@ -65,9 +73,31 @@ def read(
         labels = _read_images(tasks, meaning, files, shelf, stills, first_frame)
     else:
         named = [replace(one, video=one.video or shelf.named_after(files.enclosing_names(one.path))) for one in tasks]
-        labels = _read_videos(named, meaning, shelf)
+        labels = _read_videos(_with_deleted_frames(named, files), meaning, shelf)
     classes, offered = dict.fromkeys(meaning.classes), {str(path): words_in(root) for path, root in roots.items()}
     return joined(replace(labels, classes=classes, exclusive=meaning.exclusive, signed_sizes=True), offered)
+
+
+def _with_deleted_frames(tasks: list[Task], files: LabelFiles) -> list[Task]:
+    """A list of deleted frames is for the task that it names, or for the video that its file or folder is named for."""
+    videos = {task.video for task in tasks}
+    for path, listed in read_deleted_frames(files).items():
+        owners = {task.video for task in tasks if listed.name and listed.name == task.meta.findtext("name")}
+        if not owners:
+            names = [bare_name(listed.name or ""), *files.enclosing_names(path)]
+            owners = next(({name} for name in names if name in videos), videos)
+        if len(owners) > 1:
+            raise UserError(
+                f"It is not clear whose deleted frames {path} lists. Name it or its folder after the video."
+            )
+        for number, task in enumerate(tasks):
+            if task.video in owners:
+                # A job begins part of the way through its task.
+                first = task.meta.findtext("segments/segment/start", "") if task.meta.tag == "job" else "0"
+                start = task.frames.start - int(first) * task.frames.step if first.strip().isdecimal() else 0
+                deleted = {start + place * task.frames.step for place in listed.frames}
+                tasks[number] = replace(task, deleted=task.deleted | set(filter(task.frames.__contains__, deleted)))
+    return tasks
 
 
 def _read_videos(tasks: list[Task], meaning: Actions, shelf: Shelf) -> Labels:
@@ -83,7 +113,7 @@ def _read_videos(tasks: list[Task], meaning: Actions, shelf: Shelf) -> Labels:
     unused: Counter[str] = Counter()
     for task in tasks:
         frames = range(task.frames.start, min(task.frames.stop, shelf.frame_count(task.video)), task.frames.step)
-        drawing = Drawing(meaning)
+        drawing = Drawing(meaning, deleted=task.deleted)
         labelled = (_draw_frames if task.images else _draw_tracks)(task, frames, drawing, problems)
         if len(labelled) and not drawing.frames_with_people():
             log.warning(

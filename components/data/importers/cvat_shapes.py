@@ -26,6 +26,8 @@ class Drawing:
     doubtful: set[int] = field(default_factory=set)  # frames with something unread that may be a person
     listed: set[int] = field(default_factory=set)  # frames that any track has a shape on
     skipped: set[int] = field(default_factory=set)  # frames that a track leaves out, though it lists all its others
+    deleted: frozenset[int] = frozenset()  # frames that CVAT says were deleted
+    cut_short: set[int] = field(default_factory=set)  # the last frames of tracks that stop while being interpolated
 
     def add_shape(self, label: str, shape: Element, frame: int, place: str) -> None:
         """A shape on one frame. A person who is not drawn as a box becomes an ignore region."""
@@ -49,6 +51,8 @@ class Drawing:
         steps = [b - a for (a, first), (b, second) in pairwise(shapes) if not (is_outside(first) or is_outside(second))]
         complete = steps.count(step) > len(steps) / 2 or any(shape.get("keyframe") == "0" for _, shape in shapes)
         self.listed.update(frame for frame, _ in shapes)
+        if shapes[-1][1].get("keyframe") == "0" and not is_outside(shapes[-1][1]):
+            self.cut_short.add(shapes[-1][0])
         if complete:
             self.skipped.update(frame for a, b in gaps for frame in range(a + step, min(b, frames.stop), step))
 
@@ -63,7 +67,10 @@ class Drawing:
 
     def keyframes(self, frames: range) -> np.ndarray:
         """The frames of a video that were labelled. Those that every track leaves out were deleted from the task."""
-        deleted = self.skipped - self.listed
+        deleted = (self.skipped - self.listed) | self.deleted
+        # CVAT writes an open track up to the task's last frame, unless the last frames were deleted.
+        if (last := max(self.listed, default=0)) in self.cut_short:
+            deleted |= set(range(last + frames.step, frames.stop, frames.step))
         self.records = [record for record in self.records if record.when not in deleted]
         self.unused["frames that were deleted in CVAT"] += len(deleted)
         if self.doubtful and not self.frames_with_people():  # the video is labelled, but not with boxes

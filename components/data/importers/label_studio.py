@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from actorlab.components.data.importers.attributes import choose_attributes, report_attributes
+from actorlab.components.data.importers.attributes import ABOUT_THE_BOX, NO, YES, choose_attributes, report_attributes
 from actorlab.components.data.importers.label_studio_tasks import (
     RECTANGLE,
     TIMELINE,
@@ -67,7 +67,9 @@ def read(files: LabelFiles, shelf: Shelf, asked: LabelOptions, label_rate: float
     roles = choose_roles(counts, asked, files.source, noun="rectangles")
     people = [region for region in everyone if not region.label or region.label in roles.people]
     controls = Counter(name for region in people for name, _ in region.choices)
-    chosen = choose_attributes(asked, controls, files.source) if asked.actions else list(controls)
+    chosen = choose_attributes(asked, controls, files.source)
+    if not chosen and not asked.actions and (chosen := [one for one in controls if not ABOUT_THE_BOX.fullmatch(one)]):
+        log.info("These choices are read as actions, unless --actions picks others: %s.", ", ".join(chosen))
     report_attributes(controls, chosen)
     actions = {id(region): _actions(region, roles, chosen, asked) for region in people}
 
@@ -130,13 +132,15 @@ def _results_by_video(
 
 def _regions(results: list[Result], asked: LabelOptions, unused: Counter[str]) -> list[Region]:
     """A result that has a rectangle's id was given for that rectangle."""
-    rectangles = [one for one in results if one.type == RECTANGLE]
+    rectangles = [one for one in results if one.type == RECTANGLE and one.value.sequence]
     ids = {one.id for one in rectangles} - {None}
     given: dict[object, list[Result]] = defaultdict(list)
     for one in results:
         if one.id in ids and one.type in ("labels", *CHOICES):
             given[one.id].append(one)
-        elif one.type != RECTANGLE:
+        elif one.type == RECTANGLE:
+            unused["rectangles that have no sequence of frames"] += not one.value.sequence
+        else:
             kind = "timeline labels" if one.type == TIMELINE else f"{one.type} results"
             unused.update([f"{kind} {name}" for name in one.value.names] or [kind])
 
@@ -144,14 +148,17 @@ def _regions(results: list[Result], asked: LabelOptions, unused: Counter[str]) -
     for number, one in enumerate(rectangles):
         labels = [name for part in (one, *given[one.id]) if part.type not in CHOICES for name in part.value.names]
         # Of several labels, one may say what the rectangle is, and the others what it does.
-        labels.sort(key=lambda name: not (asked.means_person(name) or name in asked.people or OBJECT.fullmatch(name)))
+        objects = [name for name in labels if OBJECT.fullmatch(name) and name not in asked.people]
+        labels.sort(key=lambda name: (not (asked.means_person(name) or name in asked.people), name not in objects))
+        unused.update(f"second labels {name}" for name in labels[1:] if name in objects)
+        more = [name for name in labels[1:] if name not in objects]
         choices = [
             (part.from_name or part.type, name)
             for part in given[one.id]
             if part.type in CHOICES
             for name in part.value.names
         ]
-        regions.append(Region(f"region {one.id or number}", one.value, next(iter(labels), ""), labels[1:], choices))
+        regions.append(Region(f"region {one.id or number}", one.value, next(iter(labels), ""), more, choices))
     return regions
 
 
@@ -159,9 +166,11 @@ def _actions(region: Region, roles: Roles, chosen: list[str], asked: LabelOption
     """None for someone whose actions were not labelled."""
     labels = region.more_labels if not asked.actions or FROM_LABELS in asked.actions else []
     further = [name for name in labels if not asked.means_person(name)]
-    further += [name for control, name in region.choices if control in chosen]
+    # A control that is answered yes or no is one class, under the control's name.
+    answers = [(control, name) for control, name in region.choices if control in chosen]
+    further += [control if name.lower() in YES else name for control, name in answers if name.lower() not in NO]
     own = roles.actions_of(region.label)
-    return list(dict.fromkeys((own or []) + further)) if further else own
+    return list(dict.fromkeys((own or []) + further)) if further or answers else own
 
 
 def _stated_rate(values: list[Value]) -> float | None:

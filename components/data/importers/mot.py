@@ -2,6 +2,7 @@
 
 import configparser
 import logging
+from collections import abc
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,7 +24,13 @@ from actorlab.components.errors import Problem, UserError
 TRACK = Column("track", ("trackid", "personid", "objectid", "id"))
 EXTRAS = [
     Column("flag", ("notignored", "conf", "confidence"), optional=True, minor=True),
-    Column("class", ("classid", "classname", "label", "category"), text=True, optional=True, minor=True),
+    Column(
+        "class",
+        ("classid", "classname", "cls", "label", "category", "type", "kind", "action"),
+        text=True,
+        optional=True,
+        minor=True,
+    ),
     Column("visibility", optional=True, minor=True),
     Column("z", optional=True, minor=True),
 ]
@@ -31,6 +38,10 @@ NO_CLASS = "-1"
 PEDESTRIAN = ("1", "0", NO_CLASS)
 # People whom the benchmark does not score: on a vehicle, static, a distractor, a reflection, a crowd.
 DISTRACTORS = ("2", "7", "8", "12", "13")
+IF_CORNERS = (
+    "Name the file's columns, as in `--columns frame,id,x1,y1,x2,y2,flag,class,visibility`. Write x,y,w,h if they are "
+    "a size after all."
+)
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +54,13 @@ class Sequence:
     size: tuple[int, int] = (0, 0)
 
 
-def read(files: LabelFiles, shelf: Shelf, asked: LabelOptions, first_frame: int | None = None) -> Labels:
+def read(
+    files: LabelFiles,
+    shelf: Shelf,
+    asked: LabelOptions,
+    first_frame: int | None = None,
+    columns: abc.Sequence[str] = (),
+) -> Labels:
     """A folder is searched for gt.txt, or else holds a file for each sequence."""
     texts = [path for path in files.having(".txt") if path.name != "labels.txt"]
     paths = [path for path in texts if path.name == "gt.txt"] or texts
@@ -56,7 +73,7 @@ def read(files: LabelFiles, shelf: Shelf, asked: LabelOptions, first_frame: int 
     tables, keyframes, problems = [], [], []
     listed: dict[str, int] = {}
     for path, sequence in sequences.items():
-        rows, faults = _read_boxes(path)
+        rows, faults = _read_boxes(path, columns)
         first = int(not (rows.frame == 0).any()) if first_frame is None else first_frame
         if not first and first_frame is None:
             log.info("%s has a frame 0, so its frames are counted from 0.", sequence.name)
@@ -68,7 +85,8 @@ def read(files: LabelFiles, shelf: Shelf, asked: LabelOptions, first_frame: int 
         problems += faults
 
     rows = pd.concat(tables, ignore_index=True)
-    roles = _roles(listed | rows.label.value_counts(sort=False).to_dict(), asked, files.source)
+    from_zero = bool(((rows.label == "0") & (rows.flag != 0)).any())
+    roles = _roles(listed | rows.label.value_counts(sort=False).to_dict(), from_zero, asked, files.source)
     rows = rows[rows.label.isin(roles.people + roles.regions)]
     rows = rows.assign(ignore=(rows.flag == 0) | rows.label.isin(roles.regions))
     return Labels(
@@ -81,13 +99,20 @@ def read(files: LabelFiles, shelf: Shelf, asked: LabelOptions, first_frame: int 
         problems=[*problems, *shelf.wrong_lengths({one.name: one.length for one in sequences.values()}, whole=True)],
         first_frame=first,
         signed_sizes="w" in rows,
+        if_corners=IF_CORNERS if "left" in rows and not columns else "",
     )
 
 
-def _roles(counts: dict[str, int], asked: LabelOptions, source: Path) -> Roles:
-    """Classes that have only ids mean what they do in MOTChallenge."""
+def _roles(counts: dict[str, int], from_zero: bool, asked: LabelOptions, source: Path) -> Roles:
+    """Classes that have only ids mean what they do in MOTChallenge, unless they count from 0, as a detector's do."""
     if all(label.lstrip("-").isdecimal() for label in counts):
-        return choose_roles(counts, asked, source, people=PEDESTRIAN, regions=DISTRACTORS, are_actions=False)
+        if from_zero and counts.keys() - {"0", NO_CLASS} and not asked.people:
+            raise UserError(
+                f"The class ids in {source}, {sorted(counts, key=int)}, count from 0, so they are not MOTChallenge's. "
+                "Give --people for each id that is people, as in `--people 0`."
+            )
+        regions = () if from_zero else DISTRACTORS
+        return choose_roles(counts, asked, source, people=PEDESTRIAN, regions=regions, are_actions=False)
     roles = choose_roles({label: count for label, count in counts.items() if label != NO_CLASS}, asked, source)
     return replace(roles, people=[*roles.people, NO_CLASS])
 
@@ -117,9 +142,9 @@ def _describe(path: Path, files: LabelFiles, shelf: Shelf) -> Sequence:
         raise UserError(f"Cannot read {info}: {error}") from error
 
 
-def _read_boxes(path: Path) -> tuple[pd.DataFrame, list[Problem]]:
-    header = header_of(path, [FRAME, TRACK, *ANY_LAYOUT, *EXTRAS])
-    rows, problems = read_table(path, [FRAME, TRACK, *box_columns(header, CORNER_AND_SIZE), *EXTRAS])
+def _read_boxes(path: Path, titles: abc.Sequence[str]) -> tuple[pd.DataFrame, list[Problem]]:
+    header = titles or header_of(path, [FRAME, TRACK, *ANY_LAYOUT, *EXTRAS])
+    rows, problems = read_table(path, [FRAME, TRACK, *box_columns(header, CORNER_AND_SIZE), *EXTRAS], titles)
     numbers = rows[["frame", "track"]]
     whole = ((numbers % 1 == 0) & (numbers.abs() < 2**31)).all(axis=1)
     fix = "write rows of frame,id,left,top,width,height."

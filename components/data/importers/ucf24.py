@@ -60,10 +60,6 @@ def read(
             records.append(Record("", row, values, f"class {class_id}", [names[position[str(class_id)]]]))
             numbers.append(number)
     boxes = to_rows(records, "image").astype({"image": int}).assign(row=np.array(numbers, int))
-    if len(boxes) and boxes[BOX].to_numpy().max() <= 2:
-        raise UserError(
-            f"The boxes in {files.source} are in fractions. If they are a centre and a size, import them as `yolo`."
-        )
     boxes = boxes.drop(columns="video").join(keyframes[["video", "seconds", "file"]], on="image")
     found = Labels(
         _people(boxes),

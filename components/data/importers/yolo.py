@@ -39,7 +39,6 @@ def read(
 ) -> Labels:
     images = _images(files)
     maps = [labels] if labels else _label_maps(files)
-    has_keypoints = any(_has_keypoints(path) for path in maps)
     name_of = _class_names(maps)
 
     problems: list[Problem] = []
@@ -48,6 +47,7 @@ def read(
         for row, (path, _) in enumerate(images)
         for line in ([] if LIST_FILE.fullmatch(path.name) else read_lines(path, FORM, problems))
     ]
+    has_keypoints = any(map(_has_keypoints, maps)) or _are_poses([values for *_, values in lines])
     ids = Counter(class_id for _, _, _, class_id, _ in lines)
     if not name_of and not asked.people:
         raise UserError(
@@ -158,6 +158,17 @@ def _class_names(maps: list[Path]) -> dict[int, str]:
 def _has_keypoints(path: Path) -> bool:
     content = parse_yaml(read_text(path), path) if path.suffix.lower() in (".yaml", ".yml") else None
     return isinstance(content, dict) and "kpt_shape" in content
+
+
+def _are_poses(lines: list[list[float]]) -> bool:
+    """Whether each line is a box and its keypoints, which would otherwise be read as a polygon.
+
+    A keypoint has a visibility of 0, 1 or 2. Without that, only COCO's 17 points on every line show a pose.
+    """
+    lengths = {len(values) for values in lines}
+    if len(lengths) != 1 or min(lengths) < 13:
+        return False
+    return {flag for values in lines for flag in values[6::3]} <= {0, 1, 2} or (lengths == {38} and len(lines) > 1)
 
 
 def _shape(values: list[float], has_keypoints: bool) -> tuple[Corners, int | None] | None:
