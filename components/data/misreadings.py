@@ -56,6 +56,18 @@ def refuse_corners(boxes: pd.DataFrame, source: Path, advice: str) -> None:
         )
 
 
+def refuse_uncentred(numbers: np.ndarray, source: Path, advice: str) -> None:
+    """Refuse rows of cx, cy, w and h in fractions that often leave the picture, and never do in another layout."""
+    point, size = np.hsplit(numbers.reshape(-1, 4), 2)
+    outside = np.count_nonzero((np.abs(point - 0.5) + size / 2 > 0.5 + OVERSHOOT).any(axis=1))
+    fit_otherwise = (size > point).all() or (point + size <= 1 + OVERSHOOT).all()
+    if outside > max(1, MOST_OUTSIDE * len(point)) and fit_otherwise and (point >= 0).all():
+        raise UserError(
+            f"{outside} of the {len(point)} boxes in {source} leave the picture, so their first two numbers may be a "
+            f"corner and not the centre. {advice} If they are so already, cut the boxes at the picture's edge."
+        )
+
+
 def refuse_fractions(boxes: pd.DataFrame, source: Path) -> None:
     """Refuse boxes that should be in pixels, if all of them would lie in the first pixel or two."""
     if len(boxes) and np.abs(boxes[BOX].to_numpy(float)).max() <= LARGEST_FRACTION:

@@ -4,6 +4,7 @@ import pytest
 from test_import_exports import frames, job, walker
 from test_import_tracks import box, cvat, task, track
 
+from actorlab.components.data.importers.label_maps import read_label_map
 from actorlab.components.errors import UserError
 
 
@@ -24,11 +25,11 @@ def coco(images, bbox=(10, 10, 30, 60), **more):
 
 @pytest.mark.parametrize("lefts", [(150, 150), (10, 20, 30)])
 def test_mot_with_corners_is_asked_about(desk, lefts):
-    source = desk.file("hall.txt", "".join(f"{n},1,{x},10,{x + 30},80,1,1,1\n" for n, x in enumerate(lefts, 1)))
-    with pytest.raises(UserError, match="--columns frame,id,x1,y1,x2,y2,flag,class,visibility"):
+    source = desk.file("hall.txt", "".join(f"{n},1,{x},10,{x + 30},80,1,3,2.5,0\n" for n, x in enumerate(lefts, 1)))
+    with pytest.raises(UserError, match="--columns frame,id,x1,y1,x2,y2`"):
         desk.reads("mot", source)
     for titles, right in (("x1,y1,x2,y2", lefts[0] + 30), ("x,y,w,h", 2 * lefts[0] + 30)):
-        columns = f"frame,id,{titles},flag,class,visibility".split(",")
+        columns = f"frame,id,{titles}".split(",")
         assert desk.reads("mot", source, columns=columns).boxes.x2[0] == pytest.approx(right / 200)
 
 
@@ -62,6 +63,19 @@ def test_a_table_that_says_what_each_box_is(desk, title):
     assert (dataset.classes, dataset.boxes.x1.tolist(), len(dataset.ignored)) == (["walk"], [pytest.approx(0.1)], 1)
 
 
+def test_a_table_with_cars_and_no_label_called_person(desk):
+    rows = "video,time,x1,y1,x2,y2,label,action\nhall,1,.1,.1,.3,.9,nurse,walk\nhall,1,.5,.1,.9,.9,car,\n"
+    assert len(desk.reads("ava", desk.file("a.csv", rows)).boxes) == 1
+
+
+@pytest.mark.parametrize(
+    "content",
+    [[[2, "run"]], {"2": {"name": "run"}}, {"run": {"id": 2}}, [{"id": 2, "label": "run"}], {"label_map": {"run": 2}}],
+)
+def test_label_maps_in_json(desk, content):
+    assert read_label_map(desk.file("map.json", content)).names == {2: "run"}
+
+
 @pytest.mark.parametrize("cell", ["walk|talk", "1;2", "\"['walk', 'talk']\""])
 def test_several_actions_in_a_cell_are_not_one_class(desk, cell):
     with pytest.raises(UserError, match="several actions"):
@@ -73,6 +87,12 @@ def test_yolo_poses_without_their_yaml(desk, point):
     lines = f"0 .5 .5 .2 .6{point * 17}\n" * 2
     dataset = desk.reads("yolo", desk.zip("hall.zip", {"frame_000000.txt": lines, "classes.txt": "person"}))
     assert desk.rows(dataset.boxes)[0] == (0, [0.4, 0.2, 0.6, 0.8], None, None)
+
+
+@pytest.mark.parametrize("lines", ["0 .6 .1 .8 .9\n0 .7 .2 .95 .9", "0 .6 .1 .2 .8\n0 .1 .2 .2 .7"])
+def test_yolo_boxes_that_start_at_a_corner(desk, lines):
+    with pytest.raises(UserError, match="not the centre"):
+        desk.reads("yolo", desk.zip("hall.zip", {"frame_000000.txt": lines, "classes.txt": "person"}))
 
 
 def test_coco_pictures_that_are_numbered_across_videos(desk):
@@ -100,7 +120,9 @@ def test_label_studio_labels_and_choices_that_are_not_actions(desk, labels, choi
     point = {"frame": 1, "enabled": False, "x": 10, "y": 10, "width": 10, "height": 10}
     result = [{"id": "r", "type": "videorectangle", "value": {"labels": labels, "sequence": [point]}}]
     result += [{"id": "r", "type": "choices", "from_name": n, "value": {"choices": [v]}} for n, v in choices.items()]
-    source = desk.file("a.json", {"data": {"video": "hall.mp4"}, "annotations": [{"result": result}]})
+    source = desk.file(
+        "a.json", {"data": {"url": "s3://films/hall.mp4", "camera": "a"}, "annotations": [{"result": result}]}
+    )
     dataset = desk.reads("label-studio", source)
     assert (dataset.classes, desk.rows(dataset.boxes)[0][3]) == (actions, actions)
 

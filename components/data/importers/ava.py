@@ -24,7 +24,7 @@ from actorlab.components.data.importers.box_columns import ANY_LAYOUT, CORNERS, 
 from actorlab.components.data.importers.joining import joined
 from actorlab.components.data.importers.label_maps import number_classes
 from actorlab.components.data.importers.proposals import read_proposals
-from actorlab.components.data.importers.roles import LabelOptions, choose_roles, people_only, report_unused
+from actorlab.components.data.importers.roles import OBJECT, LabelOptions, choose_roles, people_only, report_unused
 from actorlab.components.data.labels import Labels
 from actorlab.components.data.name_lists import gather
 from actorlab.components.data.reading.archives import LabelFiles
@@ -152,7 +152,7 @@ def _by_kind(rows: pd.DataFrame, asked: LabelOptions, source: Path) -> tuple[pd.
         return rows, asked
     kinds = rows.kind.astype(object).fillna("")
     counts = kinds[rows.has_box & (kinds != "")].value_counts(sort=False).to_dict()
-    if not any(asked.means_person(name) or name in asked.people for name in counts):
+    if not any(asked.means_person(name) or name in asked.people or OBJECT.fullmatch(name) for name in counts):
         report_unused({f"values {name} beside the actions": count for name, count in counts.items()})
         return rows, asked
     roles = choose_roles(counts, asked, source, are_actions=False, noun="rows")

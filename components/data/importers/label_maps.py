@@ -20,7 +20,7 @@ FIELD = re.compile(rf"(\w+)\s*:\s*({QUOTED}|[^\s,;]+)")
 NUMBERED = re.compile(r""""?(\d+)"?\s*(?:[:=]\s*(\S.*)|[,;\t]\s*((?:"[^"]*"|\([^)]*\)|[^,;\t])+).*)""")
 STRUCTURED = re.compile(r"""^\s*(\{|\[\s*["'{\]])""", re.MULTILINE)
 BACKGROUND = re.compile(r"[\W_]*(background|bg|none|no.action)[\W_]*", re.IGNORECASE)
-WRAPPERS = ("id2label", "label2id", "names", "classes", "labels", "categories", "actions")
+WRAPPERS = ("id2label", "label2id", "label_map", "class_to_idx", "names", "classes", "labels", "categories", "actions")
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ def read_label_map(path: Path) -> LabelMap:
         if re.search(r"[{}]", BLOCK.sub("", plain)):
             raise UserError(f"{path} has a brace or a quote that is not closed, or is cut short.")
         pairs, has_ids = [_entry(block, path) for block in blocks], True
-    elif STRUCTURED.search(plain):
+    elif STRUCTURED.search(plain) or (path.suffix.lower() == ".json" and plain.lstrip().startswith("[")):
         pairs, has_ids = _structured(parse_json(plain, object, path, "a label map in JSON"), path)
     elif has_ids := any(map(NUMBERED.fullmatch, numbered := _id_first(numbered))):
         pairs = _numbered_lines(numbered, path)
@@ -120,8 +120,8 @@ def read_label_map(path: Path) -> LabelMap:
 
 
 class _Entry(BaseModel):
-    id: NonNegativeInt = Field(validation_alias=AliasChoices("id", "label_id"))
-    name: str
+    id: NonNegativeInt = Field(validation_alias=AliasChoices("id", "label_id", "class_id", "action_id"))
+    name: str = Field(validation_alias=AliasChoices("name", "label", "class_name", "action"))
 
 
 def _structured(content: object, path: Path) -> tuple[list[tuple[int, str]], bool]:
@@ -129,6 +129,10 @@ def _structured(content: object, path: Path) -> tuple[list[tuple[int, str]], boo
     if isinstance(content, dict):
         content = next((content[key] for key in WRAPPERS if isinstance(content.get(key), dict | list)), content)
     kind = "a map between class names and ids"
+    if isinstance(content, dict) and all(isinstance(one, dict) for one in content.values()):
+        content = [{"id" if str(key).isdecimal() else "name": key} | one for key, one in content.items()]
+    if isinstance(content, list) and all(isinstance(one, list) for one in content):
+        return parse_objects(content, list[tuple[NonNegativeInt, str]], path, kind), True
     if isinstance(content, list) and all(isinstance(one, dict) for one in content):
         return [(one.id, one.name) for one in parse_objects(content, list[_Entry], path, kind)], True
     if isinstance(content, list):

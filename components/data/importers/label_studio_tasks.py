@@ -10,6 +10,7 @@ from pydantic import AliasChoices, BaseModel, Field, FiniteFloat, model_validato
 from actorlab.components.data.reading.documents import parse_json, parse_objects, read_text
 from actorlab.components.data.video_files import bare_name
 from actorlab.components.errors import UserError
+from actorlab.components.video.media import VIDEO_EXTENSIONS
 
 KIND = "a Label Studio export in the format `JSON` or `JSON-MIN`"
 RECTANGLE, TIMELINE = "videorectangle", "timelinelabels"
@@ -111,4 +112,5 @@ def _as_result(name: str, value: object) -> dict[str, object]:
 def _video_key(data: dict[str, object]) -> str | None:
     texts = [key for key, value in data.items() if isinstance(value, str)]
     named = [key for key in texts if key == "video"] + [key for key in texts if "video" in key.lower()]
+    named += [key for key in texts if PurePosixPath(str(data[key])).suffix.lower() in VIDEO_EXTENSIONS]
     return next(iter(named or texts * (len(texts) == 1)), None)

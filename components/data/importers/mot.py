@@ -38,10 +38,7 @@ NO_CLASS = "-1"
 PEDESTRIAN = ("1", "0", NO_CLASS)
 # People whom the benchmark does not score: on a vehicle, static, a distractor, a reflection, a crowd.
 DISTRACTORS = ("2", "7", "8", "12", "13")
-IF_CORNERS = (
-    "Name the file's columns, as in `--columns frame,id,x1,y1,x2,y2,flag,class,visibility`. Write x,y,w,h if they are "
-    "a size after all."
-)
+IF_CORNERS = "Import with `--columns frame,id,x1,y1,x2,y2` if they are corners, or else `--columns frame,id,x,y,w,h`."
 
 log = logging.getLogger(__name__)
 
@@ -143,15 +140,19 @@ def _describe(path: Path, files: LabelFiles, shelf: Shelf) -> Sequence:
 
 
 def _read_boxes(path: Path, titles: abc.Sequence[str]) -> tuple[pd.DataFrame, list[Problem]]:
-    header = titles or header_of(path, [FRAME, TRACK, *ANY_LAYOUT, *EXTRAS])
-    rows, problems = read_table(path, [FRAME, TRACK, *box_columns(header, CORNER_AND_SIZE), *EXTRAS], titles)
+    """If `titles` name only the frame, the id and the box, the later columns are the file's own or the usual ones."""
+    header = header_of(path, [FRAME, TRACK, *ANY_LAYOUT, *EXTRAS])
+    by_position = not header and len(titles) <= 6
+    if len(titles) == 6:
+        titles = [*titles, *(header[6:] if header else (column.name for column in EXTRAS))]
+    rows, problems = read_table(path, [FRAME, TRACK, *box_columns(titles or header, CORNER_AND_SIZE), *EXTRAS], titles)
     numbers = rows[["frame", "track"]]
     whole = ((numbers % 1 == 0) & (numbers.abs() < 2**31)).all(axis=1)
     fix = "write rows of frame,id,left,top,width,height."
     problems += problems_at(path, rows[~whole], ["frame", "track"], "A frame or id is not a whole number", fix)
     # With ten columns and no header, the last three are a position in the world and not a class.
     label = pd.Series(class_ids(rows["class"])).astype(str)
-    label = label.where((label != "") & (rows.z.isna() | bool(header)), NO_CLASS)
+    label = label.where((label != "") & (rows.z.isna() | (not by_position)), NO_CLASS)
     return with_corners(rows.assign(track=rows.track.where(rows.track >= 0), label=label)[whole]), problems
 
 

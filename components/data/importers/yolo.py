@@ -14,6 +14,7 @@ from actorlab.components.data.importers.records import Corners, Record, around, 
 from actorlab.components.data.importers.roles import LabelOptions, choose_roles, report_unused
 from actorlab.components.data.importers.text_frames import bad_line, read_lines
 from actorlab.components.data.labels import SPLIT_NAMES, Labels
+from actorlab.components.data.misreadings import refuse_uncentred
 from actorlab.components.data.reading.archives import LabelFiles
 from actorlab.components.data.reading.documents import parse_yaml, read_text
 from actorlab.components.data.shelf import Shelf
@@ -70,6 +71,8 @@ def read(
                 Record("", row, shape[0], f"class {label}", roles.actions_of(label), shape[1], label in roles.regions)
             )
             origins.append((str(path), number))
+    if not problems:
+        refuse_uncentred(np.array([values for *_, values in lines if len(values) == 4]), files.source, f"Write {FORM}.")
     report_unused({"skeletons, whose boxes are read": len(records) * has_keypoints})
     boxes = to_rows(records, "image").astype({"image": int})
     boxes = boxes.assign(file=[file for file, _ in origins], row=np.array([number for _, number in origins], int))
