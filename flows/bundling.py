@@ -9,6 +9,7 @@ from actorlab.components.action.card import CARD
 from actorlab.components.errors import UserError
 from actorlab.components.inference.bundle import CLASSES_CARD, carries_detector
 from actorlab.components.platform.locating import located, require_trusted
+from actorlab.components.platform.stages import TRAIN_ACTION
 from actorlab.components.platform.versioning import find_workspace
 
 log = logging.getLogger("actorlab")
@@ -55,6 +56,10 @@ def _bundle_in_workspace(model: Path, root: Path, overrides: Sequence[str] | Non
         _, write_bundle = plan_version(Workspace([*(overrides or ()), "split=val"], root), model)
         write_bundle(bundle)
     except (UserError, OSError) as error:  # such as a workspace that has no data yet, or is read-only
+        if model.resolve() == (root / TRAIN_ACTION.output).resolve():
+            raise UserError(
+                f"{model} is not registered, and cannot be given its workspace's detector and thresholds: {error}"
+            ) from error
         log.warning("%s has neither the workspace's detector nor fitted thresholds: %s", model, error)
         return model
     return bundle

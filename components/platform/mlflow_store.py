@@ -27,7 +27,7 @@ def tracking_uri(root: Path) -> str:
 
 def database_of(uri: str) -> Path | None:
     """The file of a store that is an SQLite database."""
-    return Path(uri.removeprefix("sqlite:///")).resolve() if uri.startswith("sqlite:///") else None
+    return Path(uri.removeprefix("sqlite:///").partition("?")[0]).resolve() if uri.startswith("sqlite:///") else None
 
 
 def follow_move(uri: str) -> None:

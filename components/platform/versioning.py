@@ -58,7 +58,7 @@ def changing_dataset(dataset: Path) -> Iterator[None]:
     """Wait until no other command is changing the dataset, and update data.dvc afterwards if it is a workspace's."""
     root, dataset = _workspace_tracking(dataset), dataset.resolve()
     # A workspace's datasets share data.dvc, and so one lock. It lies outside data/, which DVC hashes.
-    lock = root / CACHE / "data.lock" if root else dataset.with_name(f".{dataset.name}.lock")
+    lock = root / CACHE / "locks/data.lock" if root else dataset.with_name(f".{dataset.name}.lock")
     with FileLock(lock):
         try:
             yield

@@ -10,6 +10,8 @@ from actorlab.components.video.timeline import Gap, GapCause, Timeline
 
 # A pause is a jump only if it is long in seconds, and long beside the frames around it: a time-lapse has none.
 LONGEST_PAUSE, LONGEST_PAUSE_IN_FRAMES, NEIGHBOURS = 5.0, 5, 3
+# In a file that has run faster than this, every long pause is a jump, though the recorder woke for a frame between two.
+SHORTEST_TIME_LAPSE_STEP = 0.5
 # MPEG's transport and program streams must have a timestamp every 0.7 s, and their clock wraps after 26.5 hours.
 MPEG_FORMATS, LONGEST_MPEG_PAUSE, MPEG_PERIOD = ("mpegts", "mpeg"), 2.0, 2**33 / 90_000
 
@@ -23,6 +25,7 @@ class Clock:
         self._longest_pause = LONGEST_MPEG_PAUSE if self._is_mpeg else LONGEST_PAUSE
         self._origin, self.end = origin, first_start
         self.shift: float | None = None  # from the file's timestamps to the timeline
+        self._video_step: float | None = None  # between frames before a pause, if that was ordinary video
         self.starts, self.gaps = array("d"), list[Gap]()
 
     def timeline(self) -> Timeline:
@@ -37,10 +40,12 @@ class Clock:
             after = np.diff([stamp or 0, *later_stamps()]).tolist()
             if not self.starts:
                 self._add_gap(0, start, GapCause.NOT_RECORDED)
-            elif self._is_jump(start - previous, self._latest_steps(), after):
-                self._add_gap(
-                    previous + median_low(self._latest_steps() or [min(length, 1)]), start, GapCause.NOT_RECORDED
-                )
+            else:
+                usual = median_low(self._latest_steps() or [min(length, 1)])
+                if len(self.starts) > 1 and usual < SHORTEST_TIME_LAPSE_STEP:
+                    self._video_step = usual
+                if self._video_step or self._is_jump(start - previous, self._latest_steps(), after):
+                    self._add_gap(previous + (self._video_step or usual), start, GapCause.NOT_RECORDED)
         self.starts.append(start)
         self.end = start + length
 

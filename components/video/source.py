@@ -34,6 +34,8 @@ class VideoSource:
         stream = container.streams.best("video")
         if not isinstance(stream, av.VideoStream):
             raise UnreadableVideo(media.path, "it has no video stream")
+        if stream.cctx is None:
+            raise UnreadableVideo(media.path, "FFmpeg has no decoder for its codec")
         self._media, self._container, self._stream = media, container, stream
         self._tick = float(stream.time_base or 0)
         self.pixel_aspect = float(stream.sample_aspect_ratio or 1)

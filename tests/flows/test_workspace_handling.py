@@ -126,6 +126,10 @@ def test_a_training_folder_gives_what_its_registered_version_gives(
     assert (folder.thresholds, bool(folder.bundle.rescorer)) == (pytest.approx(version.thresholds), True)
     pd.testing.assert_frame_equal(*(model.predict(registered.root / VIDEO) for model in (folder, version)))
 
+    (tmp_path / "unregistered/boxes.csv").unlink()
+    with pytest.raises(ValueError, match="cannot be given its workspace's detector"):
+        actorlab.load(tmp_path / "unregistered/models/action")
+
 
 @pytest.mark.parametrize("stage", [".", "first-stage"])
 def test_no_command_runs_the_code_in_a_folder_unless_it_is_trusted(stage, registered, command, monkeypatch, tmp_path):

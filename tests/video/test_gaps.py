@@ -12,7 +12,7 @@ from painted import damage, number_in, paint, write_video
 from PIL import Image
 
 from actorlab.components.video.clock import Clock
-from actorlab.components.video.media import Media, PictureTooLarge
+from actorlab.components.video.media import Media, PictureTooLarge, UnreadableVideo
 from actorlab.components.video.source import open_source
 from actorlab.components.video.survey import EVERY_FRAME, examine, skim
 from actorlab.components.video.timeline import GapCause
@@ -137,6 +137,13 @@ def test_a_folder_of_frames_has_a_gap_for_its_unreadable_pictures(tmp_path, stor
     assert [number_in(picture) for picture in video.pictures([0, 1.5, 2])] == [0, 3, 4]
 
 
+def test_an_unknown_codec_is_unreadable(tmp_path):
+    path = write(tmp_path / "a.avi", codec="mpeg4", options={})
+    path.write_bytes(path.read_bytes().replace(b"FMP4", b"ZZZZ"))
+    with pytest.raises(UnreadableVideo, match="no decoder"):
+        read(path)
+
+
 def timeline_of(stamps):
     clock = Clock("matroska", 0, 0)
     for number, stamp in enumerate(stamps):
@@ -144,7 +151,7 @@ def timeline_of(stamps):
     return clock.timeline()
 
 
-@given(st.lists(st.tuples(st.sampled_from([0.04, 1, 4, 10, 600]), st.integers(4, 8)), min_size=1, max_size=4))
+@given(st.lists(st.tuples(st.sampled_from([0.5, 1, 4, 10, 600]), st.integers(4, 8)), min_size=1, max_size=4))
 def test_a_time_lapse_has_no_gaps_though_its_rate_changes(runs):
     stamps = np.cumsum([0, *(step for step, count in runs for _ in range(count))]).tolist()
     assert timeline_of(stamps).gaps == ()
@@ -164,6 +171,7 @@ def test_a_variable_rate_has_no_gaps(steps):
         ([0, 1, 2, 900], [0, 1, 2, 900], [(3, 900)]),
         ([0, 1, 2, 500, 900, 901, 902], [0, 1, 2, 500, 900, 901, 902], [(3, 500), (501, 900)]),
         ([0, 10, 20, 900, 910], [0, 10, 20, 900, 910], [(30, 900)]),
+        ([0, 0.25, 0.5, 60, 120, 180], [0, 0.25, 0.5, 60, 120, 180], [(0.75, 60), (60.25, 120), (120.25, 180)]),
     ],
 )
 def test_stray_timestamps_and_jumps_at_either_end(stamps, starts, gaps):
