@@ -5,4 +5,4 @@ import sys
 if not any(argument.endswith("benchmarks.gpu") for argument in sys.orig_argv):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
-import actorlab.components  # noqa: F401  (before torch, as in every flow: it chooses how torch allocates)
+import actorlab  # noqa: F401  (before torch, as in every flow: it chooses how torch allocates)

@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import csv
 
-from actorlab.components.data.tables import BOX
+from actorlab.data.tables import BOX
 
 CLASSES, FIRST_SECOND, SECONDS = 60, 902, 785
 

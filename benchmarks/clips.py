@@ -10,10 +10,10 @@ import cv2
 import numpy as np
 import pandas as pd
 
-from actorlab.components.action.batches import Keyframes, Pick, PixelReader, Sight
-from actorlab.components.data.tables import BOX
-from actorlab.components.video.clips import ClipSettings, Look
-from actorlab.components.video.crops import to_pixels
+from actorlab.data.tables import BOX
+from actorlab.models.action.batches import Keyframes, Pick, PixelReader, Sight
+from actorlab.video.clips import ClipSettings, Look
+from actorlab.video.crops import to_pixels
 from benchmarks.harness import MMACTION2, conclude, import_peer, race
 from benchmarks.jpegs import FRAME, Copies, on_each_video
 

@@ -14,8 +14,8 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from actorlab.components.data.sample import generate_sample
-from actorlab.components.platform.params_file import write_params
+from actorlab.data.sample import generate_sample
+from actorlab.runtime.params_file import write_params
 from benchmarks.harness import cost_of, processor, run
 
 BRIEFLY = {"train.steps": 2, "detector.train.steps": 2, "propose.threshold": 0, "propose.max_people": 5}

@@ -12,12 +12,12 @@ import pandas as pd
 import torch
 
 import actorlab
-from actorlab.components.action.card import CARD
-from actorlab.components.data.tables import BOX
-from actorlab.components.video.clips import View
-from actorlab.components.video.crops import to_pixels
-from actorlab.components.video.ingest import StoreSettings
-from actorlab.components.weights import save_model
+from actorlab.data.tables import BOX
+from actorlab.models.action.card import CARD
+from actorlab.models.weights import save_model
+from actorlab.video.clips import View
+from actorlab.video.crops import to_pixels
+from actorlab.video.ingest import StoreSettings
 from benchmarks.harness import conclude, race, require_same
 from benchmarks.jpegs import Copies, on_each_video, read_crops
 from benchmarks.twins import CLIP, PEER, i3d_twins, settings_of

@@ -9,14 +9,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from actorlab.components.data.sample import generate_sample
-from actorlab.components.platform.params_file import write_params
+from actorlab.data.sample import generate_sample
+from actorlab.runtime.params_file import write_params
 from benchmarks.harness import cost_of, processor
 
 IDLE = {"train.steps": 2, "detector.train.steps": 2, "data.validation": 0.25, "propose.threshold": 0}
 IDLE_DEMO = """
 from pathlib import Path
-from actorlab.flows import demo
+from actorlab.cli import demo
 demo.BRIEFLY = "sweep.first_look=0.5",
 demo.demo(Path("{}"))
 """

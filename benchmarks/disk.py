@@ -8,8 +8,8 @@ from pathlib import Path
 import av
 import numpy as np
 
-from actorlab.components.video.layout import files_of
-from actorlab.components.video.pictures import Planes, Upright
+from actorlab.video.layout import files_of
+from actorlab.video.pictures import Planes, Upright
 from benchmarks.harness import conclude
 from benchmarks.jpegs import Copies, on_each_video
 

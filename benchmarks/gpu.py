@@ -23,19 +23,19 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from actorlab.components.action.batches import Crops, Keyframes, Pick, view_of
-from actorlab.components.action.task import ActionTask, Supplies
-from actorlab.components.data.dataset import Dataset, Manifest
-from actorlab.components.data.prepared import Prepared
-from actorlab.components.detection.task import DetectorTask
-from actorlab.components.hardware import Hardware, moved
-from actorlab.components.settings import Settings, settings_from
-from actorlab.components.training.loop import train
-from actorlab.components.training.sampling import Sampler
-from actorlab.components.training.settings import TrainSettings
-from actorlab.components.training.task import Task
-from actorlab.components.video.clips import ClipSettings
-from actorlab.components.video.crops import to_pixels
+from actorlab.config.settings import Settings, settings_from
+from actorlab.core.hardware import Hardware, moved
+from actorlab.data.dataset import Dataset, Manifest
+from actorlab.data.prepared import Prepared
+from actorlab.models.action.batches import Crops, Keyframes, Pick, view_of
+from actorlab.models.action.task import ActionTask, Supplies
+from actorlab.models.detection.task import DetectorTask
+from actorlab.training.loop import train
+from actorlab.training.sampling import Sampler
+from actorlab.training.settings import TrainSettings
+from actorlab.training.task import Task
+from actorlab.video.clips import ClipSettings
+from actorlab.video.crops import to_pixels
 from benchmarks.footage import videos
 from benchmarks.harness import processor, require_same
 from benchmarks.jpegs import Copies, read_crops

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from actorlab.components.action.batches import Batch, Crops, Pick, Seating
-from actorlab.components.action.saved import ActionModel
-from actorlab.components.video.clips import Look
-from actorlab.components.video.crops import WHOLE, cut
+from actorlab.models.action.batches import Batch, Crops, Pick, Seating
+from actorlab.models.action.saved import ActionModel
+from actorlab.video.clips import Look
+from actorlab.video.crops import WHOLE, cut
 from benchmarks.harness import conclude, race, require_same
 from benchmarks.jpegs import Copies, on_each_video
 from benchmarks.twins import CLIP, PEER, i3d_twins, settings_of, tolerance

@@ -18,16 +18,16 @@ import psutil
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from actorlab.components.action.task import ActionTask, Supplies
-from actorlab.components.data.dataset import Dataset
-from actorlab.components.data.prepared import Prepared
-from actorlab.components.data.sample import generate_sample
-from actorlab.components.hardware import Hardware
-from actorlab.components.platform.scaffold import RECIPES
-from actorlab.components.settings import load_settings
-from actorlab.components.training import loop
-from actorlab.components.video.crops import cut_here
-from actorlab.components.video.ingest import StoreSettings, ingest
+from actorlab.config.settings import load_settings
+from actorlab.core.hardware import Hardware
+from actorlab.data.dataset import Dataset
+from actorlab.data.prepared import Prepared
+from actorlab.data.sample import generate_sample
+from actorlab.models.action.task import ActionTask, Supplies
+from actorlab.runtime.scaffold import RECIPES
+from actorlab.training import loop
+from actorlab.video.crops import cut_here
+from actorlab.video.ingest import StoreSettings, ingest
 from benchmarks.harness import conclude, run
 
 LOADERS, REPEATS = (2, 8), 3

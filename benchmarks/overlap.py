@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from actorlab.components.detection.proposals import Proposer
-from actorlab.components.metrics.detections import Assessment, Verdict
-from actorlab.components.platform.workspace import Workspace
-from actorlab.flows.prepare import prepared_data
+from actorlab.cli.prepare import prepared_data
+from actorlab.evaluation.detections import Assessment, Verdict
+from actorlab.models.detection.proposals import Proposer
+from actorlab.runtime.workspace import Workspace
 from benchmarks.harness import cost_of
 from benchmarks.throngs import generate_throngs
 

@@ -8,7 +8,7 @@ import json
 import torch
 from torch import nn
 
-from actorlab.components.action.batches import Batch, Frames, Pick, Seating
+from actorlab.models.action.batches import Batch, Frames, Pick, Seating
 from benchmarks.twins import imported, peer_model
 
 TOLERANCE = 1e-4

@@ -8,7 +8,7 @@ import av
 import numpy as np
 import pandas as pd
 
-from actorlab.components.data.tables import BOX
+from actorlab.data.tables import BOX
 from benchmarks import ava_files
 from benchmarks.footage import generated, looped
 

@@ -9,18 +9,18 @@ import cv2
 import numpy as np
 import pandas as pd
 
-from actorlab.components.action.backbones.contract import Blueprint
-from actorlab.components.action.batches import Batch, Keyframes, Pick, PixelReader, Seating
-from actorlab.components.action.card import ModelCard
-from actorlab.components.data.tables import BOX
-from actorlab.components.platform.scaffold import RECIPES
-from actorlab.components.settings import load_settings
-from actorlab.components.sweeps.cost import gflops
-from actorlab.components.video.clips import Look
-from actorlab.components.video.ingest import StoreSettings, ingest
-from actorlab.components.video.layout import files_of
-from actorlab.components.video.media import Media
-from actorlab.components.video.reader import open_stored
+from actorlab.config.settings import load_settings
+from actorlab.data.tables import BOX
+from actorlab.models.action.backbones.contract import Blueprint
+from actorlab.models.action.batches import Batch, Keyframes, Pick, PixelReader, Seating
+from actorlab.models.action.card import ModelCard
+from actorlab.runtime.scaffold import RECIPES
+from actorlab.tuning.cost import gflops
+from actorlab.video.clips import Look
+from actorlab.video.ingest import StoreSettings, ingest
+from actorlab.video.layout import files_of
+from actorlab.video.media import Media
+from actorlab.video.reader import open_stored
 from benchmarks.footage import videos
 from benchmarks.harness import processor
 

@@ -9,8 +9,8 @@ import tempfile
 from contextlib import chdir
 from pathlib import Path
 
-from actorlab.components.data.sample import generate_sample
-from actorlab.components.platform.params_file import write_params
+from actorlab.data.sample import generate_sample
+from actorlab.runtime.params_file import write_params
 from benchmarks.harness import processor, race, run
 
 ALLOWED_MS = 500

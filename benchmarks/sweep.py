@@ -10,9 +10,9 @@ import tempfile
 from contextlib import chdir
 from pathlib import Path
 
-from actorlab.components.data.sample import generate_sample
-from actorlab.components.sweeps.ledger import Ledger
-from actorlab.components.sweeps.settings import as_arguments
+from actorlab.data.sample import generate_sample
+from actorlab.tuning.ledger import Ledger
+from actorlab.tuning.settings import as_arguments
 from benchmarks.harness import cost_of, processor
 
 TRUE_BOXES = "detector.members={}", "propose.boxes=truth"

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from actorlab.components.data import sample
-from actorlab.components.data.dataset import Dataset, Manifest
-from actorlab.components.data.tables import BOX, KEYFRAME
+from actorlab.data import sample
+from actorlab.data.dataset import Dataset, Manifest
+from actorlab.data.tables import BOX, KEYFRAME
 
 FRAMES = 50
 

@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from actorlab.components.action.card import ModelCard
-from actorlab.components.action.released.reading import read_released
-from actorlab.components.action.saved import ActionModel
-from actorlab.components.action.settings import ActionSettings
-from actorlab.components.hardware import Hardware
-from actorlab.components.video.clips import ClipSettings
-from actorlab.components.weights import Tensors
+from actorlab.core.hardware import Hardware
+from actorlab.models.action.card import ModelCard
+from actorlab.models.action.released.reading import read_released
+from actorlab.models.action.saved import ActionModel
+from actorlab.models.action.settings import ActionSettings
+from actorlab.models.weights import Tensors
+from actorlab.video.clips import ClipSettings
 from benchmarks.harness import PYTORCHVIDEO, import_peer
 
 PEER = "PyTorchVideo 0.1.5"

@@ -4,17 +4,17 @@ from pathlib import Path
 
 import torch
 
-from actorlab.components.action.card import CARD, ModelCard
-from actorlab.components.action.saved import FIRST_STAGE
-from actorlab.components.data.sample import CLASSES
-from actorlab.components.detection.ensemble import Ensemble, EnsembleCard
-from actorlab.components.detection.rcnn.network import CascadeRCNN
-from actorlab.components.detection.saved import CrowdDetector, DetectorCard
-from actorlab.components.hardware import Hardware
-from actorlab.components.inference.bundle import make_bundle
-from actorlab.components.platform.scaffold import RECIPES
-from actorlab.components.settings import load_settings
-from actorlab.components.weights import save_model
+from actorlab.config.settings import load_settings
+from actorlab.core.hardware import Hardware
+from actorlab.data.sample import CLASSES
+from actorlab.inference.bundle import make_bundle
+from actorlab.models.action.card import CARD, ModelCard
+from actorlab.models.action.saved import FIRST_STAGE
+from actorlab.models.detection.ensemble import Ensemble, EnsembleCard
+from actorlab.models.detection.rcnn.network import CascadeRCNN
+from actorlab.models.detection.saved import CrowdDetector, DetectorCard
+from actorlab.models.weights import save_model
+from actorlab.runtime.scaffold import RECIPES
 
 CONTEXT = "action.bank={block: attention, threshold: 0, width: 64}", "action.interaction={blocks: PM, width: 64}"
 

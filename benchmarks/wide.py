@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from actorlab.components.platform.params_file import write_params
+from actorlab.runtime.params_file import write_params
 from benchmarks import ava_files
 from benchmarks.harness import Cost, cost_of, processor, run
 from benchmarks.shapes import SHAPES

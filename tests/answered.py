@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from actorlab.components.data.dataset import Dataset, Manifest
-from actorlab.components.metrics.answers import Answers
+from actorlab.data.dataset import Dataset, Manifest
+from actorlab.evaluation.answers import Answers
 
 CLASSES = ["sit", "run", "wave"]
 

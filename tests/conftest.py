@@ -7,11 +7,11 @@ import pytest
 import torch.distributed as dist
 from hypothesis import settings
 
-from actorlab.components.data.sample import generate_sample
-from actorlab.components.video.ingest import StoreSettings, ingest
-from actorlab.components.video.media import Media
-from actorlab.components.video.reader import StoredVideo
-from actorlab.flows.cli import main
+from actorlab.cli.main import main
+from actorlab.data.sample import generate_sample
+from actorlab.video.ingest import StoreSettings, ingest
+from actorlab.video.media import Media
+from actorlab.video.reader import StoredVideo
 
 pytest_plugins = ["workspaces"]
 

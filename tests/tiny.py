@@ -5,26 +5,26 @@ from pathlib import Path
 
 import torch
 
-from actorlab.components.action.bank import StoredBank
-from actorlab.components.action.card import CARD
-from actorlab.components.action.saved import FIRST_STAGE, ActionModel, copy_model
-from actorlab.components.action.starting import Start
-from actorlab.components.action.task import ActionTask, Supplies
-from actorlab.components.data.dataset import Dataset
-from actorlab.components.data.prepared import Prepared
-from actorlab.components.detection.sources import true_people
-from actorlab.components.detection.task import DetectorTask
-from actorlab.components.platform.workers import Training, train_on_cluster
-from actorlab.components.settings import load_settings
-from actorlab.components.training.loop import train
-from actorlab.components.video.ingest import StoreSettings, ingest
-from actorlab.components.weights import save_model
+from actorlab.config.settings import load_settings
+from actorlab.data.dataset import Dataset
+from actorlab.data.prepared import Prepared
+from actorlab.models.action.bank import StoredBank
+from actorlab.models.action.card import CARD
+from actorlab.models.action.saved import FIRST_STAGE, ActionModel, copy_model
+from actorlab.models.action.starting import Start
+from actorlab.models.action.task import ActionTask, Supplies
+from actorlab.models.detection.sources import true_people
+from actorlab.models.detection.task import DetectorTask
+from actorlab.models.weights import save_model
+from actorlab.runtime.workers import Training, train_on_cluster
+from actorlab.training.loop import train
+from actorlab.video.ingest import StoreSettings, ingest
 
 ROOT = Path(__file__).parents[1]
 
 
 def sample_settings(*overrides, recipe="sample"):
-    return load_settings(ROOT / f"components/recipes/{recipe}.yaml", overrides)
+    return load_settings(ROOT / f"components/actorlab/config/recipes/{recipe}.yaml", overrides)
 
 
 def own_backbone(answer):

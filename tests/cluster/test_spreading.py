@@ -8,12 +8,12 @@ from unittest.mock import patch
 import pytest
 import ray
 
-from actorlab.components.errors import UserError
-from actorlab.components.platform.capacity import autoscaled_nodes, needing, node_resources
-from actorlab.components.platform.cluster import ray_cluster
-from actorlab.components.platform.placement import Share, fits
-from actorlab.components.platform.predicting import predict_on_cluster
-from actorlab.components.platform.spreading import spread_on_cluster
+from actorlab.core.errors import UserError
+from actorlab.runtime.capacity import autoscaled_nodes, needing, node_resources
+from actorlab.runtime.cluster import ray_cluster
+from actorlab.runtime.placement import Share, fits
+from actorlab.runtime.predicting import predict_on_cluster
+from actorlab.runtime.spreading import spread_on_cluster
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,7 @@ def test_a_video_that_kills_its_worker_costs_no_other_of_its_block(private_clust
         def run(self, number):
             return os._exit(1) if number == 7 else None
 
-    monkeypatch.setattr("actorlab.components.platform.predicting.BLOCKS_PER_WORKER", 1)
+    monkeypatch.setattr("actorlab.runtime.predicting.BLOCKS_PER_WORKER", 1)
     answers = sorted(predict_on_cluster(Batch()))
     assert [number for number, _ in answers] == list(range(12))
     assert [(number, "died twice" in fault) for number, fault in answers if fault] == [(7, True)]
@@ -64,7 +64,7 @@ def test_a_video_that_kills_its_worker_costs_no_other_of_its_block(private_clust
 
 @pytest.mark.slow
 def test_a_job_that_kills_every_worker_or_is_a_mistake_ends_the_work(private_cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr("actorlab.components.platform.spreading.DEATHS", 2)
+    monkeypatch.setattr("actorlab.runtime.spreading.DEATHS", 2)
     with pytest.raises(UserError, match="2 workers died on the same videos"):
         list(spread_on_cluster(work_that_dies(tmp_path, 99), [3]))
     with pytest.raises(UserError, match=r"^A mistake\.$"):
@@ -75,7 +75,7 @@ def test_a_job_that_kills_every_worker_or_is_a_mistake_ends_the_work(private_clu
 def test_nodes_that_never_come_are_not_waited_for_for_ever(private_cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("ACTORLAB_AUTOSCALE", "nodes=2,gpus=1,cores=4")
     monkeypatch.setenv("ACTORLAB_WAIT_MINUTES", "0.001")
-    monkeypatch.setattr("actorlab.components.platform.capacity.LOOK_SECONDS", 0.1)
+    monkeypatch.setattr("actorlab.runtime.capacity.LOOK_SECONDS", 0.1)
     assert node_resources() == [{"GPU": 1, "CPU": 4}] * 2
     with pytest.raises(UserError, match="has not had 1 x GPU"):
         list(spread_on_cluster(work_that_dies(tmp_path, 0), [1, 2]))

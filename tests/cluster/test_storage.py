@@ -15,10 +15,10 @@ import pytest
 from servers import free_port
 from services import BUCKET
 
-from actorlab.components.errors import UserError
-from actorlab.components.places import as_it_is_now, fetch_ahead, on_disk, present, remove, side_by_side, writing
-from actorlab.components.platform.storage import cache, lease, service
-from actorlab.components.platform.storage.s3 import S3Place
+from actorlab.core.errors import UserError
+from actorlab.core.places import as_it_is_now, fetch_ahead, on_disk, present, remove, side_by_side, writing
+from actorlab.runtime.storage import cache, lease, service
+from actorlab.runtime.storage.s3 import S3Place
 
 pytestmark = pytest.mark.slow
 
@@ -155,7 +155,7 @@ def test_throttling_is_waited_out(top, monkeypatch):
             self.wfile.write(body)
 
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
-    monkeypatch.setattr("actorlab.components.platform.patience.PAUSE_SECONDS", 0)
+    monkeypatch.setattr("actorlab.runtime.patience.PAUSE_SECONDS", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Throttling) as server:
         threading.Thread(target=server.serve_forever).start()
         try:

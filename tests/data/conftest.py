@@ -7,14 +7,14 @@ import pytest
 from painted import paint, write_video
 from PIL import Image
 
-from actorlab.components.data.dataset import Dataset
-from actorlab.components.data.importers.formats import read_labels
-from actorlab.components.data.importers.roles import LabelOptions
-from actorlab.components.data.labels import to_dataset
-from actorlab.components.data.reading.archives import open_label_files
-from actorlab.components.data.shelf import Shelf
-from actorlab.components.data.tables import BOX
-from actorlab.components.errors import refuse_if_any
+from actorlab.core.errors import refuse_if_any
+from actorlab.data.dataset import Dataset
+from actorlab.data.importers.formats import read_labels
+from actorlab.data.importers.roles import LabelOptions
+from actorlab.data.labels import to_dataset
+from actorlab.data.reading.archives import open_label_files
+from actorlab.data.shelf import Shelf
+from actorlab.data.tables import BOX
 
 
 class Desk:

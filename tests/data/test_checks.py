@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from actorlab.components.data.checks.rules import find_problems, find_schema_problems, find_split_problems
-from actorlab.components.data.dataset import Dataset
-from actorlab.components.data.tables import BOX
+from actorlab.data.checks.rules import find_problems, find_schema_problems, find_split_problems
+from actorlab.data.dataset import Dataset
+from actorlab.data.tables import BOX
 
 
 @pytest.fixture

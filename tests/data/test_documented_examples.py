@@ -6,8 +6,8 @@ from typing import get_args
 import pytest
 from tiny import ROOT
 
-from actorlab.components.data.dataset import Dataset
-from actorlab.flows.import_labels import Format
+from actorlab.cli.import_labels import Format
+from actorlab.data.dataset import Dataset
 
 
 @pytest.mark.parametrize("label_format", get_args(Format))

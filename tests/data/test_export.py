@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from painted import number_in
 from PIL import Image
 
-from actorlab.components.data.dataset import Dataset, Manifest
-from actorlab.components.data.tables import BOX
+from actorlab.data.dataset import Dataset, Manifest
+from actorlab.data.tables import BOX
 
 CLASSES = {'say "hi", twice': 0, "café\\": 7, "# sit": None}
 VIDEOS = ["-5KQ", "=a, b", "run/é"]

@@ -5,7 +5,7 @@ import json
 import pytest
 from painted import damage, write_video
 
-from actorlab.components.data.dataset import Dataset
+from actorlab.data.dataset import Dataset
 
 SHORT_GOP = {"g": "10", "bf": "0"}
 DAMAGE = "from 2 to 3 s"
@@ -46,8 +46,8 @@ def test_labels_by_frame_keep_their_pictures_after_damage(desk):
 
 @pytest.mark.slow
 def test_prepare_leaves_out_the_keyframes_in_gaps_and_names_them(new_workspace, tmp_path, monkeypatch):
-    from actorlab.components.platform.workspace import Workspace
-    from actorlab.flows.prepare import prepared_data
+    from actorlab.cli.prepare import prepared_data
+    from actorlab.runtime.workspace import Workspace
 
     shell, millis = new_workspace(), [100 * n + 60_000 * (n >= 40) for n in range(50)]
     damage(write_video(tmp_path / "hall.mkv", 50, rate=10, millis=millis, options=SHORT_GOP), 20)

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from actorlab.components.data.groups import read_groups
-from actorlab.components.errors import UserError
+from actorlab.core.errors import UserError
+from actorlab.data.groups import read_groups
 
 GROUPS = {"run/a b": "film 1", "sit/é": "007"}
 

@@ -3,11 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from actorlab.components.data.classes import class_ids
-from actorlab.components.data.dataset import Dataset
-from actorlab.components.data.splits import DataSettings, assign_splits
-from actorlab.components.platform.versioning import DataVersion, tracked_hash
-from actorlab.flows.import_labels import import_labels
+from actorlab.cli.import_labels import import_labels
+from actorlab.data.classes import class_ids
+from actorlab.data.dataset import Dataset
+from actorlab.data.splits import DataSettings, assign_splits
+from actorlab.runtime.versioning import DataVersion, tracked_hash
 
 BOX = "0.1,0.1,0.5,0.5"
 

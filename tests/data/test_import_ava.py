@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from actorlab.components.data.importers.ava_rows import TRACK, read_rows
-from actorlab.components.data.importers.label_maps import read_label_map
-from actorlab.components.data.tables import BOX
+from actorlab.data.importers.ava_rows import TRACK, read_rows
+from actorlab.data.importers.label_maps import read_label_map
+from actorlab.data.tables import BOX
 
 CLEAN = "-café,1,0.1,0.2,0.5,0.9,1,0\n-café,1,0.1,0.2,0.5,0.9,3,0\n-café,1,0.6,0.1,1.05,0.8,2,4\n-café,2\n"
 MAP = "1: sit\n2: stand\n3: talk\n"

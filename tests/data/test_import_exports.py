@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_import_tracks import ACTION, box, cvat, task, track
 
-from actorlab.components.data.importers.label_studio import _stated_rate
-from actorlab.components.data.importers.label_studio_tasks import Value
-from actorlab.components.data.importers.records import rotated
-from actorlab.components.errors import UserError
+from actorlab.core.errors import UserError
+from actorlab.data.importers.label_studio import _stated_rate
+from actorlab.data.importers.label_studio_tasks import Value
+from actorlab.data.importers.records import rotated
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import pytest
 from painted import number_in
 from test_import_tracks import cvat
 
-from actorlab.components.errors import UserError
-from actorlab.components.video.media import Media, UnreadableVideo
+from actorlab.core.errors import UserError
+from actorlab.video.media import Media, UnreadableVideo
 
 BOX = [0.1, 0.2, 0.3, 0.8]
 YOLO = "0 0.2 0.5 0.2 0.6"

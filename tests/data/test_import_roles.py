@@ -5,7 +5,7 @@ import pickle
 import pytest
 from test_import_tracks import CHECKBOX, SELECT, box, cvat, task, track
 
-from actorlab.components.errors import UserError
+from actorlab.core.errors import UserError
 
 
 def as_cvat(desk, labels):

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actorlab.components.data.importers.ava_rows import TRACK, read_rows
-from actorlab.components.data.importers.label_maps import read_label_map
-from actorlab.components.errors import UserError
+from actorlab.core.errors import UserError
+from actorlab.data.importers.ava_rows import TRACK, read_rows
+from actorlab.data.importers.label_maps import read_label_map
 
 WALKER = [(1, [0.1, 0.2, 0.3, 0.8], None, ["walk"])]
 

@@ -7,8 +7,8 @@ import pytest
 from painted import number_in, write_video
 from PIL import Image
 
-from actorlab.components.data.dataset import Dataset
-from actorlab.components.data.tables import BOX
+from actorlab.data.dataset import Dataset
+from actorlab.data.tables import BOX
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from actorlab.components.data.dataset import Dataset, Manifest
-from actorlab.components.data.merging import match_people
-from actorlab.components.data.tables import BOX, empty
-from actorlab.components.data.thinning import choose_keyframes
+from actorlab.data.dataset import Dataset, Manifest
+from actorlab.data.merging import match_people
+from actorlab.data.tables import BOX, empty
+from actorlab.data.thinning import choose_keyframes
 
 
 @pytest.fixture

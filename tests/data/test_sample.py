@@ -1,10 +1,10 @@
 import pytest
 from tiny import ROOT
 
-from actorlab.components.data.dataset import Dataset
-from actorlab.components.data.sample import generate_sample
-from actorlab.components.platform.scaffold import create_workspace
-from actorlab.components.platform.versioning import DataVersion, track_data, tracked_hash
+from actorlab.data.dataset import Dataset
+from actorlab.data.sample import generate_sample
+from actorlab.runtime.scaffold import create_workspace
+from actorlab.runtime.versioning import DataVersion, track_data, tracked_hash
 
 
 @pytest.fixture(scope="module")

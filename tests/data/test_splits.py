@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from actorlab.components.data.dataset import Dataset, Manifest
-from actorlab.components.data.splits import DataSettings, assign_splits, with_copies_grouped, without_leaks
-from actorlab.components.errors import UserError
+from actorlab.core.errors import UserError
+from actorlab.data.dataset import Dataset, Manifest
+from actorlab.data.splits import DataSettings, assign_splits, with_copies_grouped, without_leaks
 
 
 def dataset_of(count, split=None):

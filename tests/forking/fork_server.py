@@ -19,16 +19,16 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from actorlab.components.garbage import collect_rarely
+from actorlab.core.garbage import collect_rarely
 
 # What the flows import only when they need it.
 IMPORTED_LATE = (
-    "actorlab.components.data.checks.rules",
-    "actorlab.components.detection.rcnn.network",
-    "actorlab.components.platform.predicting",
-    "actorlab.components.platform.storage.dvc_remote",
-    "actorlab.components.platform.worker_group",
-    "actorlab.components.training.loop",
+    "actorlab.data.checks.rules",
+    "actorlab.models.detection.rcnn.network",
+    "actorlab.runtime.predicting",
+    "actorlab.runtime.storage.dvc_remote",
+    "actorlab.runtime.worker_group",
+    "actorlab.training.loop",
     "dulwich.porcelain",
     "dvc.cli.parser",
     "dvc.repo",
@@ -49,8 +49,8 @@ def preload():
     """Returns the variables that the imports have set."""
     before = dict(os.environ)
     collect_rarely()
-    commands = importlib.import_module("actorlab.flows.cli").FLOWS
-    flows = [f"actorlab.flows.{flow}" for flow, _ in commands.values() if flow != "export"]  # ONNX is slow to import
+    commands = importlib.import_module("actorlab.cli.main").FLOWS
+    flows = [f"actorlab.cli.{flow}" for flow, _ in commands.values() if flow != "export"]  # ONNX is slow to import
     for name in (*flows, *IMPORTED_LATE):
         importlib.import_module(name)
     gc.freeze()

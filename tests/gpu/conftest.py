@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from tiny import stored_sample
 
-from actorlab.components.data.sample import generate_sample
+from actorlab.data.sample import generate_sample
 
 for address in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "ACTORLAB_STORAGE", "ACTORLAB_AUTOSCALE"):
     os.environ.pop(address, None)

@@ -10,7 +10,7 @@ import pytest
 from mlflow import MlflowClient
 from tiny import hungry_backbone
 
-from actorlab.components.sweeps.ledger import Ledger
+from actorlab.tuning.ledger import Ledger
 
 
 def actorlab(folder, *arguments, **environment):

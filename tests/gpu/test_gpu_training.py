@@ -12,16 +12,16 @@ from safetensors.torch import load_file
 from tiny import Recorder, action_task, distance, fit, sample_settings, with_bank
 
 import actorlab
-from actorlab.components.action.saved import ActionModel
-from actorlab.components.detection.hub import HubDetector
-from actorlab.components.detection.saved import CrowdDetector
-from actorlab.components.detection.sources import true_people
-from actorlab.components.detection.task import DetectorTask
-from actorlab.components.hardware import Hardware
-from actorlab.components.platform.scaffold import recipe_names
-from actorlab.components.training.loop import train
-from actorlab.components.video.ingest import StoreSettings
-from actorlab.components.video.reader import open_stored
+from actorlab.core.hardware import Hardware
+from actorlab.models.action.saved import ActionModel
+from actorlab.models.detection.hub import HubDetector
+from actorlab.models.detection.saved import CrowdDetector
+from actorlab.models.detection.sources import true_people
+from actorlab.models.detection.task import DetectorTask
+from actorlab.runtime.scaffold import recipe_names
+from actorlab.training.loop import train
+from actorlab.video.ingest import StoreSettings
+from actorlab.video.reader import open_stored
 
 pytestmark = pytest.mark.usefixtures("process_group")
 

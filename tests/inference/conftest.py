@@ -3,9 +3,9 @@ import shutil
 import pytest
 from tiny import save_random_action_model, save_random_detector
 
-from actorlab.components.data.sample import CLASSES
-from actorlab.components.detection.ensemble import Ensemble, EnsembleCard, open_finder
-from actorlab.components.inference.bundle import ClassesCard, make_bundle
+from actorlab.data.sample import CLASSES
+from actorlab.inference.bundle import ClassesCard, make_bundle
+from actorlab.models.detection.ensemble import Ensemble, EnsembleCard, open_finder
 
 
 @pytest.fixture(scope="session")

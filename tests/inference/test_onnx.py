@@ -12,21 +12,21 @@ import torch
 from tiny import ROOT, action_task, own_backbone, sample_settings, save_random_detector
 
 import actorlab
-from actorlab.components.action.batches import Keyframes, Pick, PixelReader
-from actorlab.components.action.rescoring.rescorer import Rescorer
-from actorlab.components.action.rescoring.rules import RescoreSettings
-from actorlab.components.action.saved import ActionModel
-from actorlab.components.data.tables import BOX
-from actorlab.components.detection.ensemble import Ensemble, EnsembleCard, open_finder
-from actorlab.components.detection.rcnn.network import CascadeRCNN
-from actorlab.components.detection.saved import DETECTOR_CARD, DetectorCard
-from actorlab.components.inference.bundle import ClassesCard, make_bundle
-from actorlab.components.inference.export.actions import export_action
-from actorlab.components.inference.export.folder import export_bundle
-from actorlab.components.inference.export.graphs import Session
-from actorlab.components.video.clips import Look
-from actorlab.components.video.reader import open_stored
-from actorlab.components.weights import save_model
+from actorlab.data.tables import BOX
+from actorlab.inference.bundle import ClassesCard, make_bundle
+from actorlab.inference.export.actions import export_action
+from actorlab.inference.export.folder import export_bundle
+from actorlab.inference.export.graphs import Session
+from actorlab.models.action.batches import Keyframes, Pick, PixelReader
+from actorlab.models.action.rescoring.rescorer import Rescorer
+from actorlab.models.action.rescoring.rules import RescoreSettings
+from actorlab.models.action.saved import ActionModel
+from actorlab.models.detection.ensemble import Ensemble, EnsembleCard, open_finder
+from actorlab.models.detection.rcnn.network import CascadeRCNN
+from actorlab.models.detection.saved import DETECTOR_CARD, DetectorCard
+from actorlab.models.weights import save_model
+from actorlab.video.clips import Look
+from actorlab.video.reader import open_stored
 
 pytestmark = pytest.mark.slow
 

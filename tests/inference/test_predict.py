@@ -14,17 +14,17 @@ from PIL import Image
 from tiny import save_random_action_model
 
 import actorlab
-from actorlab.components.action.exam import Exam
-from actorlab.components.action.rescoring.rescorer import Rescorer
-from actorlab.components.action.rescoring.rules import RescoreSettings
-from actorlab.components.action.saved import ActionModel
-from actorlab.components.data.sample import CLASSES
-from actorlab.components.data.tables import BOX
-from actorlab.components.detection.sources import true_people
-from actorlab.components.inference.bundle import make_bundle
-from actorlab.components.inference.moments import COLUMNS
-from actorlab.components.video.ingest import StoreSettings, ingest
-from actorlab.components.video.media import Media
+from actorlab.data.sample import CLASSES
+from actorlab.data.tables import BOX
+from actorlab.inference.bundle import make_bundle
+from actorlab.inference.moments import COLUMNS
+from actorlab.models.action.exam import Exam
+from actorlab.models.action.rescoring.rescorer import Rescorer
+from actorlab.models.action.rescoring.rules import RescoreSettings
+from actorlab.models.action.saved import ActionModel
+from actorlab.models.detection.sources import true_people
+from actorlab.video.ingest import StoreSettings, ingest
+from actorlab.video.media import Media
 
 
 def test_a_row_for_each_person_and_action(bundle, small_sample):
@@ -130,7 +130,7 @@ def test_a_folder_that_is_no_model(tmp_path):
 def test_a_folder_predicts_without_the_training_libraries(bundle, small_sample, tmp_path):
     program = """
 import sys, actorlab
-from actorlab.flows.predict import predict
+from actorlab.cli.predict import predict
 assert len(actorlab.load(sys.argv[1]).predict(sys.argv[2]))
 predict(sys.argv[1], [sys.argv[2]], sys.argv[3], render=True)
 print(sorted({"ray", "deepspeed", "dvc", "mlflow", "onnx", "torch"} & sys.modules.keys()))

@@ -13,10 +13,10 @@ from painted import damage, write_video
 from tiny import save_random_action_model
 
 import actorlab
-from actorlab.components.data.dataset import Dataset
-from actorlab.components.data.sample import CLASSES
-from actorlab.components.data.tables import BOX
-from actorlab.components.inference.bundle import ClassesCard, make_bundle
+from actorlab.data.dataset import Dataset
+from actorlab.data.sample import CLASSES
+from actorlab.data.tables import BOX
+from actorlab.inference.bundle import ClassesCard, make_bundle
 
 
 @pytest.fixture

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from painted import number_in, write_video
 
-from actorlab.components.inference import keyframes
-from actorlab.components.video.ingest import StoreSettings, ingest
-from actorlab.components.video.media import Media
-from actorlab.components.video.reels import StoredReel, open_reel
-from actorlab.components.video.timeline import TOLERANCE
+from actorlab.inference import keyframes
+from actorlab.video.ingest import StoreSettings, ingest
+from actorlab.video.media import Media
+from actorlab.video.reels import StoredReel, open_reel
+from actorlab.video.timeline import TOLERANCE
 
 
 @pytest.fixture(scope="module", params=[(None, None), (1.0, 11.5)])

@@ -2,9 +2,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from actorlab.components.inference.moments import Moment
-from actorlab.components.inference.segments import segments_of
-from actorlab.components.inference.tracks import Tracker
+from actorlab.inference.moments import Moment
+from actorlab.inference.segments import segments_of
+from actorlab.inference.tracks import Tracker
 
 
 def linked(*lefts, interval=1):

@@ -6,9 +6,9 @@ from safetensors.torch import load_file
 from tiny import Recorder, action_task, distance
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from actorlab.components.action.batches import Crops
-from actorlab.components.hardware import Hardware
-from actorlab.components.training.loop import train
+from actorlab.core.hardware import Hardware
+from actorlab.models.action.batches import Crops
+from actorlab.training.loop import train
 
 pytestmark = pytest.mark.usefixtures("process_group")
 

@@ -5,10 +5,10 @@ import logging
 import pytest
 from tiny import Recorder, action_task, detector_task, on_cluster
 
-from actorlab.components.errors import UserError
-from actorlab.components.platform.scaffold import recipe_names
-from actorlab.components.progress import duration
-from actorlab.components.training.loop import train
+from actorlab.core.errors import UserError
+from actorlab.core.progress import duration
+from actorlab.runtime.scaffold import recipe_names
+from actorlab.training.loop import train
 
 pytestmark = pytest.mark.usefixtures("process_group")
 

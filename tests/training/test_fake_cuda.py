@@ -11,12 +11,12 @@ from tiny import action_task, detector_task, save_random_detector, save_random_i
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from actorlab.components.action import dropout, losses
-from actorlab.components.action.bank import Bank, bank_people
-from actorlab.components.action.context import BankSettings
-from actorlab.components.detection.hub import HubDetector
-from actorlab.components.detection.sources import true_people
-from actorlab.components.hardware import moved
+from actorlab.core.hardware import moved
+from actorlab.models.action import dropout, losses
+from actorlab.models.action.bank import Bank, bank_people
+from actorlab.models.action.context import BankSettings
+from actorlab.models.detection.hub import HubDetector
+from actorlab.models.detection.sources import true_people
 
 CUDA, aten, slow = torch.device("cuda:0"), torch.ops.aten, pytest.mark.slow
 UNTRAINED = "action.backbone={{pretrained: false, {}}}".format

@@ -7,7 +7,7 @@ the new values from the failure's message, and say why in the commit.
 import pytest
 from tiny import Recorder, action_task, detector_task
 
-from actorlab.components.training.loop import train
+from actorlab.training.loop import train
 
 pytestmark = pytest.mark.usefixtures("process_group")
 

@@ -16,14 +16,14 @@ from safetensors.torch import load_file
 from tiny import Recorder, action_task, detector_task, distance, fit, on_cluster, with_bank
 
 import actorlab
-from actorlab.components.action.saved import ActionModel
-from actorlab.components.detection.sources import true_people
-from actorlab.components.hardware import Hardware
-from actorlab.components.training.loop import train
-from actorlab.components.video.crops import WHOLE, Cut, cut
-from actorlab.components.video.layout import files_of
-from actorlab.components.video.loaders import cutter_with
-from actorlab.components.video.reader import open_stored
+from actorlab.core.hardware import Hardware
+from actorlab.models.action.saved import ActionModel
+from actorlab.models.detection.sources import true_people
+from actorlab.training.loop import train
+from actorlab.video.crops import WHOLE, Cut, cut
+from actorlab.video.layout import files_of
+from actorlab.video.loaders import cutter_with
+from actorlab.video.reader import open_stored
 
 pytestmark = pytest.mark.usefixtures("process_group")
 
@@ -43,8 +43,8 @@ STUCK_SCRIPT = """
 import multiprocessing, pathlib, sys
 from concurrent.futures import ThreadPoolExecutor
 import numpy as np
-from actorlab.components.platform.patience import Patience
-from actorlab.components.video import crops, loaders, reader
+from actorlab.runtime.patience import Patience
+from actorlab.video import crops, loaders, reader
 print("started", flush=True)
 def read(entry):
     video = reader.open_stored(pathlib.Path(entry))

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 from tiny import Recorder, action_task, distance, on_cluster, save_random_image_model
 
-from actorlab.components.errors import UserError
-from actorlab.components.training.loop import train
-from actorlab.components.training.sampling import Sampler
+from actorlab.core.errors import UserError
+from actorlab.training.loop import train
+from actorlab.training.sampling import Sampler
 
 SHORT = ("train.steps=10", "train.warmup_steps=0", "train.log_every=1", "train.batch=5")
 MEMORY = "action.interaction={blocks: PMPM, reach: 2, width: 16}"

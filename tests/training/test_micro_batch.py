@@ -8,13 +8,13 @@ import ray
 from safetensors.torch import load_file
 from tiny import Recorder, action_task, detector_task, distance, hungry_backbone, on_cluster
 
-from actorlab.components.errors import UserError
-from actorlab.components.hardware import Hardware
-from actorlab.components.platform.placement import Share
-from actorlab.components.platform.workers import Job, fit
-from actorlab.components.training.loop import train
-from actorlab.components.training.micro_batch import USABLE_MEMORY, activation_bytes, choose_micro_batch
-from actorlab.components.training.settings import TrainSettings
+from actorlab.core.errors import UserError
+from actorlab.core.hardware import Hardware
+from actorlab.runtime.placement import Share
+from actorlab.runtime.workers import Job, fit
+from actorlab.training.loop import train
+from actorlab.training.micro_batch import USABLE_MEMORY, activation_bytes, choose_micro_batch
+from actorlab.training.settings import TrainSettings
 
 pytestmark = pytest.mark.usefixtures("process_group")
 

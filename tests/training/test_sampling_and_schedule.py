@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from actorlab.components.training.sampling import Pool, Sampler
-from actorlab.components.training.schedule import learning_rate
-from actorlab.components.training.settings import TrainSettings
+from actorlab.training.sampling import Pool, Sampler
+from actorlab.training.schedule import learning_rate
+from actorlab.training.settings import TrainSettings
 
 small = st.integers(1, 12)
 

@@ -11,10 +11,10 @@ from painted import write_video
 from safetensors.torch import load_file
 from tiny import Recorder, action_task, detector_task, distance
 
-from actorlab.components.errors import UserError
-from actorlab.components.training.loop import train
-from actorlab.components.video.ingest import StoreSettings, ingest
-from actorlab.components.video.media import Media
+from actorlab.core.errors import UserError
+from actorlab.training.loop import train
+from actorlab.video.ingest import StoreSettings, ingest
+from actorlab.video.media import Media
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("process_group")]
 

@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 from tiny import action_task
 
-from actorlab.components.hardware import Hardware
-from actorlab.components.platform.cluster import ray_cluster
-from actorlab.components.platform.patience import PATIENCE_SECONDS
-from actorlab.components.platform.placement import Share
-from actorlab.components.platform.trials import run_on_worker
-from actorlab.components.platform.worker_group import run_group
-from actorlab.components.training.engine import running_engine
-from actorlab.components.training.sampling import Sampler
+from actorlab.core.hardware import Hardware
+from actorlab.runtime.cluster import ray_cluster
+from actorlab.runtime.patience import PATIENCE_SECONDS
+from actorlab.runtime.placement import Share
+from actorlab.runtime.trials import run_on_worker
+from actorlab.runtime.worker_group import run_group
+from actorlab.training.engine import running_engine
+from actorlab.training.sampling import Sampler
 
 pytestmark = pytest.mark.slow
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from painted import number_in, paint, write_video
 
-from actorlab.components.video.clips import ClipSettings, Look, View
-from actorlab.components.video.crops import cut, cut_into, expand, to_pixels
+from actorlab.video.clips import ClipSettings, Look, View
+from actorlab.video.crops import cut, cut_into, expand, to_pixels
 
 corner = st.floats(-0.5, 1.5)
 side = st.integers(2, 2000)

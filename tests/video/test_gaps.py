@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from painted import damage, number_in, paint, write_video
 from PIL import Image
 
-from actorlab.components.video.clock import Clock
-from actorlab.components.video.media import Media, PictureTooLarge, UnreadableVideo
-from actorlab.components.video.source import open_source
-from actorlab.components.video.survey import EVERY_FRAME, examine, skim
-from actorlab.components.video.timeline import GapCause
+from actorlab.video.clock import Clock
+from actorlab.video.media import Media, PictureTooLarge, UnreadableVideo
+from actorlab.video.source import open_source
+from actorlab.video.survey import EVERY_FRAME, examine, skim
+from actorlab.video.timeline import GapCause
 
 DAMAGED, CUT_SHORT, NOT_RECORDED = GapCause
 PLAIN = {"x264-params": "keyint=10:bframes=0:scenecut=0:qp=5"}

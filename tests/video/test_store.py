@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from painted import RED, copy_stream, number_in, paint, write_video
 from PIL import Image
 
-from actorlab.components.video import layout
-from actorlab.components.video.crops import cut
-from actorlab.components.video.media import Media, UnreadableVideo
-from actorlab.components.video.reader import OrderedVideo, StoredVideo
-from actorlab.components.video.survey import survey
+from actorlab.video import layout
+from actorlab.video.crops import cut
+from actorlab.video.media import Media, UnreadableVideo
+from actorlab.video.reader import OrderedVideo, StoredVideo
+from actorlab.video.survey import survey
 
 WHOLE = np.array([[0.0, 0.0, 1.0, 1.0]])
 OPEN_GOP = {"x264-params": "open-gop=1:keyint=12:min-keyint=12:bframes=3:b-adapt=0:scenecut=0"}

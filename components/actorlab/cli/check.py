@@ -1,0 +1,55 @@
+#!/usr/bin/env python3
+"""A dataset in, a picture of it and everything that is wrong with it out."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from actorlab.cli.launch import launch
+from actorlab.core.errors import Problem, UserError, refuse_if_any
+from actorlab.data.checks.rules import find_problems, find_schema_problems
+from actorlab.data.dataset import Dataset
+from actorlab.data.gaps import DatasetGaps
+from actorlab.data.profile import Profile
+from actorlab.reports.dataset import print_profile
+from actorlab.video.survey import EVERY_FRAME, survey
+
+
+def check(
+    folder: Annotated[Path, typer.Argument(metavar="DATASET")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, with every bad row.")] = False,
+    decode: Annotated[bool, typer.Option(help="Decode every frame, as `prepare` does, not only each end.")] = False,
+) -> None:
+    """Describe a dataset, and validate its tables and videos. The exit code is 2 if anything is wrong."""
+    profile, problems = _examine(folder, decode)
+    if as_json:
+        counts = asdict(profile) if profile else {"videos": 0, "keyframes": 0, "boxes": 0, "classes": {}}
+        print(json.dumps(counts | {"errors": [vars(problem) for problem in problems]}))
+    elif profile:
+        print_profile(profile)
+    refuse_if_any(problems, f"{folder} has problems.")
+    if not as_json:
+        print(f"{folder} is sound.")
+
+
+def _examine(folder: Path, decode: bool) -> tuple[Profile | None, list[Problem]]:
+    try:
+        dataset = Dataset.load(folder)
+    except UserError as error:
+        return None, [Problem(str(folder), None, str(error), "The dataset cannot be opened", "import it again.")]
+    if problems := find_schema_problems(dataset):
+        return None, problems
+    media = dataset.media(folder)
+    last_labels = dataset.keyframes.groupby("video").seconds.max().to_dict()
+    footage, unreadable = survey(media, dict.fromkeys(media, EVERY_FRAME) if decode else last_labels)
+    problems = find_problems(dataset, {name: one.duration for name, one in footage.items()})
+    gaps = DatasetGaps.of(dataset, {name: one.timeline for name, one in footage.items()})
+    problems = [*(error.as_problem() for error in unreadable.values()), *gaps.problems(any_damage=decode), *problems]
+    return Profile.of(dataset.leaving_out(gaps.reasons()) if gaps.keyframes else dataset), problems
+
+
+if __name__ == "__main__":
+    launch(check)

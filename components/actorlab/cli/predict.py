@@ -1,0 +1,133 @@
+#!/usr/bin/env python3
+"""A model and videos in, people and their actions out."""
+
+import os
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from actorlab.cli.bundling import bundled
+from actorlab.cli.launch import MODEL_HELP, TrustCode, launch
+from actorlab.core.atomic import scratch_folder
+from actorlab.core.errors import Problem, UserError, refuse_if_any
+from actorlab.core.places import Place, Remote, remove
+from actorlab.core.progress import progress_bar
+from actorlab.inference.batch import PREDICTIONS, SEGMENTS, Batch, JobResult
+from actorlab.inference.inputs import from_dataset, jobs_for
+from actorlab.runtime.addresses import job_has_own_folder, place_at, storage
+from actorlab.runtime.versioning import store_for
+
+MANY_VIDEOS = 16  # with fewer, starting a private cluster tends to cost more than it saves
+LEFT_OUT = "Not predicted", "if the file is damaged, replace it with a whole copy."
+
+
+def predict(
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
+    videos: Annotated[
+        list[str], typer.Argument(metavar="VIDEO...", help="Files or folders of them, here or at s3://.")
+    ],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The folder for the results, here or at s3://.")],
+    interval: Annotated[float, typer.Option(help="Seconds between keyframes.")] = 1.0,
+    render: Annotated[bool, typer.Option("--render", help="Also draw the results on each video.")] = False,
+    cvat: Annotated[bool, typer.Option("--cvat", help="Also write CVAT's XML for each video.")] = False,
+    ava: Annotated[bool, typer.Option("--ava", help="Also write AVA's CSV, and its label map.")] = False,
+    time_offset: Annotated[float, typer.Option(help="Seconds to add to the times in AVA's CSV.")] = 0,
+    keyframes: Annotated[Path | None, typer.Option(metavar="DATASET", help="Look at this dataset's keyframes.")] = None,
+    boxes: Annotated[Path | None, typer.Option(metavar="DATASET", help="Take its people too, and detect none.")] = None,
+    stored: Annotated[bool, typer.Option("--stored", help="Read through the clip store, as evaluate does.")] = False,
+    cluster: Annotated[
+        bool | None, typer.Option(help=f"Use Ray. By default, with RAY_ADDRESS or from {MANY_VIDEOS} videos.")
+    ] = None,
+    trust_code: TrustCode = False,
+) -> Place:
+    """Write predictions.csv, with a row for each person and action, and segments.csv, with who did what when."""
+    if time_offset and not ava:
+        raise UserError("--time-offset is for --ava alone.")
+    if cvat and stored:
+        raise UserError("--cvat numbers the source's frames, so it cannot go with --stored.")
+    if boxes and keyframes:
+        raise UserError("--boxes brings its own keyframes, so it cannot go with --keyframes.")
+    results = _results_folder(out)
+    jobs = jobs_for([place_at(video) for video in videos], results)
+    if dataset := boxes or keyframes:
+        jobs = from_dataset(jobs, dataset, with_people=bool(boxes))
+    elif empty := [job.media.path for job in jobs if job.media.path.is_dir()]:
+        raise UserError(f"There is no video file in {empty[0]}. Pictures must be named one by one.")
+    if cluster is None:
+        cluster = len(jobs) >= (2 if "RAY_ADDRESS" in os.environ else MANY_VIDEOS) or job_has_own_folder()
+    with bundled(model, trust_code) as folder, _scratch(results, cluster) as scratch:
+        batch = Batch(
+            folder.resolve(), jobs, scratch, interval, stored, store_for(Path.cwd()), render, cvat, ava, time_offset
+        )
+        sources = {job.stored_at or job.media.path.resolve() for job in jobs}
+        written = [place for job in jobs for place in batch.own_files(job, results).values()]
+        if taken := [place for place in written if (place.resolve() if isinstance(place, Path) else place) in sources]:
+            raise UserError(f"{taken[0]} is one of the videos, and would be written over. Choose another --out.")
+        if isinstance(scratch, Remote):
+            batch = batch.carried_to(scratch)
+        outcomes = dict(sorted(_run(batch, cluster)))
+        faults = {number: outcome.fault for number, outcome in outcomes.items()}
+        problems = [Problem(jobs[n].address, None, fault, *LEFT_OUT) for n, fault in faults.items() if fault]
+        if len(problems) == len(jobs):
+            refuse_if_any(problems, "No video could be read, and nothing was written.")
+        batch.join([number for number, fault in faults.items() if not fault], results)
+    for outcome in outcomes.values():
+        if outcome.notes:
+            print(outcome.notes, file=sys.stderr)
+    share = f"{len(jobs) - len(problems):,} of {len(jobs):,} videos"
+    print(f"Wrote {results / PREDICTIONS} and {results / SEGMENTS}, for {share}.")
+    refuse_if_any(problems, "Some videos were left out.")
+    return results / PREDICTIONS
+
+
+def _results_folder(address: str) -> Place:
+    folder = place_at(address)
+    if isinstance(folder, Path) and job_has_own_folder() and folder.resolve().is_relative_to(Path.cwd()):
+        raise UserError("A job with --working-dir has a folder that does not last. Give --out an s3:// address.")
+    if isinstance(folder, Path) and folder.is_file():
+        raise UserError(f"--out names a folder, but {folder} is a file.")
+    return folder
+
+
+@contextmanager
+def _scratch(results: Place, cluster: bool) -> Iterator[Place]:
+    """For each video's own results, where every worker can write."""
+    if cluster and "RAY_ADDRESS" in os.environ and (shared := storage()):
+        try:
+            yield (scratch := shared / "scratch" / uuid.uuid4().hex)
+        finally:
+            remove(scratch)
+        return
+    beside = results.resolve() if isinstance(results, Path) else Path.cwd()
+    beside.mkdir(parents=True, exist_ok=True)
+    with scratch_folder(beside) as folder:
+        yield folder
+
+
+def _run(batch: Batch, cluster: bool) -> Iterator[tuple[int, JobResult]]:
+    with progress_bar("Predicting", len(batch.jobs), "video") as bar:
+
+        def show(seconds: float) -> None:
+            bar.set_postfix_str(f"at {seconds:,.0f} s", refresh=False)
+            bar.update(0)
+
+        if cluster:
+            from actorlab.runtime.predicting import (
+                predict_on_cluster,  # here, so that one video needs no Ray
+            )
+
+            results = predict_on_cluster(batch)
+        else:
+            results = ((number, batch.run(number, show)) for number in range(len(batch.jobs)))
+        for result in results:
+            yield result
+            bar.update()
+
+
+if __name__ == "__main__":
+    launch(predict)

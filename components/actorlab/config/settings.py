@@ -1,0 +1,215 @@
+"""The whole settings tree: `params.yaml`, with `key=value` arguments on top."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, ValidationError, model_validator
+from ruamel.yaml import YAML, YAMLError
+
+from actorlab.config.checks import find_mistakes
+from actorlab.core.errors import SECRET, UserError
+from actorlab.core.section import Section
+from actorlab.data.prepared import Prepared
+from actorlab.data.splits import DataSettings, Split
+from actorlab.evaluation.frame_map import EvaluateSettings
+from actorlab.evaluation.gate import PromoteSettings
+from actorlab.models.action.backbones.building import find_blueprint
+from actorlab.models.action.card import ModelCard
+from actorlab.models.action.examples import ActionTrainSettings
+from actorlab.models.action.rescoring.rules import RescoreSettings
+from actorlab.models.action.settings import ActionSettings
+from actorlab.models.action.task import Supplies, can_compile
+from actorlab.models.detection.lineup import ProposeSettings, SourceSettings
+from actorlab.models.detection.members import DetectorSettings, MemberSettings
+from actorlab.tuning.settings import SweepSettings
+from actorlab.video.clips import ClipSettings
+from actorlab.video.ingest import StoreSettings
+
+
+class Settings(Section):
+    seed: int = Field(0, ge=0, description="Of the action model's first weights, sampling and augmentation")
+    data: DataSettings = DataSettings()
+    store: StoreSettings = StoreSettings()
+    detector: DetectorSettings = DetectorSettings()
+    propose: ProposeSettings = ProposeSettings()
+    clip: ClipSettings = ClipSettings()
+    action: ActionSettings = ActionSettings()
+    train: ActionTrainSettings = ActionTrainSettings()
+    rescore: RescoreSettings = RescoreSettings()
+    evaluate: EvaluateSettings = EvaluateSettings()
+    sweep: SweepSettings = SweepSettings()
+    promote: PromoteSettings = PromoteSettings()
+    name: str = Field("action", pattern=r"^[\w.-]+$", description="Of the registered model")
+    split: Split = Field("val", description="What `propose` and `evaluate` work on")
+    model: str | None = Field(None, description="A folder to evaluate or register; null finds these settings' model")
+
+    @model_validator(mode="after")
+    def _members_have_one_source(self) -> Self:
+        for name, own in self.propose.members.items():
+            if name in self.detector.members and (own.model or own.file):
+                raise ValueError(f"propose.members.{name} is trained in detector.members, so it takes no model or file")
+            if name not in self.detector.members and not (own.model or own.file):
+                raise ValueError(f"propose.members.{name} is not in detector.members, so it needs a model or a file")
+        return self
+
+    @model_validator(mode="after")
+    def _parts_fit_together(self) -> Self:
+        if self.action.interaction.blocks and self.train.batch_of != "clips":
+            raise ValueError("interaction needs everyone in a clip at once, so train.batch_of must be clips")
+        if self.action.interaction.remembers and self.train.every > 1:
+            raise ValueError("the memory holds the keyframes that are trained on, so train.every must be 1")
+        if self.action.looks_at_other_seconds and self.propose.every > 1:
+            raise ValueError("a bank or memory needs the people of every second, so propose.every must be 1")
+        if self.train.detected is not None and self.propose.boxes == "truth":
+            raise ValueError("train.detected needs a detector's boxes, but propose.boxes is truth")
+        if self.train.zero == 3 and self.action.actor == "roi" and self.train.micro_batch not in (None, 1):
+            raise ValueError(
+                "ZeRO 3's workers must run the backbone equally often, and with actor: roi it runs once for each "
+                "shape of frame, so train.micro_batch must be 1 or null"
+            )
+        if self.train.compile and not can_compile(self.action, self.clip, self.train):
+            raise ValueError(
+                "train.compile needs an inflated, i3d or slowfast backbone that trains, actor: crop, "
+                "one clip.size, and train.zero below 3"
+            )
+        if self.train.final and self.rescore.needs_fitting:
+            raise ValueError(
+                "train.final leaves no validation videos to fit on, so give each rescoring rule its strength"
+            )
+        return self
+
+    def essence(self) -> Self:
+        """With only those training settings that decide the weights."""
+        return self.model_copy(update={"train": self.train.essence()})
+
+    @property
+    def trains_on_proposals(self) -> bool:
+        return self.action.has_bank or self.train.detected is not None
+
+    def extra_datasets(self, sections: Collection[str] = ("detector", "train")) -> list[str]:
+        """Those that these sections name."""
+        users = [*self.detector.members.values()] if "detector" in sections else []
+        names = {name for user in users for name in user.extra_data}
+        return sorted(names.union(self.train.extra_data if "train" in sections else ()))
+
+    def model_card(self, prepared: Prepared, supplies: Supplies, bank_model: str | None = None) -> ModelCard:
+        """Describes the model that these settings train on that data."""
+        start, multi_label = supplies.start, prepared.dataset.manifest.multi_label
+        earlier, who = start.card.training_videos if start else (), f"The model {self.action.start_from}"
+        seen = prepared.seen_after_training(self.train.splits, supplies.extras.values(), earlier, who)
+        return ModelCard(
+            classes=tuple(prepared.dataset.classes),
+            multi_label=multi_label,
+            background=not multi_label and self.train.detected is not None,
+            store=self.store,
+            clip=self.clip,
+            action=self.action,
+            # A custom backbone's code is the workspace's, which may have been mended since.
+            blueprint=start.card.blueprint
+            if start and self.action.backbone.kind != "custom"
+            else find_blueprint(self.action.backbone, supplies.root),
+            bank_width=supplies.bank.features.shape[1] if supplies.bank else 0,
+            bank_model=bank_model,
+            full_precision=self.train.precision == "fp32",
+            training_videos=seen,
+            final=self.train.final,
+        )
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting by its dotted key. A sweep's space is one setting."""
+        tree = self.model_dump(mode="json")
+        return flatten(tree | {"sweep": tree["sweep"] | {"space": json.dumps(tree["sweep"]["space"])}})
+
+
+def load_settings(path: Path, arguments: Sequence[str] = ()) -> Settings:
+    return settings_from(read_params(path), arguments)
+
+
+def read_params(path: Path) -> dict[str, Any]:
+    tree = _parse_yaml(path, str(path)) or {}
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} should hold `key: value` lines.")
+    return tree
+
+
+def settings_from(params: dict[str, Any], arguments: Sequence[str]) -> Settings:
+    tree = _unshared(params)
+    for key, text in _pairs(arguments):
+        section, last = section_of(tree, key)
+        section[last] = _parse_yaml(text, f"{key}={text}")
+    if leaks := [key for key, value in flatten(tree).items() if SECRET.search(str(value))]:
+        raise UserError(
+            f"{leaks[0]} has a password or a signature in it, and settings go into every run and model. "
+            "Download the file to data/external/, and name it there."
+        )
+    try:
+        settings = Settings.model_validate(tree)
+    except ValidationError as error:
+        faults = [line for fault in error.errors() for line in _explain(fault)]
+    else:
+        if not (faults := list(find_mistakes(settings))):
+            return settings
+    raise UserError("\n  ".join(["The settings (params.yaml and the arguments) are not valid:", *faults]))
+
+
+def section_of(tree: Any, key: str) -> tuple[Any, str]:
+    """The mapping that holds a dotted key, made if it is missing, and the key's last part."""
+    *sections, last = key.split(".")
+    for name in sections:
+        if not isinstance(tree.get(name), dict):
+            tree[name] = {}
+        tree = tree[name]
+    return tree, last
+
+
+def _unshared(tree: Any) -> Any:
+    """A copy in which an anchor and its aliases are apart, so that setting one leaves the others."""
+    return {key: _unshared(value) for key, value in tree.items()} if isinstance(tree, dict) else tree
+
+
+def _pairs(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """`key=value`, and `--key value` as `mlflow run` passes its parameters."""
+    remaining = iter(arguments)
+    for argument in remaining:
+        key, equals, inline = argument.removeprefix("--").partition("=")
+        value = inline if equals else next(remaining, None) if argument.startswith("--") else None
+        if value is None:
+            raise UserError(f"Write settings as key=value, such as train.steps=100, not as {argument!r}.")
+        yield key, value
+
+
+def _parse_yaml(source: Path | str, name: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(source)
+    except YAMLError as error:
+        raise UserError(f"{name} is not valid YAML: {error}") from error
+
+
+def _member_keys(section: str, name: str) -> list[str]:
+    own = MemberSettings() if section == "detector" else SourceSettings()
+    return list(flatten(own.model_dump(), f"{section}.members.{name}."))
+
+
+def _explain(fault: Any) -> Iterator[str]:
+    key = ".".join(map(str, fault["loc"]))
+    if fault["type"] != "extra_forbidden":
+        yield f"{key}: {fault['msg']}".removeprefix(": ") + (
+            "" if fault["type"] == "value_error" else f", not {fault['input']!r}"
+        )
+        return
+    where = fault["loc"]
+    known = _member_keys(where[0], where[2]) if len(where) > 3 and where[1] == "members" else list(Settings().flat())
+    for unknown in flatten({key: fault["input"]}) or [key]:
+        same_name = [name for name in known if name.rpartition(".")[2] == unknown.rpartition(".")[2]]
+        nearest = get_close_matches(unknown, same_name or known, n=1, cutoff=0)[0]
+        yield f"{unknown}: no such setting. Did you mean {nearest}?"
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) and value else {f"{prefix}{key}": value}
+    return flat

@@ -1,0 +1,161 @@
+"""A dataset: Parquet tables and a small manifest."""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import ValidationError
+
+from actorlab.core.errors import UserError, require_format
+from actorlab.core.section import Section
+from actorlab.data.name_lists import flatten, multi_hot
+from actorlab.data.tables import (
+    BOX_TABLES,
+    KEYFRAME,
+    SCHEMAS,
+    SINCE_VERSION_2,
+    empty,
+    keyframe_numbers,
+    to_frame,
+    to_table,
+)
+from actorlab.video.media import Media
+
+FORMAT_VERSION = 2
+MANIFEST = "dataset.json"
+
+
+class Manifest(Section):
+    format_version: int = FORMAT_VERSION
+    sources: tuple[str, ...]  # the formats that it was imported from
+    classes: dict[str, int | None]  # name to the source's id
+    multi_label: bool
+    left_out: dict[str, str] = {}  # noqa: RUF012  # labelled videos that could not be read, and why
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """`keyframes` lists every labelled moment, with people or without; `boxes` has a row for each person."""
+
+    manifest: Manifest
+    videos: pd.DataFrame
+    keyframes: pd.DataFrame
+    boxes: pd.DataFrame
+    ignored: pd.DataFrame = field(default_factory=lambda: empty("ignored"))  # regions where nothing is scored
+    proposals: pd.DataFrame = field(default_factory=lambda: empty("proposals"))  # another tool's detections
+    partial: pd.DataFrame = field(default_factory=lambda: empty("partial"))
+    origins: pd.DataFrame = field(default_factory=lambda: empty("origins"))
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.manifest.classes)
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {name: getattr(self, name) for name in SCHEMAS}
+
+    def summary(self) -> str:
+        return f"{len(self.videos):,} videos, {len(self.keyframes):,} keyframes and {len(self.boxes):,} boxes"
+
+    def instances(self) -> dict[str, int]:
+        """How many boxes have each class."""
+        counts = flatten(self.boxes.actions)[1].value_counts()
+        return {name: int(counts.get(name, 0)) for name in self.classes}
+
+    def media(self, folder: Path) -> dict[str, Media]:
+        """Each video, given the dataset's folder."""
+        rows = self.videos.dropna(subset=["video", "path"])[["video", "path", "fps", "start", "end"]]
+        return {
+            video: Media(folder / path, *(None if pd.isna(number) else float(number) for number in numbers))
+            for video, path, *numbers in rows.itertuples(index=False)
+        }
+
+    def of_videos(self, videos: Collection[str]) -> Dataset:
+        tables = {name: rows[rows.video.isin(videos)].reset_index(drop=True) for name, rows in self.tables().items()}
+        return replace(self, **tables)
+
+    def with_manifest(self, **fields: object) -> Dataset:
+        return replace(self, manifest=self.manifest.model_copy(update=fields))
+
+    def of_classes(self, names: Sequence[str]) -> Dataset:
+        return self.with_manifest(classes={name: self.manifest.classes[name] for name in names})
+
+    def leaving_out(self, reasons: Mapping[str, str]) -> Dataset:
+        """Without these videos, which the manifest then names."""
+        kept = self.of_videos(set(self.videos.video) - set(reasons))
+        return kept.with_manifest(left_out=self.manifest.left_out | dict(reasons))
+
+    def of_split(self, split: str) -> Dataset:
+        part = self.of_videos(self.videos.video[self.videos.split == split])
+        if part.videos.empty:
+            present = ", ".join(sorted(self.videos.split.dropna().unique()))
+            raise UserError(f"The dataset has no {split} split. It has: {present}.")
+        return part.at(part.keyframes)
+
+    def at(self, keyframes: pd.DataFrame) -> Dataset:
+        """The labels of these keyframes alone, in order of video and time."""
+        keyframes = keyframes[KEYFRAME].sort_values(KEYFRAME, ignore_index=True)
+        placed = {name: keyframes.merge(getattr(self, name), on=KEYFRAME) for name in BOX_TABLES}
+        return replace(self, keyframes=keyframes, **placed)
+
+    def at_most(self, keyframes: int) -> Dataset:
+        """A random few of the keyframes, the same ones every time."""
+        return self.at(self.keyframes.sample(min(len(self.keyframes), keyframes), random_state=0))
+
+    def thinned(self, every: int) -> Dataset:
+        """The middle one of every `every` keyframes in each video; of a shorter video, its middle one."""
+        ordered = self.keyframes.sort_values(KEYFRAME)
+        by_video = ordered.groupby("video").seconds
+        middle = np.minimum(every, by_video.transform("size")) // 2
+        return self.at(ordered[by_video.cumcount() % every == middle])
+
+    def action_matrix(self) -> np.ndarray:
+        """(boxes, classes): who does what."""
+        return multi_hot(self.boxes.actions, self.classes)
+
+    def labelled_matrix(self, rows: pd.DataFrame, classes: Sequence[str] | None = None) -> np.ndarray:
+        """(rows, classes): whether, at each row's video and time, an absent action is absent and not unlabelled."""
+        classes = self.classes if classes is None else classes
+        labelled = multi_hot(self.videos.labelled, classes)[pd.Index(self.videos.video).get_indexer(rows.video)]
+        if len(self.partial):
+            numbers = keyframe_numbers(self.partial, rows).to_numpy()
+            labelled[numbers >= 0] = multi_hot(self.partial.labelled, classes)[numbers[numbers >= 0]]
+        return labelled
+
+    def save(self, folder: Path) -> None:
+        """The manifest goes last, so a folder that has one is whole."""
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, rows in self.tables().items():
+            pq.write_table(to_table(name, rows).combine_chunks(), folder / f"{name}.parquet")
+        (folder / MANIFEST).write_bytes(self.manifest.model_dump_json(indent=2).encode() + b"\n")
+
+    @classmethod
+    def load(cls, folder: Path) -> Dataset:
+        """The tables as they are on disk; `checks` says whether they make sense."""
+        if not (folder / MANIFEST).is_file():
+            raise UserError(f"{folder} is not a dataset: it has no {MANIFEST}. Make one with `actorlab import`.")
+        manifest = _read_manifest(folder / MANIFEST)
+        stored = [name for name in SCHEMAS if manifest.format_version > 1 or name not in SINCE_VERSION_2]
+        tables = {name: _read_table(folder / f"{name}.parquet") for name in stored}
+        return cls(manifest, **tables).with_manifest(format_version=FORMAT_VERSION)
+
+
+def _read_manifest(path: Path) -> Manifest:
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields.get("format_version") != 1:
+            require_format(fields.get("format_version"), FORMAT_VERSION, path)
+        return Manifest.model_validate(fields)
+    except (json.JSONDecodeError, UnicodeDecodeError, AttributeError, ValidationError) as error:
+        raise UserError(f"{path} is not a valid manifest: {error}") from error
+
+
+def _read_table(path: Path) -> pd.DataFrame:
+    try:
+        return to_frame(pq.ParquetFile(path).read())
+    except (OSError, pa.ArrowInvalid) as error:
+        raise UserError(f"{path} is missing or is not a Parquet table: {error}") from error

@@ -1,0 +1,282 @@
+"""COCO's instances: people on still images or, where the images have a video_id, on the frames of videos."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pydantic import AliasChoices, BaseModel, Field, PositiveFloat
+
+from actorlab.core.errors import Problem, UserError, refuse_if_any
+from actorlab.data.importers.attributes import Actions, Options, report_attributes
+from actorlab.data.importers.frames import on_images, place_frames, place_images, split_name
+from actorlab.data.importers.joining import joined
+from actorlab.data.importers.records import Record, corners_of, rotated, to_rows
+from actorlab.data.importers.roles import PERSON, LabelOptions, is_list_of_objects, report_unused
+from actorlab.data.labels import Labels
+from actorlab.data.reading.archives import LabelFiles
+from actorlab.data.reading.documents import parse_json, read_text
+from actorlab.data.shelf import Shelf
+from actorlab.data.video_files import bare_name
+
+Id = int | str
+IF_CORNERS = (
+    "Write each bbox as x, y, width and height. If they are so already, give each its width x height as `area`."
+)
+
+log = logging.getLogger(__name__)
+
+
+class Image(BaseModel):
+    id: Id
+    file_name: str = ""
+    width: int = 0
+    height: int = 0
+    labelled: list[str] | None = None  # ours too
+    video_id: Id | None = None
+    frame: int | None = Field(None, validation_alias=AliasChoices("frame_index", "mot_frame_id", "frame_id"))
+
+
+class Video(BaseModel):
+    id: Id
+    name: str = Field("", validation_alias=AliasChoices("name", "file_name"))
+    fps: PositiveFloat | None = None
+
+
+class Annotation(BaseModel):
+    id: Id = "?"
+    image_id: Id
+    category_id: Id
+    bbox: tuple[float, float, float, float]
+    area: float | None = None
+    iscrowd: bool = False
+    ignore: bool = False
+    num_keypoints: int | None = None
+    # Not part of COCO: tracking datasets, CVAT's exports and our own carry them.
+    track_id: Id | None = Field(None, validation_alias=AliasChoices("track_id", "instance_id"))
+    attributes: Any = None
+    action: Id | list[Id] | None = Field(None, validation_alias=AliasChoices("action", "action_id", "action_ids"))
+    actions: list[str] | None = None
+
+    @property
+    def area_fits_size(self) -> bool:
+        """Whether `area` confirms that the last two numbers of `bbox` are a width and a height."""
+        return self.area is not None and abs(self.bbox[2] * self.bbox[3] - self.area) <= self.area / 100
+
+    @property
+    def by_name(self) -> dict[str, Any]:
+        """CVAT's attributes are a mapping. Other datasets keep lists of their own under that name."""
+        return self.attributes if isinstance(self.attributes, dict) else {}
+
+    def answers(self) -> list[tuple[str, str]]:
+        """Its attributes and their values, apart from those that CVAT adds to every box."""
+        if not self.attributes and self.action is None:
+            return []
+        given = self.by_name if self.action is None else self.by_name | {"action": self.action}
+        return [
+            (name, str(one).lower() if isinstance(one, bool) else str(one).strip())
+            for name, value in given.items()
+            if name not in ("track_id", "keyframe", "rotation", "occluded")
+            for one in (value if isinstance(value, list) else [value])
+            if one is not None and one not in ("", "__undefined__")
+        ]
+
+
+class Category(BaseModel):
+    id: Id
+    name: str
+
+
+class Instances(BaseModel):
+    images: list[Image]
+    annotations: list[Annotation]
+    categories: list[Category]
+    videos: list[Video] = []
+    actions: list[str] = []
+
+    @property
+    def label_of(self) -> dict[Id, str]:
+        return {category.id: category.name.strip() for category in self.categories}
+
+    @property
+    def person_ids(self) -> set[Id]:
+        return {number for number, name in self.label_of.items() if PERSON.fullmatch(name)}
+
+    def people(self) -> list[Annotation]:
+        wanted = self.person_ids
+        return [annotation for annotation in self.annotations if annotation.category_id in wanted]
+
+
+def load_instances(source: Path) -> Instances:
+    """A file that has the category person."""
+    content = _parse(source)
+    if not content.person_ids:
+        raise UserError(f"{source} has no category called person, only {[one.name for one in content.categories]}.")
+    return content
+
+
+def _parse(source: Path) -> Instances:
+    content = parse_json(read_text(source), Instances, source, "a COCO file of instances")
+    images, categories = {image.id for image in content.images}, {category.id for category in content.categories}
+    if len(images) < len(content.images):
+        raise UserError(f"Two images in {source} have the same id.")
+    problems = [
+        Problem(str(source), None, f"annotation {one.id}: {value}", f"Unknown {what}", f"list it under `{listing}`.")
+        for one in content.annotations
+        for what, listing, value, known in (
+            ("image", "images", one.image_id, images),
+            ("class", "categories", one.category_id, categories),
+        )
+        if value not in known
+    ]
+    refuse_if_any(problems, f"{source} contradicts itself.")
+    return content
+
+
+def read(
+    files: LabelFiles, shelf: Shelf, asked: LabelOptions, stills: bool = False, first_frame: int | None = None
+) -> Labels:
+    exports = {path: _parse(path) for path in files.having(".json")}
+    meaning, counts = _actions(exports.values(), asked, files.source)
+    images = {(path, image.id): image for path, content in exports.items() for image in content.images}
+    places = _place(exports, files, shelf, stills, first_frame).reset_index(drop=True)
+    places["file"] = [str(path) for path, _ in images]
+    row_of = {key: row for row, key in enumerate(images)}
+    # Unless the categories are plainly objects, one that we do not know, such as `fallen`, may be a person.
+    doubtful = [] if asked.people or is_list_of_objects(counts) else list(filter(asked.may_be_person, counts))
+
+    tables, in_doubt = [], set()
+    for path, content in exports.items():
+        label_of, records, rows = content.label_of, [], []
+        tracks: dict[object, int] = {}
+        for one in content.annotations:
+            label, row = label_of[one.category_id], row_of[path, one.image_id]
+            if meaning.roles.keeps(label):
+                records.append(_record(one, label, meaning, tracks))
+                rows.append(row)
+            elif label in doubtful:
+                in_doubt.add(row)
+        tables.append(to_rows(records, "seconds").assign(file=str(path), image=np.array(rows, int)))
+    boxes = pd.concat(tables, ignore_index=True)
+    in_doubt -= set(boxes.image)
+    skeletons = sum(bool(one.num_keypoints) for content in exports.values() for one in content.annotations)
+    report_unused({"images whose only boxes may or may not be people": len(in_doubt), "skeletons": skeletons})
+    video_of = dict(zip(images, places.video, strict=True))
+    boxes, keyframes = on_images(boxes, places.drop(index=in_doubt))
+    own_classes = [name for content in exports.values() for name in content.actions]
+    own_classes += [name for actions in boxes.actions.dropna() for name in actions] if not own_classes else []
+    has_areas = all(one.area_fits_size for content in exports.values() for one in content.annotations)
+    labels = Labels(
+        boxes,
+        keyframes,
+        classes=dict.fromkeys(meaning.classes + own_classes),
+        exclusive=meaning.exclusive and bool(meaning.classes),
+        labelled={video_of[key]: image.labelled for key, image in images.items() if image.labelled is not None},
+        sizes={video_of[key]: (one.width, one.height) for key, one in images.items() if one.width * one.height},
+        signed_sizes=True,
+        if_corners="" if has_areas else IF_CORNERS,
+    )
+    not_categories = labels.classes.keys() - counts.keys()
+    return joined(labels, {str(path): {*one.label_of.values(), *not_categories} for path, one in exports.items()})
+
+
+def _actions(exports: Iterable[Instances], asked: LabelOptions, source: Path) -> tuple[Actions, dict[str, int]]:
+    """What the categories and attributes mean, and how many boxes each category has."""
+    counts: Counter[str] = Counter()
+    answers: Counter[tuple[str, str, str]] = Counter()
+    for content in exports:
+        label_of = content.label_of
+        counts.update(dict.fromkeys(label_of.values(), 0))
+        counts.update(label_of[one.category_id] for one in content.annotations)
+        answers.update((label_of[one.category_id], *pair) for one in content.annotations for pair in one.answers())
+    options: dict[str, Options] = {}
+    for label, name, value in sorted(answers):
+        options.setdefault(label, {}).setdefault(name, []).append(value)
+    meaning = Actions(counts, options, asked, source, are_categories=True)
+    if not meaning.roles.people:
+        raise UserError(
+            f"{source} has no category called person, only {list(counts)}. Give --people for each that is people."
+        )
+    uses: Counter[str] = Counter()
+    for (label, name, _), count in answers.items():
+        uses[name] += count * (label in meaning.roles.people)
+    report_attributes(uses, meaning.chosen)
+    return meaning, counts
+
+
+def _record(one: Annotation, label: str, meaning: Actions, tracks: dict[object, int]) -> Record:
+    """`tracks` gives numbers to the ids that are names."""
+    track = one.by_name.get("track_id") if one.track_id is None else one.track_id
+    if track is not None and not isinstance(track, int):
+        track = tracks.setdefault(str(track), len(tracks))
+    angle = one.by_name.get("rotation")
+    return Record(
+        "",
+        0,
+        rotated(corners_of(*one.bbox), angle if isinstance(angle, int | float) else 0),
+        f"annotation {one.id}",
+        meaning.of(label, one.answers()) if one.actions is None else one.actions,
+        track if track is not None and 0 <= track < 2**53 else None,
+        one.iscrowd or one.ignore or label in meaning.roles.regions,
+    )
+
+
+def _place(
+    exports: Mapping[Path, Instances], files: LabelFiles, shelf: Shelf, stills: bool, first_frame: int | None
+) -> pd.DataFrame:
+    """The video and time of each image, in order."""
+    if not stills and all(image.video_id is not None for one in exports.values() for image in one.images):
+        frames = pd.concat(_frames(content, path) for path, content in exports.items())
+        found = shelf.candidates(set(frames.video))
+        rates = frames.dropna(subset="fps").groupby("video").fps.first().to_dict()
+        is_file = frames.video.isin([video for video, paths in found.items() if any(map(Path.is_file, paths))])
+        if shelf.fps or rates or is_file.any() or not any(found.values()):
+            first = _first_frame(frames[is_file], files.source) if first_frame is None else first_frame
+            numbers = frames.frame.where(is_file, frames.picture.fillna(frames.frame)).astype(int)
+            return place_frames(frames.assign(number=numbers), shelf, first, folder_rates=rates)
+        log.warning("The videos' rate is not given, so their frames are read as stills. To join them, give --fps.")
+        stills = True
+    names = {path: [bare_name(image.file_name) for image in content.images] for path, content in exports.items()}
+    if twice := [path for path, some in names.items() if len(set(some)) < len(some)]:
+        raise UserError(f"Two images in {twice[0]} have the same file_name, apart from its extension.")
+    images = [(name, files.enclosing_names(path)) for path, some in names.items() for name in some]
+    return place_images(images, shelf, stills, first_frame)
+
+
+def _first_frame(frames: pd.DataFrame, source: Path) -> int:
+    """Datasets count frames from 0 or from 1, and only one that labels the start of a video shows which."""
+    if frames.frame.min() > 1 and not frames.shifted.all():
+        raise UserError(f"The frames in {source} may count from 0 or from 1. Import with --first-frame 0 or 1.")
+    return int(frames.frame.min() > 0)
+
+
+def _frames(content: Instances, source: Path) -> pd.DataFrame:
+    """For each image: its video, that video's `fps`, its `frame` in the video and the number of its `picture`.
+
+    It is `shifted` if the picture's number is above its frame_id, as when names count from 1 and ids from 0.
+    """
+    videos: dict[Id | None, Video] = {video.id: video for video in content.videos}
+    rows = []
+    for image in content.images:
+        video = videos.get(image.video_id)
+        in_name, picture = split_name(bare_name(image.file_name)) or ("", None)
+        if image.frame is None and picture is None:
+            raise UserError(f"Image {image.id} in {source} has a video_id, but no frame_id or number in its name.")
+        name = bare_name(video.name) if video and video.name else in_name or str(image.video_id)
+        rows.append((name, video and video.fps, picture if image.frame is None else image.frame, picture))
+    frames = pd.DataFrame(rows, columns=["video", "fps", "frame", "picture"])
+    frames = frames.astype({"fps": float, "picture": float})
+    # A split that holds part of a video, or every nth frame of it, often counts its own images in frame_id.
+    frames["shifted"] = frames.picture > frames.frame
+    if frames.picture.notna().all() and (frames.picture >= frames.frame).all() and not _numbered_together(frames):
+        frames["frame"] = frames.picture.astype(int)
+    return frames
+
+
+def _numbered_together(frames: pd.DataFrame) -> bool:
+    """Whether each video's pictures are numbered on from the last video's, so that the numbers are not frames."""
+    spans = frames.groupby("video").picture.agg(["min", "max"]).sort_values("min").to_numpy()
+    return len(spans) > 1 and bool((spans[1:, 0] == spans[:-1, 1] + 1).all())

@@ -1,0 +1,45 @@
+"""The formats that `actorlab import` reads."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib import import_module
+from typing import Literal
+
+from actorlab.core.errors import UserError
+from actorlab.core.options import options_for
+from actorlab.data.importers.attributes import choose_attributes
+from actorlab.data.importers.roles import LabelOptions
+from actorlab.data.labels import Labels
+from actorlab.data.reading.archives import LabelFiles
+from actorlab.data.shelf import Shelf
+
+Format = Literal[
+    "ava", "tubes", "cvat", "via", "label-studio", "mot", "hie", "coco", "yolo", "ucf24", "crowdhuman", "citypersons"
+]
+HAVE_ATTRIBUTES = ("cvat", "via", "label-studio", "coco")
+
+
+def read_labels(
+    label_format: Format,
+    files: LabelFiles,
+    shelf: Shelf,
+    asked: LabelOptions,
+    options: Mapping[str, object],
+    *,
+    size: str | None,
+    drop_person_ids: bool,
+) -> Labels:
+    """Read the labels, and open their videos. `options` are those that only some formats take."""
+    read = import_module(f"actorlab.data.importers.{label_format.replace('-', '_')}").read
+    given = options_for(read, label_format, **options)
+    if label_format not in HAVE_ATTRIBUTES:
+        choose_attributes(asked, [], files.source)
+    sides = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", size or "", re.IGNORECASE)
+    if size and not sides:
+        raise UserError(f"--size is a width and a height in pixels, such as 1920x1080; not {size}.")
+
+    labels: Labels = read(files, shelf, asked, **given)
+    if sides:
+        labels = replace(labels, sizes=dict.fromkeys(shelf.footage, (int(sides[1]), int(sides[2]))))
+    return replace(labels, boxes=labels.boxes.assign(track=None)) if drop_person_ids else labels

@@ -1,0 +1,240 @@
+"""Label Studio's video rectangles."""
+
+import logging
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from actorlab.core.errors import UserError
+from actorlab.data.importers.attributes import ABOUT_THE_BOX, NO, YES, choose_attributes, report_attributes
+from actorlab.data.importers.label_studio_tasks import (
+    RECTANGLE,
+    TIMELINE,
+    Annotation,
+    Point,
+    Result,
+    Value,
+    read_tasks,
+)
+from actorlab.data.importers.records import Corners, Record, corners_of, glide, rotated, to_rows
+from actorlab.data.importers.roles import (
+    FROM_LABELS,
+    OBJECT,
+    LabelOptions,
+    Roles,
+    choose_roles,
+    report_unused,
+)
+from actorlab.data.labels import Labels, table_by_video
+from actorlab.data.reading.archives import LabelFiles
+from actorlab.data.shelf import Shelf
+from actorlab.video.survey import Footage
+
+DEFAULT_RATE = 24
+HIGHEST_RATE = 1000
+UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
+CHOICES = ("choices", "taxonomy")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Region:
+    place: str
+    value: Value
+    label: str  # what it is; empty if it has no label
+    more_labels: list[str]
+    choices: list[tuple[str, str]]  # the name of a control, and what was chosen in it
+
+
+def read(files: LabelFiles, shelf: Shelf, asked: LabelOptions, label_rate: float | None = None) -> Labels:
+    unused: Counter[str] = Counter()
+    results, origin = _results_by_video(files, shelf, unused)
+    regions = {video: _regions(some, asked, unused) for video, some in results.items()}
+    # A video that is labelled only in ways that we do not read says nothing of who is where.
+    regions = {video: some for video, some in regions.items() if some or not results[video]}
+    unused["videos that have no rectangles, but other labels"] += len(results) - len(regions)
+    report_unused(unused)
+
+    everyone = [region for some in regions.values() for region in some]
+    counts = Counter(region.label for region in everyone if region.label)
+    roles = choose_roles(counts, asked, files.source, noun="rectangles")
+    people = [region for region in everyone if not region.label or region.label in roles.people]
+    controls = Counter(name for region in people for name, _ in region.choices)
+    chosen = choose_attributes(asked, controls, files.source)
+    if not chosen and not asked.actions and (chosen := [one for one in controls if not ABOUT_THE_BOX.fullmatch(one)]):
+        log.info("These choices are read as actions, unless --actions picks others: %s.", ", ".join(chosen))
+    report_attributes(controls, chosen)
+    actions = {id(region): _actions(region, roles, chosen, asked) for region in people}
+
+    stated = {video: label_rate or _stated_rate([one.value for one in some]) for video, some in regions.items()}
+    shelf.open_by_time({video: _last_frame(some) / (stated[video] or DEFAULT_RATE) for video, some in regions.items()})
+    records, keyframes = [], {}
+    for video, footage in shelf.footage.items():
+        rate = stated[video] or _assumed_rate(video, regions[video], footage)
+        count = math.ceil(footage.duration * rate - 1e-3)
+        for number, region in enumerate(regions[video]):
+            ignore = region.label in roles.regions
+            if id(region) not in actions and not ignore:
+                continue
+            for frame, corners in _each_frame(region.value.sequence, count, footage):
+                place = f"{region.place}, frame {frame}"
+                records.append(
+                    Record(video, (frame - 1) / rate, corners, place, actions.get(id(region)), number, ignore)
+                )
+        frames = np.arange(1, count + 1)
+        for span in (span for one in results[video] if one.type == TIMELINE for span in one.value.ranges):
+            frames = frames[(frames < span.start) | (frames > span.end)]  # those with a box are keyframes anyway
+        keyframes[video] = (frames - 1) / rate
+    boxes = to_rows(records, "seconds")
+    return Labels(
+        boxes.assign(file=boxes.video.map(origin)),
+        table_by_video(keyframes, "seconds"),
+        dict.fromkeys([*roles.classes, *(name for names in actions.values() for name in names or ())]),
+        exclusive=True,
+        in_pixels=False,
+        interval=1,
+        signed_sizes=True,
+    )
+
+
+def _results_by_video(
+    files: LabelFiles, shelf: Shelf, unused: Counter[str]
+) -> tuple[dict[str, list[Result]], dict[str, str]]:
+    """Each video's results and their file. Of several annotations, the ground truth counts, or else the latest."""
+    tasks = [(path, task) for path in files.having(".json") for task in read_tasks(path)]
+    done = [(path, task) for path, task in tasks if not all(one.was_cancelled for one in task.annotations)]
+    unused["tasks that have no annotation, or only cancelled ones"] += len(tasks) - len(done)
+    unused["predictions"] += sum(len(task.predictions) for _, task in tasks)
+    names = [task.video_name(path) for path, task in done]
+    as_uploaded = shelf.candidates(names)
+    annotations: dict[str, list[tuple[Annotation, Path]]] = defaultdict(list)
+    task_ids: dict[str, object] = {}
+    for name, (path, task) in zip(names, done, strict=True):
+        video = name if as_uploaded[name] else UPLOAD_PREFIX.sub("", name)
+        if video in task_ids and (task.id is None or task.id != task_ids[video]):
+            raise UserError(f"Two tasks in {files.source} label a video called {video}. Import them one at a time.")
+        task_ids[video] = task.id
+        annotations[video] += [(one, path) for one in task.annotations if not one.was_cancelled]
+    unused["earlier annotations of the same videos"] += sum(len(some) - 1 for some in annotations.values())
+    best = {
+        video: max(reversed(some), key=lambda pair: (pair[0].ground_truth, pair[0].updated_at or ""))
+        for video, some in annotations.items()
+    }
+    return {video: one.result for video, (one, _) in best.items()}, {v: str(path) for v, (_, path) in best.items()}
+
+
+def _regions(results: list[Result], asked: LabelOptions, unused: Counter[str]) -> list[Region]:
+    """A result that has a rectangle's id was given for that rectangle."""
+    rectangles = [one for one in results if one.type == RECTANGLE and one.value.sequence]
+    ids = {one.id for one in rectangles} - {None}
+    given: dict[object, list[Result]] = defaultdict(list)
+    for one in results:
+        if one.id in ids and one.type in ("labels", *CHOICES):
+            given[one.id].append(one)
+        elif one.type == RECTANGLE:
+            unused["rectangles that have no sequence of frames"] += not one.value.sequence
+        else:
+            kind = "timeline labels" if one.type == TIMELINE else f"{one.type} results"
+            unused.update([f"{kind} {name}" for name in one.value.names] or [kind])
+
+    regions = []
+    for number, one in enumerate(rectangles):
+        labels = [name for part in (one, *given[one.id]) if part.type not in CHOICES for name in part.value.names]
+        # Of several labels, one may say what the rectangle is, and the others what it does.
+        objects = [name for name in labels if OBJECT.fullmatch(name) and name not in asked.people]
+        labels.sort(key=lambda name: (not (asked.means_person(name) or name in asked.people), name not in objects))
+        unused.update(f"second labels {name}" for name in labels[1:] if name in objects)
+        more = [name for name in labels[1:] if name not in objects]
+        choices = [
+            (part.from_name or part.type, name)
+            for part in given[one.id]
+            if part.type in CHOICES
+            for name in part.value.names
+        ]
+        regions.append(Region(f"region {one.id or number}", one.value, next(iter(labels), ""), more, choices))
+    return regions
+
+
+def _actions(region: Region, roles: Roles, chosen: list[str], asked: LabelOptions) -> list[str] | None:
+    """None for someone whose actions were not labelled."""
+    labels = region.more_labels if not asked.actions or FROM_LABELS in asked.actions else []
+    further = [name for name in labels if not asked.means_person(name)]
+    # A control that is answered yes or no is one class, under the control's name.
+    answers = [(control, name) for control, name in region.choices if control in chosen]
+    further += [control if name.lower() in YES else name for control, name in answers if name.lower() not in NO]
+    own = roles.actions_of(region.label)
+    return list(dict.fromkeys((own or []) + further)) if further or answers else own
+
+
+def _stated_rate(values: list[Value]) -> float | None:
+    """Frames are counted at the project's rate, not the video's. The editor writes each time as frame / rate."""
+    lengths = [(one.frames, one.duration) for one in values if one.frames and one.duration and one.duration > 0]
+    points = [(point.frame, point.time) for one in values for point in one.sequence if point.time]
+    frames, duration = lengths[0] if lengths else (0, 0)
+    if points:
+        numbers, times = np.array(points).T
+        # Scripts that write exports often begin at time 0, or round their times.
+        roughly = {first: (numbers.max() - first) / times.max() for first in (0, 1)}
+        roughly = {first: float(rate) for first, rate in roughly.items() if 0.01 <= rate <= HIGHEST_RATE}
+        usual = [(first, rate) for first, rough in roughly.items() for rate in _usual_rates(rough)]
+        typed = [(first, round(rough, 2)) for first, rough in roughly.items()]
+        for readings, tolerance in ((usual + typed, 1e-6), ([*usual, *roughly.items()], 5.001e-3)):
+            fitting = [rate for first, rate in readings if np.abs((numbers - first) / rate - times).max() <= tolerance]
+            if fitting:
+                return min(fitting, key=lambda rate: abs(rate * duration - frames) > 1)
+    return _rate_of_length(frames, duration) if lengths else None
+
+
+def _assumed_rate(video: str, regions: list[Region], footage: Footage) -> float:
+    counts = [region.value.frames for region in regions if region.value.frames]
+    if counts and (rate := _rate_of_length(counts[0], footage.duration)):
+        return rate
+    if regions:
+        log.warning("The export gives no rate for %s, so it is %d. If not, give --label-rate.", video, DEFAULT_RATE)
+    return DEFAULT_RATE
+
+
+def _rate_of_length(frames: float, duration: float) -> float | None:
+    """A length in frames gives the rate only to within a frame."""
+    if not 0 < (rough := frames / duration) <= HIGHEST_RATE:
+        return None
+    closest = min([*_usual_rates(rough), DEFAULT_RATE], key=lambda rate: round(abs(rate * duration - frames), 3))
+    return closest if abs(closest * duration - frames) <= 1 else rough
+
+
+def _usual_rates(rough: float) -> list[float]:
+    """The nearest whole rate, and that rate as NTSC slows it, as people write it: 30, 29.97 and 30000/1001."""
+    slowed = max(1, round(rough * 1.001)) / 1.001
+    return [max(1, round(rough)), round(slowed, 2), round(slowed, 3), slowed]
+
+
+def _last_frame(regions: list[Region]) -> int:
+    return max((point.frame - 1 for region in regions for point in region.value.sequence), default=0)
+
+
+def _each_frame(sequence: list[Point], last_frame: int, footage: Footage) -> Iterator[tuple[int, Corners]]:
+    """An enabled point glides to the next, or holds to the end. A disabled one has its box, and then a gap."""
+    points = sorted(sequence, key=lambda point: point.frame)
+    for point, following in pairwise([*points, None]):
+        assert point is not None
+        start, goal = ([one.x, one.y, one.width, one.height, one.rotation] for one in (point, following or point))
+        goal[4] = start[4] + (goal[4] - start[4] + 180) % 360 - 180  # the shorter way round
+        yield point.frame, _corners(start, footage)
+        until = following.frame if following else last_frame + 1
+        for frame in range(max(point.frame, 0) + 1, min(until, last_frame + 1) if point.enabled else 0):
+            yield frame, _corners(glide(start, goal, (frame - point.frame) / (until - point.frame)), footage)
+
+
+def _corners(shape: list[float], footage: Footage) -> Corners:
+    """From percent to fractions. A box is rotated about x and y, in the picture's own proportions."""
+    x, y, width, height, degrees = shape
+    aspect = footage.width / footage.height if degrees else 1
+    x1, y1, x2, y2 = rotated(corners_of(x * aspect, y, width * aspect, height), degrees, (x * aspect, y))
+    return x1 / aspect / 100, y1 / 100, x2 / aspect / 100, y2 / 100

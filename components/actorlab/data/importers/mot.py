@@ -1,0 +1,163 @@
+"""MOTChallenge's gt.txt, which HiEve's track 1 and CVAT's MOT export share."""
+
+import configparser
+import logging
+from collections import abc
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from actorlab.core.errors import Problem, UserError
+from actorlab.data.importers.ava_rows import class_ids
+from actorlab.data.importers.box_columns import ANY_LAYOUT, CORNER_AND_SIZE, FRAME, box_columns, with_corners
+from actorlab.data.importers.roles import LabelOptions, Roles, choose_roles
+from actorlab.data.labels import Labels, every_frame
+from actorlab.data.reading.archives import LabelFiles
+from actorlab.data.reading.dialect import header_of
+from actorlab.data.reading.documents import read_text
+from actorlab.data.reading.header import Column
+from actorlab.data.reading.text_table import problems_at, read_table
+from actorlab.data.shelf import Shelf
+
+TRACK = Column("track", ("trackid", "personid", "objectid", "id"))
+EXTRAS = [
+    Column("flag", ("notignored", "conf", "confidence"), optional=True, minor=True),
+    Column(
+        "class",
+        ("classid", "classname", "cls", "label", "category", "type", "kind", "action"),
+        text=True,
+        optional=True,
+        minor=True,
+    ),
+    Column("visibility", optional=True, minor=True),
+    Column("z", optional=True, minor=True),
+]
+NO_CLASS = "-1"
+PEDESTRIAN = ("1", "0", NO_CLASS)
+# People whom the benchmark does not score: on a vehicle, static, a distractor, a reflection, a crowd.
+DISTRACTORS = ("2", "7", "8", "12", "13")
+IF_CORNERS = "Import with `--columns frame,id,x1,y1,x2,y2` if they are corners, or else `--columns frame,id,x,y,w,h`."
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sequence:
+    name: str
+    length: int = 0
+    rate: float = 0
+    size: tuple[int, int] = (0, 0)
+
+
+def read(
+    files: LabelFiles,
+    shelf: Shelf,
+    asked: LabelOptions,
+    first_frame: int | None = None,
+    columns: abc.Sequence[str] = (),
+) -> Labels:
+    """A folder is searched for gt.txt, or else holds a file for each sequence."""
+    texts = [path for path in files.having(".txt") if path.name != "labels.txt"]
+    paths = [path for path in texts if path.name == "gt.txt"] or texts
+    sequences = {path: _describe(path, files, shelf) for path in paths}
+    names = [sequence.name for sequence in sequences.values()]
+    if not names or len(set(names)) < len(names):
+        raise UserError(f"{files.source} should hold one gt.txt for each sequence, and has them for: {names}.")
+    shelf.open_by_frame(names, {one.name: one.rate for one in sequences.values() if one.rate})
+
+    tables, keyframes, problems = [], [], []
+    listed: dict[str, int] = {}
+    for path, sequence in sequences.items():
+        rows, faults = _read_boxes(path, columns)
+        first = int(not (rows.frame == 0).any()) if first_frame is None else first_frame
+        if not first and first_frame is None:
+            log.info("%s has a frame 0, so its frames are counted from 0.", sequence.name)
+        class_names = _class_names(path)
+        listed |= dict.fromkeys(class_names.values(), 0)
+        rows = rows.assign(frame=rows.frame - first, label=rows.label.replace(class_names))
+        keyframes.append(_keyframes(np.unique(rows.frame).astype(int), sequence, shelf))
+        tables.append(rows.assign(video=sequence.name, file=str(path)))
+        problems += faults
+
+    rows = pd.concat(tables, ignore_index=True)
+    from_zero = bool(((rows.label == "0") & (rows.flag != 0)).any())
+    roles = _roles(listed | rows.label.value_counts(sort=False).to_dict(), from_zero, asked, files.source)
+    rows = rows[rows.label.isin(roles.people + roles.regions)]
+    rows = rows.assign(ignore=(rows.flag == 0) | rows.label.isin(roles.regions))
+    return Labels(
+        rows.assign(actions=rows.label.astype(object).map(roles.actions_of)) if roles.classes else rows,
+        keyframes=pd.concat(keyframes),
+        classes=dict.fromkeys(roles.classes),
+        exclusive=True,
+        sizes={one.name: one.size for one in sequences.values() if all(one.size)},
+        interval=1,
+        problems=[*problems, *shelf.wrong_lengths({one.name: one.length for one in sequences.values()}, whole=True)],
+        first_frame=first,
+        signed_sizes="w" in rows,
+        if_corners=IF_CORNERS if "left" in rows and not columns else "",
+    )
+
+
+def _roles(counts: dict[str, int], from_zero: bool, asked: LabelOptions, source: Path) -> Roles:
+    """Classes that have only ids mean what they do in MOTChallenge, unless they count from 0, as a detector's do."""
+    if all(label.lstrip("-").isdecimal() for label in counts):
+        if from_zero and counts.keys() - {"0", NO_CLASS} and not asked.people:
+            raise UserError(
+                f"The class ids in {source}, {sorted(counts, key=int)}, count from 0, so they are not MOTChallenge's. "
+                "Give --people for each id that is people, as in `--people 0`."
+            )
+        regions = () if from_zero else DISTRACTORS
+        return choose_roles(counts, asked, source, people=PEDESTRIAN, regions=regions, are_actions=False)
+    roles = choose_roles({label: count for label, count in counts.items() if label != NO_CLASS}, asked, source)
+    return replace(roles, people=[*roles.people, NO_CLASS])
+
+
+def _keyframes(labelled: np.ndarray, sequence: Sequence, shelf: Shelf) -> pd.DataFrame:
+    """Where only every nth frame has boxes, the frames between are unlabelled, not empty."""
+    frames = every_frame({sequence.name: sequence.length or labelled.max(initial=0) + 1}, shelf)
+    stride = np.gcd.reduce(np.diff(labelled)) if len(labelled) > 2 else 1
+    return frames[(frames.frame - labelled.min(initial=2**31)) % stride == 0]
+
+
+def _describe(path: Path, files: LabelFiles, shelf: Shelf) -> Sequence:
+    """From seqinfo.ini, beside the file or above its gt/ folder. Without one, the file or folder names the video."""
+    folder = path.absolute().parent
+    home = folder.parent if folder.name == "gt" else folder
+    info = next((place / "seqinfo.ini" for place in (folder, home) if (place / "seqinfo.ini").is_file()), None)
+    if info is None:
+        return Sequence(shelf.named_after(files.enclosing_names(path)))
+    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=(";", "#"))
+    try:
+        parser.read_string(read_text(info), str(info))
+        fields = {key: value.strip("\"'") for section in parser.values() for key, value in section.items() if value}
+        length, width, height = (int(fields.get(key, 0)) for key in ("seqlength", "imwidth", "imheight"))
+        name = fields.get("name") or shelf.named_after(files.enclosing_names(path))
+        return Sequence(name, length, float(fields.get("framerate", 0)), (width, height))
+    except (configparser.Error, ValueError) as error:
+        raise UserError(f"Cannot read {info}: {error}") from error
+
+
+def _read_boxes(path: Path, titles: abc.Sequence[str]) -> tuple[pd.DataFrame, list[Problem]]:
+    """If `titles` name only the frame, the id and the box, the later columns are the file's own or the usual ones."""
+    header = header_of(path, [FRAME, TRACK, *ANY_LAYOUT, *EXTRAS])
+    by_position = not header and len(titles) <= 6
+    if len(titles) == 6:
+        titles = [*titles, *(header[6:] if header else (column.name for column in EXTRAS))]
+    rows, problems = read_table(path, [FRAME, TRACK, *box_columns(titles or header, CORNER_AND_SIZE), *EXTRAS], titles)
+    numbers = rows[["frame", "track"]]
+    whole = ((numbers % 1 == 0) & (numbers.abs() < 2**31)).all(axis=1)
+    fix = "write rows of frame,id,left,top,width,height."
+    problems += problems_at(path, rows[~whole], ["frame", "track"], "A frame or id is not a whole number", fix)
+    # With ten columns and no header, the last three are a position in the world and not a class.
+    label = pd.Series(class_ids(rows["class"])).astype(str)
+    label = label.where((label != "") & (rows.z.isna() | (not by_position)), NO_CLASS)
+    return with_corners(rows.assign(track=rows.track.where(rows.track >= 0), label=label)[whole]), problems
+
+
+def _class_names(path: Path) -> dict[str, str]:
+    """By id, from the labels.txt that CVAT writes beside its export."""
+    listing = path.with_name("labels.txt")
+    names = filter(None, map(str.strip, read_text(listing).splitlines())) if listing.is_file() else ()
+    return {str(number): name for number, name in enumerate(names, 1)}

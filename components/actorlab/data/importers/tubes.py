@@ -1,0 +1,111 @@
+"""The pickles of JHMDB, UCF101-24 and MultiSports: a tube of boxes for each action, by frame number."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import pandas as pd
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt
+
+from actorlab.core.errors import Problem, UserError, refuse_if_any
+from actorlab.data.importers.roles import LabelOptions, people_only
+from actorlab.data.labels import Labels, every_frame
+from actorlab.data.name_lists import gather
+from actorlab.data.reading.archives import LabelFiles
+from actorlab.data.reading.documents import parse_objects
+from actorlab.data.reading.pickles import load_pickle
+from actorlab.data.shelf import Shelf
+from actorlab.data.tables import BOX
+
+log = logging.getLogger(__name__)
+
+
+def _as_tube(rows: Any) -> np.ndarray:
+    tube = np.asarray(rows)
+    if tube.ndim != 2 or tube.shape[1] != 5 or tube.dtype.kind not in "fiu":
+        raise ValueError(f"a tube has rows of numbers: frame, x1, y1, x2, y2, not the shape {tube.shape}")
+    return tube.astype(float)
+
+
+class Tubes(BaseModel):
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    labels: list[str]
+    gttubes: dict[str, dict[int, list[Annotated[np.ndarray, BeforeValidator(_as_tube)]]]]
+    nframes: dict[str, PositiveInt]
+    resolution: dict[str, tuple[PositiveInt, PositiveInt]]  # height, width
+    train_videos: list[list[str]] = []
+    test_videos: list[list[str]] = []
+
+    def boxes(self, videos: list[str]) -> pd.DataFrame:
+        """Columns: video, frame (from 1), the corners in pixels, class and track."""
+        names, parts = [], [np.empty((0, 7))]
+        for video in videos:
+            tubes = [(number, tube) for number, tubes in self.gttubes[video].items() for tube in tubes]
+            for track, (number, tube) in enumerate(tubes):
+                parts.append(np.column_stack([tube, np.full((len(tube), 2), [number, track])]))
+                names += [video] * len(tube)
+        table = pd.DataFrame(np.concatenate(parts), columns=["frame", *BOX, "class", "track"])
+        return table.astype({"frame": int, "class": int, "track": int}).assign(video=pd.Series(names, dtype=str))
+
+
+def load_tubes(source: Path, split: int) -> tuple[Tubes, dict[str, str | None]]:
+    """The pickle, and each video's side of the split."""
+    content = parse_objects(load_pickle(source), Tubes, source, "a pickle of tubes")
+    sides = {"train": content.train_videos, "test": content.test_videos}
+    available = max(1, *map(len, sides.values()))
+    if not 1 <= split <= available:
+        raise UserError(f"{source} has splits 1 to {available}, so --split cannot be {split}.")
+    listed = {(name, side) for side, lists in sides.items() if len(lists) >= split for name in lists[split - 1]}
+    side_of: dict[str, str | None] = dict(sorted(listed)) or dict.fromkeys(sorted(content.gttubes))
+    in_both = [name for name, side in listed if side_of[name] != side]
+    refuse_if_any(_contradictions(content, source, list(side_of), in_both), f"{source} contradicts itself.")
+    return content, side_of
+
+
+def read(files: LabelFiles, shelf: Shelf, asked: LabelOptions, split: int = 1) -> Labels:
+    source, *others = files.having(".pkl", ".pickle")
+    if others:
+        raise UserError(f"{files.source} holds several pickles, each with its own splits. Import them one at a time.")
+    content, side_of = load_tubes(source, split)
+    if unlisted := content.gttubes.keys() - side_of:
+        log.warning("Left out %d videos that are on neither side of split %d.", len(unlisted), split)
+    shelf.open_by_frame(side_of)
+    boxes = content.boxes(list(side_of))
+    actions = gather(np.arange(len(boxes)), boxes["class"].to_numpy(), content.labels, np.zeros(len(boxes), bool))
+    labels = Labels(
+        boxes.assign(frame=boxes.frame - 1, actions=actions, place="frame " + boxes.frame.astype(str)),
+        keyframes=every_frame(content.nframes, shelf),
+        classes={name: number for number, name in enumerate(content.labels)},
+        exclusive=True,
+        sizes={name: (width, height) for name, (height, width) in content.resolution.items()},
+        splits={name: side for name, side in side_of.items() if side},
+        problems=list(shelf.wrong_lengths(content.nframes, whole=True)),
+        first_frame=1,
+        if_not_corners="Write each tube's rows as frame, x1, y1, x2, y2.",
+    )
+    return people_only(labels, asked, source)
+
+
+def _contradictions(content: Tubes, source: Path, names: list[str], in_both: list[str]) -> Iterator[Problem]:
+    def problem(found: str, cause: str, fix: str) -> Problem:
+        return Problem(str(source), None, found, cause, fix)
+
+    for name in in_both:
+        yield problem(name, "A video is in two splits", "take it out of `train_videos` or `test_videos`.")
+    for label in {label for label in content.labels if content.labels.count(label) > 1}:
+        yield problem(label, "Two classes have one name", "rename one in `labels`.")
+    for name in names:
+        if lacking := [key for key in ("gttubes", "nframes", "resolution") if name not in getattr(content, key)]:
+            fix = "add it there, or take it out of the split."
+            yield problem(f"{name} is not in {', '.join(lacking)}", "A listed video is not described", fix)
+            continue
+        for class_id, tubes in content.gttubes[name].items():
+            if not 0 <= class_id < len(content.labels):
+                yield problem(f"{name}, class {class_id}", "Unknown class id", "ids index `labels`, from 0.")
+            for frames in (tube[:, 0] for tube in tubes):
+                if len(strays := frames[~((frames >= 1) & (frames <= content.nframes[name]) & (frames % 1 == 0))]):
+                    found = f"{name}, frame {strays[0]:g} of {content.nframes[name]}"
+                    yield problem(found, "A box is on no frame of its video", "count frames from 1 to `nframes`.")

@@ -1,0 +1,113 @@
+"""UCF24's text files, as YOWO and its successors read them: a folder for each video, and a file for each frame."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from actorlab.core.errors import Problem, UserError
+from actorlab.data.importers.frames import place_frames, split_name
+from actorlab.data.importers.label_maps import number_classes
+from actorlab.data.importers.records import Record, to_rows
+from actorlab.data.importers.roles import LabelOptions, people_only, report_unused
+from actorlab.data.importers.text_frames import bad_line, read_lines
+from actorlab.data.labels import Labels
+from actorlab.data.reading.archives import LabelFiles
+from actorlab.data.reading.documents import read_text
+from actorlab.data.shelf import Shelf
+from actorlab.data.tables import BOX
+from actorlab.data.video_files import bare_name
+
+FORM = "a class id, and then x1, y1, x2 and y2 in pixels"
+LISTS = {"trainlist.txt": "train", "testlist.txt": "test"}
+SPLIT_LIST = re.compile(r"(train|test)list\d+")
+FLATTENED = re.compile(r"(\w+?)_(v_\1_.*)")  # Diving_v_Diving_g01_c01_00001, as YOWO has its ground truth
+
+
+def read(
+    files: LabelFiles,
+    shelf: Shelf,
+    asked: LabelOptions,
+    labels: Path | None = None,
+    first_id: int | None = None,
+    first_frame: int | None = None,
+) -> Labels:
+    """The keyframes are the frames that have a file."""
+    texts = files.having(".txt")
+    named = {path: frame for path in texts if (frame := _frame(path, files))}
+    if not named:
+        raise UserError(f"{files.source} should hold a folder for each video, with files such as 00001.txt.")
+    others = [path for path in texts if path not in named and path.name not in LISTS]
+    report_unused({"text files that are not named by a frame's number": len(others)})
+    paths, frames = list(named), pd.DataFrame(named.values(), columns=["video", "number"])
+    first = int(frames.number.min() > 0) if first_frame is None else first_frame
+    keyframes = place_frames(frames, shelf, first).assign(file=list(map(str, paths)))
+
+    problems: list[Problem] = []
+    lines = [(row, *line) for row, path in enumerate(paths) for line in read_lines(path, FORM, problems)]
+    folders = [video.rpartition("/")[0] for video in frames.video]
+    used = sorted({(class_id, folders[row]) for row, _, class_id, _ in lines})
+    classes, position = _classes(used, labels, first_id)
+    names, records, numbers = list(classes), [], []
+    for row, number, class_id, values in lines:
+        if len(values) != 4:
+            problems.append(bad_line(paths[row], number, [class_id, *values], FORM))
+        elif str(class_id) not in position:
+            fix = "use the full label map, or say where the ids start with --first-id."
+            problems.append(Problem(str(paths[row]), number, f"class {class_id}", "Unknown class", fix))
+        else:
+            records.append(Record("", row, values, f"class {class_id}", [names[position[str(class_id)]]]))
+            numbers.append(number)
+    boxes = to_rows(records, "image").astype({"image": int}).assign(row=np.array(numbers, int))
+    boxes = boxes.drop(columns="video").join(keyframes[["video", "seconds", "file"]], on="image")
+    found = Labels(
+        _people(boxes),
+        keyframes,
+        classes,
+        exclusive=True,
+        splits=_splits(texts, set(frames.video)),
+        problems=problems,
+        if_not_corners=f"Write each line as {FORM}.",
+    )
+    return people_only(found, asked, files.source)
+
+
+def _frame(path: Path, files: LabelFiles) -> tuple[str, int] | None:
+    """The video and the frame number, from a path such as labels/Diving/v_Diving_g01_c01/00001.txt."""
+    folders = [part.removesuffix(".zip") for part in files.relative[path].parent.parts if part != "labels"]
+    flat = FLATTENED.fullmatch(path.stem)
+    found = split_name(f"{flat[1]}/{flat[2]}" if flat else bare_name("/".join([*folders[-2:], path.stem])))
+    if not found or SPLIT_LIST.fullmatch(path.stem):
+        return None
+    return found[0] or bare_name(files.enclosing_names(path)[1]), found[1]
+
+
+def _classes(
+    used: list[tuple[int, str]], labels: Path | None, first_id: int | None
+) -> tuple[dict[str, int | None], dict[str, int]]:
+    """Without a label map, the folders above the videos name the classes, if each has one class of its own."""
+    ids, folders = (list(dict.fromkeys(column)) for column in zip(*used, strict=True)) if used else ([], [])
+    if not labels and first_id is None and len(used) == len(ids) == len(folders) > 1 and all(folders):
+        return {folder: class_id for class_id, folder in used}, {str(one): n for n, one in enumerate(ids)}
+    return number_classes(list(map(str, ids)), labels, first_id)
+
+
+def _people(boxes: pd.DataFrame) -> pd.DataFrame:
+    """Lines of a file that have the same box are one person."""
+    key = ["image", *BOX]
+    if not boxes.duplicated(key).any():
+        return boxes
+    actions = boxes.groupby(key, sort=False, dropna=False).actions.agg(lambda some: sorted({one[0] for one in some}))
+    return boxes.drop_duplicates(key).assign(actions=actions.to_numpy())
+
+
+def _splits(texts: list[Path], videos: set[str]) -> dict[str, str]:
+    """From the lists beside the labels, which name either the videos or the files of their frames."""
+    by_name = {video.rpartition("/")[2]: video for video in videos}
+    splits = {}
+    for path in texts:
+        for line in read_text(path).split() if path.name in LISTS else ():
+            if video := next((by_name[part] for part in reversed(line.split("/")) if part in by_name), None):
+                splits[video] = LISTS[path.name]
+    return splits

@@ -1,0 +1,98 @@
+"""Text, JSON, YAML and XML files, with one clear error for each way that they can be wrong."""
+
+import codecs
+import re
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import Element, ParseError
+
+from defusedxml import DefusedXmlException, ElementTree
+from pydantic import TypeAdapter, ValidationError
+from ruamel.yaml import YAML, YAMLError
+
+from actorlab.core.errors import ROWS_SHOWN, UserError
+
+GIB = 2**30
+TABLE_LIMIT = 8 * GIB  # AVA's labels are 0.08 GiB
+DOCUMENT_LIMIT = 1 * GIB  # COCO's training labels are 0.44 GiB
+
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+def require_size(path: Path | str, limit: int, size: int | None = None) -> None:
+    """`size` is for a file inside an archive."""
+    if size is None and not Path(path).is_file():
+        raise UserError(f"{path} is not a file.")
+    size = Path(path).stat().st_size if size is None else size
+    if not size:
+        raise UserError(f"{path} is empty.")
+    if size > limit:
+        raise UserError(f"{path} has {size / GIB:.1f} GiB, past the limit of {limit // GIB}. Divide it into parts.")
+
+
+def require_utf8(path: Path) -> None:
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    try:
+        with path.open("rb") as file:
+            while chunk := file.read(2**20):
+                if "\0" in decoder.decode(chunk):
+                    raise _not_utf8(path)
+        decoder.decode(b"", final=True)
+    except UnicodeDecodeError as error:
+        raise _not_utf8(path) from error
+
+
+def _not_utf8(path: Path) -> UserError:
+    return UserError(f"{path} is not UTF-8 text. Save it again with that encoding.")
+
+
+def read_bytes(path: Path) -> bytes:
+    require_size(path, DOCUMENT_LIMIT)
+    return path.read_bytes().removeprefix(codecs.BOM_UTF8)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return read_bytes(path).decode().replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        raise _not_utf8(path) from error
+
+
+def parse_json[Shape](text: str, shape: type[Shape], name: object, kind: str) -> Shape:
+    return _validated(_adapter(shape).validate_json, text, name, kind)
+
+
+def parse_objects[Shape](content: object, shape: type[Shape], name: object, kind: str) -> Shape:
+    return _validated(_adapter(shape).validate_python, content, name, kind)
+
+
+def parse_yaml(text: str, name: object) -> object:
+    try:
+        return YAML(typ="safe").load(text)
+    except YAMLError as error:
+        raise UserError(f"{name} is not valid YAML: {error}") from error
+
+
+def parse_xml(content: bytes, name: object) -> Element:
+    # XML allows no blank line before its declaration. Moving them after it keeps the lines' numbers in messages.
+    content = re.sub(rb"\A(\s+)(<\?xml.*?\?>)", rb"\2\1", content.removeprefix(codecs.BOM_UTF8), count=1)
+    try:
+        return ElementTree.fromstring(content)
+    except DefusedXmlException as error:
+        raise UserError(f"{name} declares XML entities, which are never expanded. Export it again.") from error
+    except (ParseError, ValueError, LookupError) as error:
+        raise UserError(f"{name} is not valid XML: {error}") from error
+
+
+def _validated[Shape](validate: Callable[[Any], Shape], content: object, name: object, kind: str) -> Shape:
+    try:
+        return validate(content)
+    except ValidationError as error:
+        faults = [
+            f"  {'/'.join(map(str, fault['loc'])) or 'top level'}: {fault['msg']}"
+            for fault in error.errors(include_input=False, include_url=False)[:ROWS_SHOWN]
+        ]
+        more = [f"  and {error.error_count() - ROWS_SHOWN} more"] if error.error_count() > ROWS_SHOWN else []
+        raise UserError("\n".join([f"{name} is not {kind}:", *faults, *more])) from error

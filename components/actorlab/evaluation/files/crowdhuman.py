@@ -1,0 +1,54 @@
+"""Truth and detections in CrowdHuman's odgt."""
+
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel, FiniteFloat, PositiveInt
+
+from actorlab.core.errors import Problem, UserError, refuse_if_any
+from actorlab.data.importers.crowdhuman import Line, Truth, read_lines, true_boxes
+from actorlab.data.importers.records import corners_of
+from actorlab.data.reading.text_table import problems_at
+from actorlab.data.tables import BOX
+from actorlab.evaluation.crowds import crowd_scores
+from actorlab.evaluation.matching import Boxes
+
+
+class _Detection(BaseModel):
+    box: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
+    score: FiniteFloat
+
+
+class _Detections(Line):
+    width: PositiveInt
+    height: PositiveInt
+    dtboxes: list[_Detection]
+
+
+def score(protocol: str, truth: Path, pred: Path) -> dict[str, object]:
+    lines, answers = read_lines(truth, Truth), {line.ID: line for line in read_lines(pred, _Detections).values()}
+    rows = true_boxes(lines)
+    fix = "give each image a line, with empty dtboxes if nobody was found."
+    problems = [
+        Problem(str(pred), None, line.ID, "An image was never run", fix)
+        for line in lines.values()
+        if line.ID not in answers
+    ]
+    broken = rows[~((rows.x1 <= rows.x2) & (rows.y1 <= rows.y2))]
+    problems += problems_at(truth, broken, ["place", *BOX], "A true box is inverted or NaN", "correct its fbox.")
+    refuse_if_any(problems, "The files cannot be scored.")
+    if rows.ignore.all():
+        raise UserError(f"{truth} has no people to find.")
+
+    images = [answers[line.ID] for line in lines.values()]
+    limits = np.array([(image.width - 1, image.height - 1, image.width, image.height) for image in images])
+
+    def clipped(frames: np.ndarray, corners: np.ndarray) -> Boxes:
+        return Boxes(frames, np.zeros_like(frames), corners.reshape(-1, 4).clip(0, limits[frames]))
+
+    regions = clipped(rows.video.map({image.ID: n for n, image in enumerate(images)}).to_numpy(), rows[BOX].to_numpy())
+    detections = [one for image in images for one in image.dtboxes]
+    frames = np.repeat(np.arange(len(images)), [len(image.dtboxes) for image in images])
+    found = clipped(frames, np.array([corners_of(*one.box) for one in detections]))
+    ignore, scores = rows.ignore.to_numpy(bool), np.array([one.score for one in detections])
+    return {**crowd_scores(regions[~ignore], regions[ignore], found, scores, len(images))}

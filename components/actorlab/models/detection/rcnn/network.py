@@ -1,0 +1,109 @@
+"""The whole detector: pictures in; a loss, or people, out.
+
+A proposal stays one region all through the cascade. Each stage predicts a set for it, and the set's most confident
+box is the region that the next stage looks at. The last stage's set is the answer.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torchvision.ops import clip_boxes_to_image
+
+from actorlab.models.detection.rcnn.backbone import Backbone, Pyramid
+from actorlab.models.detection.rcnn.coding import Coder
+from actorlab.models.detection.rcnn.heads import SetHead, Sets, pool
+from actorlab.models.detection.rcnn.losses import emd_loss, without_smoothing
+from actorlab.models.detection.rcnn.rpn import SMALLEST_SIDE, ProposalNetwork
+from actorlab.models.detection.rcnn.set_nms import set_nms
+from actorlab.models.detection.rcnn.settings import NetworkSettings
+from actorlab.models.detection.rcnn.targets import SetTargets, Truth, draw, set_targets
+
+
+class Stage(NamedTuple):
+    iou: float  # that makes a proposal foreground
+    precision: float  # its deltas are this many times finer than the first stage's
+    loss_weight: float
+
+
+STAGES = (Stage(0.5, 1, 1), Stage(0.6, 2, 0.5), Stage(0.7, 3, 0.25))
+
+
+class CascadeRCNN(nn.Module):
+    def __init__(self, settings: NetworkSettings, download: bool) -> None:
+        """`download` is false when other weights are about to be loaded."""
+        super().__init__()
+        self.settings = settings
+        self.backbone = Backbone(settings, download)
+        self.pyramid = Pyramid(self.backbone.widths, settings)
+        self.rpn = ProposalNetwork(settings)
+        self.heads = nn.ModuleList(SetHead(settings) for _ in range(settings.stages))
+        self._coders = [
+            Coder((10 * n, 10 * n, 5 * n, 5 * n), settings.crowddet_geometry) for _, n, _ in STAGES[: settings.stages]
+        ]
+
+    def forward(self, pictures: Tensor, truths: list[Truth]) -> Tensor:
+        """The sum of the pictures' losses. Pictures are uint8 RGB of (pictures, height, width, 3)."""
+        levels, proposals, loss = self._look(pictures, truths)
+        proposals = [self._sample(boxes, truth) for boxes, truth in zip(proposals, truths, strict=True)]
+        counts = [len(boxes) for boxes in proposals]
+        for head, coder, stage in zip(self.heads, self._coders, STAGES, strict=False):
+            targets = [self._targets(boxes, truth, stage) for boxes, truth in zip(proposals, truths, strict=True)]
+            regions, present = torch.cat(proposals), torch.cat([one.present for one in targets])
+            deltas = coder.encode(torch.cat([one.people for one in targets]), regions)
+            shares = torch.cat([one.counted / one.counted.sum().clamp(min=1) for one in targets])
+            predictions = head(pool(levels, proposals, self.settings))
+            for sets in predictions:
+                loss = loss + stage.loss_weight * (emd_loss(sets, present, deltas, self.settings.kd) * shares).sum()
+            proposals = list(_ranked(predictions[-1], coder, regions)[0][:, 0].split(counts))
+        return loss
+
+    @torch.no_grad()
+    def detect(self, pictures: Tensor, floor: float | Tensor) -> list[Tensor]:
+        """For each picture, rows of x1, y1, x2, y2 in pixels and a score above `floor`, best first."""
+        levels, proposals, _ = self._look(pictures)
+        counts, stage_scores = [boxes.shape[0] for boxes in proposals], []
+        for head, coder in zip(self.heads, self._coders, strict=True):
+            boxes, scores = _ranked(head(pool(levels, proposals, self.settings))[-1], coder, torch.cat(proposals))
+            proposals = list(boxes[:, 0].split(counts))
+            stage_scores.append(scores)
+        if self.settings.torchvision_geometry:  # which clips before it suppresses
+            boxes = clip_boxes_to_image(boxes, (pictures.shape[1], pictures.shape[2]))
+        # A set has no order, so the stages' scores are averaged by rank: the best with the best.
+        scores = without_smoothing(torch.stack(stage_scores).mean(0), self.settings.kd)
+        return [self._suppress(rows, floor) for rows in torch.cat([boxes, scores[..., None]], dim=2).split(counts)]
+
+    def _look(self, pictures: Tensor, truths: list[Truth] | None = None) -> tuple[list[Tensor], list[Tensor], Tensor]:
+        levels = self.pyramid(self.backbone(pictures))
+        proposals, loss = self.rpn(levels, (pictures.shape[1], pictures.shape[2]), truths)
+        # RoIAlign would make this copy at every stage.
+        pooled_from = levels[: len(self.settings.strides)]
+        return (
+            [level.to(torch.float32, memory_format=torch.contiguous_format) for level in pooled_from],
+            proposals,
+            loss,
+        )
+
+    def _sample(self, proposals: Tensor, truth: Truth) -> Tensor:
+        boxes = torch.cat([proposals, truth.people])
+        return boxes[draw(self._targets(boxes, truth, STAGES[0]).labels, self.settings.sampled_proposals, truth.seed)]
+
+    def _targets(self, proposals: Tensor, truth: Truth, stage: Stage) -> SetTargets:
+        return set_targets(proposals, truth, self.settings.instances, stage.iou)
+
+    def _suppress(self, sets: Tensor, floor: float | Tensor) -> Tensor:
+        """`sets` is (proposals, instances, 5)."""
+        proposal, instance = (sets[..., 4] > floor).nonzero().unbind(1)
+        rows = sets[proposal, instance]
+        set_of = proposal if self.settings.set_nms else torch.arange(rows.shape[0], device=rows.device)
+        return rows[set_nms(rows[:, :4], rows[:, 4], set_of, self.settings.nms_iou)]
+
+
+@torch.no_grad()
+def _ranked(sets: Sets, coder: Coder, regions: Tensor) -> tuple[Tensor, Tensor]:
+    """Each set's boxes and scores, most confident first."""
+    scores, order = sets.scores.sort(dim=1, descending=True, stable=True)
+    boxes = coder.decode(sets.deltas, regions).gather(1, order[..., None].expand(-1, -1, 4))
+    # A diverged network must still reach its loss, where the loop reports it, without RoIAlign taking for ever.
+    corners = boxes.nan_to_num().clamp(-10_000, 10_000)
+    return torch.cat([corners[..., :2], corners[..., 2:].maximum(corners[..., :2] + SMALLEST_SIDE)], dim=2), scores

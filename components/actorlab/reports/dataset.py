@@ -1,0 +1,52 @@
+"""A dataset's profile, for the terminal and as a page with a contact sheet for each class."""
+
+from pathlib import Path
+
+import pandas as pd
+from rich.console import Console
+from rich.table import Column, Table
+
+from actorlab.data.prepared import Prepared
+from actorlab.data.profile import Profile
+from actorlab.data.tables import KEYFRAME
+from actorlab.reports.drawing import spread_over_videos, thumbnail
+from actorlab.reports.pages import write_page
+
+EXAMPLES, THUMBNAIL = 4, 400
+
+
+def print_profile(profile: Profile) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    counts = ("videos", "keyframes", "boxes", "ignore_regions")
+    console.print(", ".join(f"{getattr(profile, name):,} {name.replace('_', ' ')}" for name in counts))
+    for title, columns in (
+        ("Class", profile.classes_by_split),
+        ("Box height (px)", {"boxes": profile.box_heights}),
+        ("People", {"keyframes": profile.people_per_keyframe}),
+    ):
+        table = Table(Column(title, overflow="fold"), *(Column(name, justify="right") for name in columns), box=None)
+        for row in next(iter(columns.values()), {}):
+            table.add_row(row, *(f"{column[row]:,}" for column in columns.values()))
+        console.print("", table, sep="\n")
+    console.print("", *profile.cautions(), sep="\n", soft_wrap=True)
+
+
+def write_dataset_page(folder: Path, prepared: Prepared, profile: Profile) -> None:
+    """The pictures are never of the test split."""
+    dataset = prepared.dataset
+    dataset = dataset.of_videos(dataset.videos.video[dataset.videos.split != "test"])
+    chosen = dict(zip(dataset.classes, dataset.action_matrix().T, strict=True)) or {"People": slice(None)}
+    sheets = {name: _contact_sheet(prepared, dataset.boxes[rows]) for name, rows in chosen.items()}
+    folder.mkdir()
+    summary = prepared.dataset.summary()
+    write_page(folder, "dataset.html", summary=summary, profile=profile, cautions=profile.cautions(), sheets=sheets)
+
+
+def _contact_sheet(prepared: Prepared, people: pd.DataFrame) -> list[tuple[str, str]]:
+    """Captions and JPEGs of a few keyframes."""
+    keyframes = people[KEYFRAME].sample(min(len(people), 200), random_state=0).drop_duplicates()
+    examples = []
+    for video, seconds in spread_over_videos(keyframes, EXAMPLES):
+        here = people[(people.seconds == seconds) & (people.video == video)]
+        examples.append((f"{video}, {seconds:g} s", thumbnail(prepared.entries[video], seconds, here, THUMBNAIL)))
+    return examples

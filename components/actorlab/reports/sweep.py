@@ -1,0 +1,108 @@
+"""A sweep's heat map, its accuracy against cost, and a page with both."""
+
+import base64
+import json
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+from pydantic import JsonValue
+
+from actorlab.reports.pages import write_page
+from actorlab.tuning.ledger import Ledger, Trial
+from actorlab.tuning.settings import WHOLE, Axis, Range, SweepSettings, spelled
+
+BANDS = 4  # into which the heat map cuts a range
+NO_AXIS: Axis = [""]
+STYLE = {"text.parse_math": False, "font.size": 10, "axes.spines.top": False, "axes.spines.right": False}
+BLUE, ORANGE, GREY = "#3b7dd8", "#e8710a", "#777777"
+
+
+def write_sweep_report(folder: Path, settings: SweepSettings, ledger: Ledger, score_name: str, cost_unit: str) -> None:
+    winner, pictures = ledger.winner, {}
+    assert winner
+    ranked = sorted(ledger.trials.values(), key=lambda trial: (trial is winner, trial.merit), reverse=True)
+    scored = [trial for trial in ranked if trial.is_settled]
+    folder.mkdir()
+    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+        figures = {name: Figure((5.6, 4), 160, layout="constrained") for name in ("heat-map", "cost")}
+        _heat_map(figures["heat-map"].subplots(), settings, scored, score_name)
+        _cost(figures["cost"].subplots(), scored, score_name, cost_unit)
+        for name, figure in figures.items():
+            figure.savefig(folder / f"{name}.png")
+            pictures[name] = base64.b64encode((folder / f"{name}.png").read_bytes()).decode()
+    values = {trial.name: [_label(value) for value in trial.point.values()] for trial in ranked}
+    facts = {"winner": winner, "best": spelled(winner.point), "score_name": score_name, "settings": settings}
+    write_page(folder, "sweep.html", trials=ranked, values=values, pictures=pictures, cautions=[], **facts)
+
+
+def _heat_map(axes: Axes, settings: SweepSettings, trials: list[Trial], score_name: str) -> None:
+    """Of the first two settings. Where several trials share a cell, it shows the best."""
+    (down, rows), (across, columns) = [*settings.space.items(), ("", NO_AXIS)][:2]
+    cells = {(_band(rows, one.point[down]), _band(columns, one.point.get(across, ""))): one for one in reversed(trials)}
+    scores = np.full((len(_labels(rows)), len(_labels(columns))), np.nan)
+    for cell, trial in cells.items():
+        scores[cell] = trial.latest.score if trial.status == "finished" else np.nan
+    low, high = np.nanmin(scores), np.nanmax(scores)
+    low -= max(high - low, 0.02) / 2  # so that the worst is not white, and equals are not far apart
+    axes.imshow(scores, "Blues", vmin=low, vmax=high, aspect="auto", origin="lower")
+    for (y, x), trial in cells.items():
+        words, ink = f"{trial.latest.score:.3f}", "white" if scores[y, x] > (low + high) / 2 else "black"
+        if trial.status == "stopped":
+            axes.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, hatch="//", facecolor="#f4f4f4", edgecolor="#dddddd"))
+            words, ink = f"{words}\nstopped at {trial.latest.progress / WHOLE:.0%}", "#555555"
+        if trial is trials[0]:
+            outline = Rectangle(
+                (x - 0.5, y - 0.5), 1, 1, fill=False, edgecolor=ORANGE, linewidth=3, zorder=3, clip_on=False
+            )
+            axes.add_patch(outline)
+        axes.text(x, y, words, color=ink, ha="center", va="center", weight="bold" if trial is trials[0] else None)
+    axes.set_xticks(range(scores.shape[1]), _labels(columns))
+    axes.set_yticks(range(scores.shape[0]), _labels(rows))
+    axes.set(xlabel=across, ylabel=down, title=f"{score_name} on the validation videos")
+
+
+def _cost(axes: Axes, trials: list[Trial], score_name: str, cost_unit: str) -> None:
+    kinds: dict[str, tuple[list[Trial], dict[str, Any]]] = {
+        "The best": (trials[:1], {"color": ORANGE, "marker": "*", "s": 180, "zorder": 3}),
+        "Trained to the end": ([one for one in trials[1:] if one.status == "finished"], {"color": BLUE}),
+        "Stopped early": ([one for one in trials if one.status == "stopped"], {"color": GREY, "marker": "x"}),
+    }
+    for label, (chosen, style) in kinds.items():
+        if chosen:
+            axes.scatter(
+                *zip(*((one.latest.gflops, one.latest.score) for one in chosen), strict=True), label=label, **style
+            )
+    for trial in (one for one in trials if one.status == "finished"):
+        axes.annotate(str(trial.number), (trial.latest.gflops, trial.latest.score), (7, -3), textcoords="offset points")
+    axes.set(xlabel=f"GFLOPs for {cost_unit}", ylabel=score_name, title="Accuracy against inference cost")
+    axes.set_xlim(0, 1.1 * max(one.latest.gflops for one in trials) or 1)
+    axes.grid(alpha=0.25)
+    axes.legend()
+
+
+def _edges(axis: Range) -> np.ndarray:
+    span = axis.low, axis.high, BANDS + 1
+    return np.geomspace(*span) if axis.log else np.linspace(*span)
+
+
+def _labels(axis: Axis) -> list[str]:
+    if isinstance(axis, Range):
+        return [f"{low:.3g} to {high:.3g}" for low, high in pairwise(_edges(axis))]
+    return [_label(value) for value in axis]
+
+
+def _band(axis: Axis, value: JsonValue) -> int:
+    if isinstance(axis, Range):
+        assert isinstance(value, int | float)
+        return int(np.searchsorted(_edges(axis)[1:-1], value))
+    return axis.index(value)
+
+
+def _label(value: JsonValue) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

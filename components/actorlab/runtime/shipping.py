@@ -1,0 +1,98 @@
+"""A workspace away from its repository: in a job's own folder, or on the node of a sweep's trial. It has no videos."""
+
+import atexit
+import json
+import logging
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+from ruamel.yaml import YAML
+
+from actorlab.core.atomic import replacing, scratch_folder
+from actorlab.core.errors import UserError
+from actorlab.core.places import Remote
+from actorlab.runtime.addresses import NAME_STORAGE, storage
+from actorlab.runtime.locks import locked
+from actorlab.runtime.results import date
+from actorlab.runtime.stages import READ_LATER
+from actorlab.runtime.versioning import DATA, EXTERNAL, SHIPPED, DataVersion, tracked_hash
+from actorlab.video.media import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
+
+log = logging.getLogger(__name__)
+
+
+def pull_inputs(root: Path) -> None:
+    """Give a job's folder the labels that data.dvc names, and the results that dvc.lock names."""
+    from actorlab.runtime.storage.dvc_remote import NO_REMOTE, DvcRemote
+
+    if storage() is None:
+        raise UserError(f"A job with --working-dir has a folder that does not last. {NAME_STORAGE}")
+    with locked(root, "inputs"):  # Ray gives jobs with the same files the same folder
+        if (root / SHIPPED).exists():
+            return
+        if (remote := DvcRemote.of(root)) is None:
+            raise UserError(NO_REMOTE)
+        remote.place.require_access()
+        if (data_hash := tracked_hash(root)) is None or (files := remote.listing(data_hash)) is None:
+            raise UserError(f"The data is not in {remote.place}. Run `dvc add data` and `dvc push`.")
+        remote.pull({name: md5 for name, md5 in files.items() if not _is_footage(Path(name))}, root / DATA)
+        for output, folder_hash in _locked_outputs(root):
+            if (listing := remote.listing(folder_hash)) is None:
+                log.warning("dvc.lock names a version of %s that `dvc push` has not sent.", output)
+                continue
+            with replacing(root / output) as draft:
+                remote.pull(listing, draft)
+                date(draft, 0)  # so that a later job's result counts as the newer
+        _note(root, data_hash, files)
+
+
+def pack(root: Path, data: DataVersion, destination: Remote) -> None:
+    """The code, the labels and the stages' results."""
+    names = {str(path.relative_to(root / DATA)): md5 for path, md5 in data.files.items()}
+    labels = [root / DATA / name for name in names if not _is_footage(Path(name))]
+    folders = [folder for stage in READ_LATER for folder in (root / stage.output, *root.glob(f"runs/{stage.name}-*"))]
+    results = [path for folder in folders for path in folder.rglob("*")]
+    with scratch_folder() as scratch:
+        for path in filter(Path.is_file, {*_source_files(root), *labels, *results}):
+            (link := scratch / path.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(path)
+        (scratch / SHIPPED).unlink(missing_ok=True)
+        _note(scratch, data.hash, names)
+        destination.upload(scratch)
+
+
+@cache
+def unpacked(packed: Remote) -> Path:
+    scratch = tempfile.mkdtemp(prefix="actorlab-")
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    packed.download(root := Path(scratch, "workspace"))
+    return root
+
+
+def _source_files(root: Path) -> list[Path]:
+    if (root / SHIPPED).exists():
+        return list(root.rglob("*"))
+    command = "git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"
+    names = subprocess.run(command, cwd=root, capture_output=True, check=True).stdout.split(b"\0")
+    return [root / os.fsdecode(name) for name in names]
+
+
+def _is_footage(name: Path) -> bool:
+    return name.suffix.lower() in VIDEO_EXTENSIONS | IMAGE_EXTENSIONS and name.parts[0] != EXTERNAL
+
+
+def _locked_outputs(root: Path) -> Iterator[tuple[str, str]]:
+    stages = YAML(typ="safe").load(root / "dvc.lock").get("stages", {}) if (root / "dvc.lock").exists() else {}
+    for stage in READ_LATER:
+        outputs = stages.get(stage.name, {}).get("outs", ())
+        yield from ((stage.output, one["md5"]) for one in outputs if one["path"] == stage.output)
+
+
+def _note(root: Path, data_hash: str, files: dict[str, str]) -> None:
+    with replacing(root / SHIPPED) as draft:
+        draft.write_text(json.dumps({"hash": data_hash, "files": files}))

@@ -1,0 +1,108 @@
+"""Choosing how many samples a worker puts through the network at once."""
+
+import math
+import re
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from actorlab.core.errors import UserError
+from actorlab.core.hardware import Hardware, moved
+from actorlab.training.settings import TrainSettings
+from actorlab.training.task import Task
+
+# The rest is left to kernels' workspaces, batches that wait, and on a CPU the other processes.
+USABLE_MEMORY = {"cuda": 0.85, "cpu": 0.5}
+OUT_OF_MEMORY = re.compile("DefaultCPUAllocator|out of memory|_ALLOC_FAILED|_ALLOCATION_FAILED")
+TOO_LARGE = (
+    "The training runs out of memory even with one sample at a time. Lower `clip.size`, `clip.frames` or "
+    "`action.max_people` (for a detector, `pictures.short_sides`), or set `action.backbone.checkpointing`, "
+    "`zero` or `offload`."
+)
+
+
+def choose_micro_batch(task: Task[Any], settings: TrainSettings, hardware: Hardware, halvings: int = 0) -> int:
+    """The settings' own, or the largest that fits; halved for each time that the training has run out of memory.
+
+    Every worker calls this, and gets the same answer.
+    """
+    share = math.ceil(settings.batch / dist.get_world_size())
+    size = min(share, settings.micro_batch or task.max_micro_batch or share)
+    if settings.micro_batch is None and size > 1:
+        fitting = torch.tensor(min(size, _samples_that_fit(task, settings, hardware)), device=hardware.device)
+        dist.all_reduce(fitting, dist.ReduceOp.MIN)
+        size = max(1, int(fitting))
+    size = math.ceil(share / math.ceil(share / size))  # the passes of a step are made even
+    for _ in range(halvings):
+        if size == 1:
+            raise UserError(TOO_LARGE)
+        size = math.ceil(size / 2)
+    return size
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's allocator for the GPU has a class for it. The CPU's, CUDA and its libraries say so in words."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(OUT_OF_MEMORY.search(str(error)))
+
+
+def _samples_that_fit(task: Task[Any], settings: TrainSettings, hardware: Hardware) -> int:
+    """From one pass over the largest sample. Trying larger batches until one fails would kill a process on a CPU."""
+    usable = hardware.memory() * USABLE_MEMORY[hardware.device.type]
+    model = task.build_model()
+    weights, gradients = _bytes(model.parameters()), _bytes(one for one in model.parameters() if one.requires_grad)
+    try:
+        per_sample = activation_bytes(task, model.to(hardware.device), hardware)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(TOO_LARGE) from error
+    state = gradients * (2 if settings.optimizer == "adamw" else 1)
+    if settings.zero:  # it shares out the optimiser's state, with another copy of the weights
+        on_host = settings.offload and hardware.device.type == "cuda"
+        state = 0 if on_host else (state + gradients) // dist.get_world_size()
+    return int((usable - weights - 2 * gradients - state) // per_sample)  # gradients are copied to be reduced
+
+
+def activation_bytes(task: Task[Any], model: nn.Module, hardware: Hardware) -> int:
+    """The most memory that a forward and backward pass over the task's largest sample takes, beside the model's."""
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+    sample = moved(task.largest_sample(), hardware.device)
+    gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+    with _PeakMemory([*model.state_dict().values(), *gradients]) as memory:
+        with hardware.autocast():
+            loss = task.summed_loss(model, sample)
+        loss.backward()
+    return memory.peak
+
+
+def _bytes(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+class _PeakMemory(TorchDispatchMode):
+    """Counts the bytes of the tensors that are alive, as torch keeps no such figure for a CPU."""
+
+    def __init__(self, existing: Iterable[torch.Tensor]) -> None:
+        super().__init__()
+        self._counted = weakref.WeakSet(tensor.untyped_storage() for tensor in existing)
+        self._alive = self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        outputs = func(*args, **(kwargs or {}))
+        for tensor in tree_leaves(outputs):
+            if isinstance(tensor, torch.Tensor) and (storage := tensor.untyped_storage()) not in self._counted:
+                self._counted.add(storage)
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return outputs
+
+    def _add(self, size: int) -> None:
+        self._alive += size
+        self.peak = max(self.peak, self._alive)
