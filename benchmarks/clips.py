@@ -11,9 +11,8 @@ import numpy as np
 import pandas as pd
 
 from actorlab.data.tables import BOX
-from actorlab.models.action.batches import Keyframes, Pick, PixelReader, Sight
-from actorlab.video.clips import ClipSettings, Look
-from actorlab.video.crops import to_pixels
+from actorlab.models.action.batches import ClipSample, InputSpec, KeyframeIndex, PixelReader
+from actorlab.video.clips import ClipSettings, ViewSpec, to_pixel_boxes
 from benchmarks.harness import MMACTION2, conclude, import_peer, race
 from benchmarks.jpegs import FRAME, Copies, on_each_video
 
@@ -47,17 +46,21 @@ def race_clips(copies: Copies, keyframes: np.ndarray, in_order: bool) -> dict[st
     """One clip about each of these frames."""
     rng, video, clips = np.random.default_rng(0), copies.stored, range(len(keyframes))
     boxes = np.hstack([rng.uniform(0, 0.3, (len(clips), 2)), rng.uniform(0.7, 1, (len(clips), 2))])
-    flips, rectangles = (rng.random(len(clips)) < 0.5).tolist(), to_pixels(boxes, video.width, video.height)
+    flips, rectangles = (rng.random(len(clips)) < 0.5).tolist(), to_pixel_boxes(boxes, video.width, video.height)
     starts = video.timeline.starts
-    people = Keyframes(pd.DataFrame(boxes, columns=BOX).assign(video="video", seconds=starts[keyframes]))
+    people = KeyframeIndex(pd.DataFrame(boxes, columns=BOX).assign(video="video", seconds=starts[keyframes]))
     settings = ClipSettings(
         frames=FRAMES, stride=STRIDE, size=SIZE, expand=1, fps=len(starts) / video.timeline.duration
     )
-    sight = Sight(settings, whole_frames=False, scene=False, own_slow_frames=False)
+    sight = InputSpec(settings, whole_frames=False, scene=False, own_slow_frames=False)
     reader, pipeline = PixelReader(people, {"video": video.entry}, sight, in_order), PeerPipeline(copies.frames)
 
     def ours(clip: int) -> np.ndarray:
-        return reader.read([Pick(people.keyframe_of[clip], np.array([clip]), Look(SIZE, flips[clip]))]).clips[0].numpy()
+        return (
+            reader.read([ClipSample(people.keyframe_of[clip], np.array([clip]), ViewSpec(SIZE, flips[clip]))])
+            .clips[0]
+            .numpy()
+        )
 
     def peer(clip: int) -> np.ndarray:
         return pipeline.read(keyframes[clip], rectangles[clip], flips[clip])

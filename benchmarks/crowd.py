@@ -13,14 +13,13 @@ import torch
 
 import actorlab
 from actorlab.data.tables import BOX
-from actorlab.models.action.card import CARD
+from actorlab.models.action.card import MODEL_CARD_FILE
 from actorlab.models.weights import save_model
-from actorlab.video.clips import View
-from actorlab.video.crops import to_pixels
-from actorlab.video.ingest import StoreSettings
+from actorlab.video.clips import CropParams, to_pixel_boxes
+from actorlab.video.store import StoreSettings
 from benchmarks.harness import conclude, race, require_same
 from benchmarks.jpegs import Copies, on_each_video, read_crops
-from benchmarks.twins import CLIP, PEER, i3d_twins, settings_of
+from benchmarks.reference_models import CLIP, PEER, i3d_twins, settings_of
 
 PEOPLE, SECONDS = 20, 2.0
 TOLERANCE = 0.05  # of the logits: the peer's pixels have been through JPEG
@@ -31,11 +30,13 @@ SHRUNK = StoreSettings(max_short_side=480)  # as the JPEGs are
 def main() -> None:
     model, twin = i3d_twins(scene=True)
     with tempfile.TemporaryDirectory() as folder:
-        save_model(model.network, model.card.model_copy(update={"store": SHRUNK}), CARD, Path(folder, "model"))
+        save_model(
+            model.network, model.card.model_copy(update={"store": SHRUNK}), MODEL_CARD_FILE, Path(folder, "model")
+        )
         predictor = actorlab.load(Path(folder, "model"))
     corners = np.random.default_rng(0).uniform(0, (0.9, 0.7), (PEOPLE, 2))
     boxes = np.hstack([corners, corners + np.array([0.1, 0.3])])
-    view = View.of(CLIP, CLIP.test_looks()[0], boxes)
+    view = CropParams.for_view(CLIP, CLIP.test_views()[0], boxes)
 
     def measure(copies: Copies) -> dict[str, object]:
         size, numbers = (
@@ -48,7 +49,7 @@ def main() -> None:
             return torch.tensor(rows.score.to_numpy()).view(PEOPLE, -1).logit()
 
         def one_box(box: np.ndarray) -> torch.Tensor:
-            rectangles = to_pixels(np.vstack([box, view.scene_box(*size)]), *size)
+            rectangles = to_pixel_boxes(np.vstack([box, view.scene_box(*size)]), *size)
             crops = torch.from_numpy(read_crops(copies.frames, numbers, rectangles, 224, flip=False))
             return twin.head(twin.features(crops).flatten())
 

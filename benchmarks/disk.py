@@ -8,8 +8,8 @@ from pathlib import Path
 import av
 import numpy as np
 
-from actorlab.video.layout import files_of
-from actorlab.video.pictures import Planes, Upright
+from actorlab.video.frames import FrameNormalizer, YuvPlanes
+from actorlab.video.store import entry_files
 from benchmarks.harness import conclude
 from benchmarks.jpegs import Copies, on_each_video
 
@@ -20,18 +20,18 @@ def psnr(copies: Copies) -> float:
     """Over the samples of all three planes."""
     with av.open(copies.source) as container:
         frames = container.decode(video=0)
-        upright = Upright(first := next(frames), 1, 480)
+        upright = FrameNormalizer(first := next(frames), 1, 480)
         originals = [upright(frame) for frame in (first, *frames)]
     errors = [
         np.mean(np.concatenate([np.subtract(a, b, dtype=int).ravel() for a, b in zip(*pair, strict=True)]) ** 2)
         for number, stored in copies.stored.planes(copies.stored.timeline.starts)
-        for pair in [(stored, Planes.of(originals[number]))]
+        for pair in [(stored, YuvPlanes.of(originals[number]))]
     ]
     return 10 * np.log10(255**2 / np.mean(errors))
 
 
 def measure(*videos: Copies) -> dict[str, float]:
-    ours = np.array([sum(file.stat().st_size for file in files_of(one.stored.entry)) for one in videos])
+    ours = np.array([sum(file.stat().st_size for file in entry_files(one.stored.entry)) for one in videos])
     peers = np.array([sum(file.stat().st_size for file in one.frames.iterdir()) for one in videos])
     qualities, ratios = list(map(psnr, videos)), peers / ours
     if np.mean(qualities) < LEAST_PSNR:

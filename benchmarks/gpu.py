@@ -24,18 +24,16 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from actorlab.config.settings import Settings, settings_from
-from actorlab.core.hardware import Hardware, moved
-from actorlab.data.dataset import Dataset, Manifest
-from actorlab.data.prepared import Prepared
-from actorlab.models.action.batches import Crops, Keyframes, Pick, view_of
-from actorlab.models.action.task import ActionTask, Supplies
+from actorlab.data.dataset import Dataset, Manifest, PreparedDataset
+from actorlab.models.action.batches import ClipSample, CropInputs, KeyframeIndex, crop_params_for
+from actorlab.models.action.task import ActionTask, TrainInputs
 from actorlab.models.detection.task import DetectorTask
+from actorlab.training.hardware import Hardware, to_device
 from actorlab.training.loop import train
 from actorlab.training.sampling import Sampler
 from actorlab.training.settings import TrainSettings
-from actorlab.training.task import Task
-from actorlab.video.clips import ClipSettings
-from actorlab.video.crops import to_pixels
+from actorlab.training.task import TrainTask
+from actorlab.video.clips import ClipSettings, to_pixel_boxes
 from benchmarks.footage import videos
 from benchmarks.harness import processor, require_same
 from benchmarks.jpegs import Copies, read_crops
@@ -90,22 +88,22 @@ def utilisation() -> Iterator[list[tuple[float, float]]]:
 
 @dataclass(frozen=True)
 class JpegReader:
-    keyframes: Keyframes
+    keyframes: KeyframeIndex
     copies: Copies
     clip: ClipSettings
 
-    def read(self, picks: Sequence[Pick], cutter: object = None) -> Crops:
+    def read(self, picks: Sequence[ClipSample], cropper: object = None) -> CropInputs:
         video, people, scenes = self.copies.stored, [], []
         for pick in picks:
-            view, size = view_of(self.keyframes, pick, self.clip), (video.width, video.height)
+            view, size = crop_params_for(self.keyframes, pick, self.clip), (video.width, video.height)
             numbers = video.timeline.frame_at(self.clip.times(self.keyframes.seconds[pick.keyframe]))
-            rectangles = to_pixels(np.vstack([view.people, view.scene_box(*size)]), *size)
-            *own, scene = read_crops(self.copies.frames, numbers, rectangles, pick.look.size, pick.look.flip)
+            rectangles = to_pixel_boxes(np.vstack([view.people, view.scene_box(*size)]), *size)
+            *own, scene = read_crops(self.copies.frames, numbers, rectangles, pick.view.size, pick.view.flip)
             people, scenes = people + own, [*scenes, scene]
-        return Crops(torch.from_numpy(np.stack(people + scenes)))
+        return CropInputs(torch.from_numpy(np.stack(people + scenes)))
 
 
-def ours(task: Task, settings: TrainSettings) -> dict[str, float | None]:
+def ours(task: TrainTask, settings: TrainSettings) -> dict[str, float | None]:
     stopwatch = Stopwatch()
     with tempfile.TemporaryDirectory() as folder, utilisation() as readings:
         train(task, settings, 0, Path(folder), stopwatch)
@@ -114,7 +112,7 @@ def ours(task: Task, settings: TrainSettings) -> dict[str, float | None]:
 
 
 def eager(task: ActionTask, settings: TrainSettings) -> float:
-    hardware, stopwatch = Hardware.find(), Stopwatch()
+    hardware, stopwatch = Hardware.detect(), Stopwatch()
     sampler, network = Sampler(task.pool, BATCH, BATCH, 1, 0), task.build_model().to(hardware.device)
     optimizer = torch.optim.SGD(network.parameters(), settings.lr, momentum=0.9, nesterov=True, fused=True)
     torch.backends.cudnn.benchmark = True
@@ -128,7 +126,7 @@ def eager(task: ActionTask, settings: TrainSettings) -> float:
     )
     for step, batch in enumerate(batches, 1):
         with hardware.autocast():
-            loss = task.summed_loss(network, moved(batch, hardware.device)) / BATCH
+            loss = task.summed_loss(network, to_device(batch, hardware.device)) / BATCH
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -139,17 +137,17 @@ def eager(task: ActionTask, settings: TrainSettings) -> float:
 
 def answers(task: ActionTask, tuned: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """The actors' features on a batch, and the first layer's gradient."""
-    hardware = Hardware.find()
+    hardware = Hardware.detect()
     network = task.build_model().to(hardware.device)
     if tuned:
-        task.tune(network, hardware)
+        task.maybe_compile(network, hardware)
     hardware.seed(0)
     with hardware.autocast():
         logits, features = network(task.load(SAMPLES, [0]).inputs.to(hardware.device))
     return features.cpu(), torch.autograd.grad(logits.square().sum(), next(network.parameters()))[0].cpu()
 
 
-def prepared_from(copies: Copies) -> Prepared:
+def prepared_from(copies: Copies) -> PreparedDataset:
     """The one video under several names."""
     rng, names = np.random.default_rng(0), [f"copy-{number}" for number in range(50)]
     seconds = copies.stored.timeline.starts[FRAMES:-FRAMES:10]
@@ -160,7 +158,7 @@ def prepared_from(copies: Copies) -> Prepared:
     table.loc[0, "split"] = "val"
     manifest = Manifest(sources=("made up",), classes=dict.fromkeys(CLASSES), multi_label=True)
     dataset = Dataset(manifest, table, boxes[["video", "seconds"]].drop_duplicates(ignore_index=True), boxes)
-    return Prepared(dataset, dict.fromkeys(names, copies.stored.entry))
+    return PreparedDataset(dataset, dict.fromkeys(names, copies.stored.entry))
 
 
 def settings_for(copies: Copies, backbone: dict[str, object]) -> Settings:
@@ -177,7 +175,7 @@ def settings_for(copies: Copies, backbone: dict[str, object]) -> Settings:
 
 
 def measure_action(copies: Copies, backbone: dict[str, object], scratch: Path) -> dict[str, object]:
-    settings, prepared, supplies = settings_for(copies, backbone), prepared_from(copies), Supplies(scratch, scratch)
+    settings, prepared, supplies = settings_for(copies, backbone), prepared_from(copies), TrainInputs(scratch, scratch)
     task = ActionTask(prepared, settings.model_card(prepared, supplies), settings.train, supplies, 0)
     for name, weight in task._first_weights.items():  # residual branches start at zero, which would hide their faults
         if weight.ndim == 5 and not weight.any():

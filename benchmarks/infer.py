@@ -5,13 +5,12 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from actorlab.models.action.batches import Batch, Crops, Pick, Seating
-from actorlab.models.action.saved import ActionModel
-from actorlab.video.clips import Look
-from actorlab.video.crops import WHOLE, cut
+from actorlab.models.action.batches import ActionBatch, ActorIndex, ClipSample, CropInputs
+from actorlab.models.action.model import ActionModel
+from actorlab.video.clips import FULL_FRAME, ViewSpec, crop_clip
 from benchmarks.harness import conclude, race, require_same
 from benchmarks.jpegs import Copies, on_each_video
-from benchmarks.twins import CLIP, PEER, i3d_twins, settings_of, tolerance
+from benchmarks.reference_models import CLIP, PEER, i3d_twins, settings_of, tolerance
 
 CLIPS = 4
 
@@ -19,12 +18,14 @@ CLIPS = 4
 def clips_of(copies: Copies, count: int) -> torch.Tensor:
     times = np.linspace(2, copies.stored.timeline.duration - 2, count)
     return torch.from_numpy(
-        np.vstack([cut(copies.stored, CLIP.times(t), WHOLE[None], (224, 224), False) for t in times])
+        np.vstack([crop_clip(copies.stored, CLIP.times(t), FULL_FRAME[None], (224, 224), False) for t in times])
     )
 
 
 def logits_of(model: ActionModel, clips: torch.Tensor) -> Callable[[], torch.Tensor]:
-    batch = Batch(Crops(clips), Seating.of([Pick(n, np.array([n]), Look(224)) for n in range(len(clips))]))
+    batch = ActionBatch(
+        CropInputs(clips), ActorIndex.of([ClipSample(n, np.array([n]), ViewSpec(224)) for n in range(len(clips))])
+    )
     return model.hardware.autocast()(lambda: model.network(batch)[0])
 
 

@@ -9,9 +9,8 @@ import av
 import cv2
 import numpy as np
 
-from actorlab.video.ingest import StoreSettings, ingest
 from actorlab.video.media import Media
-from actorlab.video.reader import StoredVideo, open_stored
+from actorlab.video.store import StoredVideo, StoreSettings, ingest, open_stored
 from benchmarks.footage import videos
 
 FRAME = "{:05}.jpg"

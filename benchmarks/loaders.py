@@ -19,15 +19,14 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from actorlab.config.settings import load_settings
-from actorlab.core.hardware import Hardware
-from actorlab.data.dataset import Dataset
-from actorlab.data.prepared import Prepared
+from actorlab.data.dataset import Dataset, PreparedDataset
 from actorlab.data.sample import generate_sample
-from actorlab.models.action.task import ActionTask, Supplies
-from actorlab.runtime.scaffold import RECIPES
+from actorlab.models.action.task import ActionTask, TrainInputs
+from actorlab.pipeline.scaffold import RECIPES
 from actorlab.training import loop
-from actorlab.video.crops import cut_here
-from actorlab.video.ingest import StoreSettings, ingest
+from actorlab.training.hardware import Hardware
+from actorlab.video.clips import crop_in_process
+from actorlab.video.store import StoreSettings, ingest
 from benchmarks.harness import conclude, run
 
 LOADERS, REPEATS = (2, 8), 3
@@ -37,9 +36,9 @@ SETTINGS = (
 )
 
 
-def forked(hardware: Hardware, load: Callable, keys: Iterable, clips_each: int = 1) -> Iterator:
+def forked(hardware: Hardware, load: Callable, keys: Iterable, clips_per_key: int = 1) -> Iterator:
     options = {"batch_size": None, "num_workers": hardware.loaders, "multiprocessing_context": "fork"}
-    yield from DataLoader(list(keys), collate_fn=lambda key: load(key, cut_here), **options)
+    yield from DataLoader(list(keys), collate_fn=lambda key: load(key, crop_in_process), **options)
 
 
 class Costs:
@@ -73,14 +72,14 @@ def measure(side: str, loaders: int, folder: Path) -> dict[str, float]:
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     dataset = Dataset.load(folder)
     dataset.videos["split"] = ["train", "val"] * (len(dataset.videos) // 2)
-    prepared = Prepared(dataset, {video: folder / "store" / video for video in dataset.videos.video})
+    prepared = PreparedDataset(dataset, {video: folder / "store" / video for video in dataset.videos.video})
     settings = load_settings(RECIPES / "default.yaml", [*SETTINGS, f"train.loaders={loaders}"])
-    supplies = Supplies(folder, folder)
+    supplies = TrainInputs(folder, folder)
     task = ActionTask(prepared, settings.model_card(prepared, supplies), settings.train, supplies, 0)
     costs = Costs(Hardware.prefetch if side == "ours" else forked)
     Hardware.prefetch = lambda *arguments: costs.prefetch(*arguments)
     if side == "forked":
-        loop.cutter_with = lambda loaders: None
+        loop.get_cropper = lambda loaders: None
     with tempfile.TemporaryDirectory() as checkpoints:
         loop.train(task, settings.train, 0, Path(checkpoints), costs, until=4)
     return {"seconds": costs.seconds, "megabytes": costs.megabytes}

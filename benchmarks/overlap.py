@@ -12,22 +12,22 @@ from pathlib import Path
 
 import pandas as pd
 
-from actorlab.cli.prepare import prepared_data
-from actorlab.evaluation.detections import Assessment, Verdict
+from actorlab.evaluation.detections import DetectionMatches, DetectionMetrics
 from actorlab.models.detection.proposals import Proposer
+from actorlab.pipeline.stages.prepare import prepared_data
 from actorlab.runtime.workspace import Workspace
+from benchmarks.crowds import generate_crowds
 from benchmarks.harness import cost_of
-from benchmarks.throngs import generate_throngs
 
 PRECISION = 0.98
 PLAIN = {"network": {"instances": 1, "refine": False, "set_nms": False}}
 
 
-def overlapped_recall(verdict: Verdict) -> float:
+def overlapped_recall(verdict: DetectionMatches) -> float:
     """Of the people whose IoU with another is at least 0.5, at the lowest threshold that keeps the precision."""
     curve = verdict.curve()
     threshold = curve.score[curve.precision >= PRECISION].min() - 1e-12
-    return Assessment(verdict, threshold).figures["by_occlusion"]["0.5 and over"]["recall"]
+    return DetectionMetrics(verdict, threshold).details["by_occlusion"]["0.5 and over"]["recall"]
 
 
 def measure(seed: int) -> dict[str, float]:
@@ -36,7 +36,7 @@ def measure(seed: int) -> dict[str, float]:
     workspace = Workspace(overrides)
     proposer = Proposer(prepared_data(workspace), workspace.lineup, workspace.settings.propose)
     choices = {"plain": ["plain"], "set_a": ["a"], "set_b": ["b"], "fusion": ["a", "b"]}
-    verdicts = {name: proposer.assess("test", members).verdict for name, members in choices.items()}
+    verdicts = {name: proposer.assess("test", members).matches for name, members in choices.items()}
     recalls = {f"{name}_recall": round(overlapped_recall(verdict), 4) for name, verdict in verdicts.items()}
     return recalls | {f"{name}_ap": round(verdict.ap, 4) for name, verdict in verdicts.items()}
 
@@ -44,7 +44,7 @@ def measure(seed: int) -> dict[str, float]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         cost_of("actorlab", "init", ".", "--recipe", "sample")
-        generate_throngs(Path("data"), {"train": 20, "val": 2, "test": 6})
+        generate_crowds(Path("data"), {"train": 20, "val": 2, "test": 6})
         seeds = [measure(seed) for seed in range(3)]
     print(pd.DataFrame(seeds).rename_axis("seed").to_string())
     ratio = statistics.mean((one["set_a_recall"] + one["set_b_recall"]) / 2 / one["plain_recall"] for one in seeds)

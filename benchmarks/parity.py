@@ -8,8 +8,8 @@ import json
 import torch
 from torch import nn
 
-from actorlab.models.action.batches import Batch, Frames, Pick, Seating
-from benchmarks.twins import imported, peer_model
+from actorlab.models.action.batches import ActionBatch, ActorIndex, ClipSample, FrameInputs
+from benchmarks.reference_models import imported, peer_model
 
 TOLERANCE = 1e-4
 BOXES = torch.tensor([[0, 10.0, 20, 120, 200], [0, 90, 5, 220, 150]])
@@ -33,7 +33,9 @@ def compare(name: str, peer: nn.Module) -> dict[str, float]:
         theirs = [theirs[:, :, torch.linspace(0, 31, 8).long()], theirs]
     if detects:
         expected = peer(theirs, BOXES)
-        found = ours(Batch(Frames([clip], [BOXES]), Seating.of([Pick(0, range(len(BOXES)), None)])))[0]
+        found = ours(
+            ActionBatch(FrameInputs([clip], [BOXES]), ActorIndex.of([ClipSample(0, range(len(BOXES)), None)]))
+        )[0]
     else:
         maps = nn.Sequential(*peer.blocks[: 5 if isinstance(theirs, list) else 6])(theirs)
         expected = torch.cat([maps[0], maps[1].unflatten(2, (8, 4)).mean(3)], dim=1) if isinstance(maps, list) else maps

@@ -11,16 +11,14 @@ import pandas as pd
 
 from actorlab.config.settings import load_settings
 from actorlab.data.tables import BOX
-from actorlab.models.action.backbones.contract import Blueprint
-from actorlab.models.action.batches import Batch, Keyframes, Pick, PixelReader, Seating
+from actorlab.models.action.backbones.base import BackboneSpec
+from actorlab.models.action.batches import ActionBatch, ActorIndex, ClipSample, KeyframeIndex, PixelReader
 from actorlab.models.action.card import ModelCard
-from actorlab.runtime.scaffold import RECIPES
-from actorlab.tuning.cost import gflops
-from actorlab.video.clips import Look
-from actorlab.video.ingest import StoreSettings, ingest
-from actorlab.video.layout import files_of
+from actorlab.pipeline.scaffold import RECIPES
+from actorlab.tuning.cost import count_gflops
+from actorlab.video.clips import ViewSpec
 from actorlab.video.media import Media
-from actorlab.video.reader import open_stored
+from actorlab.video.store import StoreSettings, entry_files, ingest, open_stored
 from benchmarks.footage import videos
 from benchmarks.harness import processor
 
@@ -30,7 +28,7 @@ CLIPS = 100
 def card_of(*overrides: str) -> ModelCard:
     settings = load_settings(RECIPES / "crcnn-ava.yaml", ["action.bank={}", *overrides])
     parts = {"store": settings.store, "clip": settings.clip, "action": settings.action}
-    return ModelCard(classes=tuple(map(str, range(80))), multi_label=True, blueprint=Blueprint(), **parts)
+    return ModelCard(classes=tuple(map(str, range(80))), multi_label=True, blueprint=BackboneSpec(), **parts)
 
 
 def reader_of(entry: Path, card: ModelCard) -> PixelReader:
@@ -38,11 +36,11 @@ def reader_of(entry: Path, card: ModelCard) -> PixelReader:
     boxes = np.hstack([rng.uniform(0, 0.3, (CLIPS, 2)), rng.uniform(0.7, 1, (CLIPS, 2))])
     seconds = rng.uniform(1.5, open_stored(entry).timeline.duration - 1.5, CLIPS)
     table = pd.DataFrame(boxes, columns=BOX).assign(video="video", seconds=seconds)
-    return PixelReader(Keyframes(table), {"video": entry}, card.sight, in_order=False)
+    return PixelReader(KeyframeIndex(table), {"video": entry}, card.input_spec, in_order=False)
 
 
-def pick(reader: PixelReader, number: int) -> list[Pick]:
-    return [Pick(number, reader.keyframes.rows_of(number), Look(224, False, (number,)))]
+def pick(reader: PixelReader, number: int) -> list[ClipSample]:
+    return [ClipSample(number, reader.keyframes.rows_of(number), ViewSpec(224, False, (number,)))]
 
 
 def video_rates(source: Path, entry: Path) -> dict[str, float]:
@@ -55,7 +53,7 @@ def video_rates(source: Path, entry: Path) -> dict[str, float]:
     pixels = video.width * video.height * len(video.timeline.starts)
     return {
         "stored_megapixels_per_second": round(pixels / storing / 1e6, 1),
-        "bytes_per_pixel": round(sum(file.stat().st_size for file in files_of(entry)) / pixels, 4),
+        "bytes_per_pixel": round(sum(file.stat().st_size for file in entry_files(entry)) / pixels, 4),
         "box_and_scene_ms": round(1000 * (time.process_time() - began) / CLIPS, 1),
     }
 
@@ -63,8 +61,8 @@ def video_rates(source: Path, entry: Path) -> dict[str, float]:
 def training_gflops(entry: Path, card: ModelCard) -> int:
     """Of one box, forwards and backwards."""
     reader, network = reader_of(entry, card), card.build()
-    batch = Batch(reader.read(pick(reader, 0)), Seating.of(pick(reader, 0)))
-    return round(gflops(lambda: network(batch)[0].sum().backward()))
+    batch = ActionBatch(reader.read(pick(reader, 0)), ActorIndex.of(pick(reader, 0)))
+    return round(count_gflops(lambda: network(batch)[0].sum().backward()))
 
 
 def main() -> None:

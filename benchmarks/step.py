@@ -14,7 +14,7 @@ from torch.nn import functional
 from benchmarks.harness import conclude, race, require_same
 from benchmarks.infer import clips_of, logits_of
 from benchmarks.jpegs import Copies, on_each_video
-from benchmarks.twins import CLASSES, PEER, i3d_twins, settings_of, tolerance
+from benchmarks.reference_models import CLASSES, PEER, i3d_twins, settings_of, tolerance
 
 CLIPS = 2
 LABELS = torch.eye(CLIPS, CLASSES)

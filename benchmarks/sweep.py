@@ -11,8 +11,8 @@ from contextlib import chdir
 from pathlib import Path
 
 from actorlab.data.sample import generate_sample
-from actorlab.tuning.ledger import Ledger
 from actorlab.tuning.settings import as_arguments
+from actorlab.tuning.trial_store import TrialStore
 from benchmarks.harness import cost_of, processor
 
 TRUE_BOXES = "detector.members={}", "propose.boxes=truth"
@@ -20,12 +20,12 @@ GRID = "sweep.space={clip.expand: [1.0, 1.5, 2.0, 2.5], clip.size: [14, 20, 24, 
 SEEDS = "sweep={space: {seed: [1, 2, 3, 4]}, first_look: 1}"
 
 
-def swept(*overrides: str) -> tuple[Ledger, float]:
+def swept(*overrides: str) -> tuple[TrialStore, float]:
     cost = cost_of("actorlab", "sweep", *TRUE_BOXES, *overrides)
-    return Ledger(Path(cost.output.rpartition(": ")[2]).parents[1]), cost.wall_seconds
+    return TrialStore(Path(cost.output.rpartition(": ")[2]).parents[1]), cost.wall_seconds
 
 
-def steps(ledger: Ledger) -> int:
+def steps(ledger: TrialStore) -> int:
     return sum(trial.latest.step for trial in ledger.trials.values())
 
 

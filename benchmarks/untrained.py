@@ -5,16 +5,16 @@ from pathlib import Path
 import torch
 
 from actorlab.config.settings import load_settings
-from actorlab.core.hardware import Hardware
 from actorlab.data.sample import CLASSES
 from actorlab.inference.bundle import make_bundle
-from actorlab.models.action.card import CARD, ModelCard
-from actorlab.models.action.saved import FIRST_STAGE
+from actorlab.models.action.card import MODEL_CARD_FILE, ModelCard
+from actorlab.models.action.model import FIRST_STAGE_DIR
+from actorlab.models.detection.detector import CrowdDetector, DetectorCard
 from actorlab.models.detection.ensemble import Ensemble, EnsembleCard
 from actorlab.models.detection.rcnn.network import CascadeRCNN
-from actorlab.models.detection.saved import CrowdDetector, DetectorCard
 from actorlab.models.weights import save_model
-from actorlab.runtime.scaffold import RECIPES
+from actorlab.pipeline.scaffold import RECIPES
+from actorlab.training.hardware import Hardware
 
 CONTEXT = "action.bank={block: attention, threshold: 0, width: 64}", "action.interaction={blocks: PM, width: 64}"
 
@@ -26,11 +26,11 @@ def save_bundle(folder: Path, people: int) -> Path:
     card = ModelCard(classes=CLASSES, clip=first.clip, action=first.action, full_precision=True)
     network = card.build()
     banked = card.model_copy(update={"action": second.action, "bank_width": network.actor_width})
-    save_model(banked.build(), banked, CARD, folder / "model")
-    save_model(network, card, CARD, folder / "model" / FIRST_STAGE)
+    save_model(banked.build(), banked, MODEL_CARD_FILE, folder / "model")
+    save_model(network, card, MODEL_CARD_FILE, folder / "model" / FIRST_STAGE_DIR)
     member = first.detector.members["near"]
     detector_card = DetectorCard(network=member.network, pictures=member.pictures, full_precision=True)
-    detector = CrowdDetector(detector_card, CascadeRCNN(member.network, download=False), Hardware.find())
+    detector = CrowdDetector(detector_card, CascadeRCNN(member.network, download=False), Hardware.detect())
     ensemble = Ensemble(EnsembleCard(members={"near": {}}, threshold=0, max_people=people), {"near": detector})
     make_bundle(folder / "model", ensemble, folder / "bundle")
     return folder / "bundle"

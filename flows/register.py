@@ -1,6 +1,6 @@
 #!/usr/bin/env python3
-from actorlab.cli.register import register
 from actorlab.cli.launch import launch
+from actorlab.pipeline.stages.register import register
 
 if __name__ == "__main__":
     launch(register)

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from actorlab.data.dataset import Dataset, Manifest
-from actorlab.evaluation.answers import Answers
+from actorlab.evaluation.predictions import Predictions
 
 CLASSES = ["sit", "run", "wave"]
 
@@ -28,4 +28,4 @@ def answers_of(truth, rng, skill, protocol="ava-uncapped"):
     form = rng.normal(0, 0.6, (len(truth.videos), 1))[pd.factorize(truth.boxes.video)[0]]
     does = truth.action_matrix()
     logits = (does - 0.5) * (np.array(skill) + form) + rng.normal(size=does.shape)
-    return Answers(truth, truth.boxes.assign(score=1.0), 1 / (1 + np.exp(-logits)), protocol)
+    return Predictions(truth, truth.boxes.assign(score=1.0), 1 / (1 + np.exp(-logits)), protocol)

@@ -9,9 +9,8 @@ from hypothesis import settings
 
 from actorlab.cli.main import main
 from actorlab.data.sample import generate_sample
-from actorlab.video.ingest import StoreSettings, ingest
 from actorlab.video.media import Media
-from actorlab.video.reader import StoredVideo
+from actorlab.video.store import StoredVideo, StoreSettings, ingest
 
 pytest_plugins = ["workspaces"]
 

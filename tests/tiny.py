@@ -6,19 +6,18 @@ from pathlib import Path
 import torch
 
 from actorlab.config.settings import load_settings
-from actorlab.data.dataset import Dataset
-from actorlab.data.prepared import Prepared
-from actorlab.models.action.bank import StoredBank
-from actorlab.models.action.card import CARD
-from actorlab.models.action.saved import FIRST_STAGE, ActionModel, copy_model
-from actorlab.models.action.starting import Start
-from actorlab.models.action.task import ActionTask, Supplies
-from actorlab.models.detection.sources import true_people
+from actorlab.data.dataset import Dataset, PreparedDataset
+from actorlab.models.action.card import MODEL_CARD_FILE
+from actorlab.models.action.feature_bank import StoredFeatureBank
+from actorlab.models.action.init_checkpoint import InitCheckpoint
+from actorlab.models.action.model import FIRST_STAGE_DIR, ActionModel, copy_model
+from actorlab.models.action.task import ActionTask, TrainInputs
+from actorlab.models.detection.sources import ground_truth_boxes
 from actorlab.models.detection.task import DetectorTask
 from actorlab.models.weights import save_model
-from actorlab.runtime.workers import Training, train_on_cluster
+from actorlab.runtime.ray.training import TrainingSpec, train_on_cluster
 from actorlab.training.loop import train
-from actorlab.video.ingest import StoreSettings, ingest
+from actorlab.video.store import StoreSettings, ingest
 
 ROOT = Path(__file__).parents[1]
 
@@ -58,13 +57,13 @@ def stored_sample(folder, store):
     for video, media in dataset.media(folder).items():
         ingest(media, store / video, StoreSettings())
     videos = dataset.videos.assign(split=["train"] * 4 + ["val"] * 2 + ["test"] * 2)
-    return Prepared(replace(dataset, videos=videos), {video: store / video for video in videos.video})
+    return PreparedDataset(replace(dataset, videos=videos), {video: store / video for video in videos.video})
 
 
 def action_task(prepared, *overrides, recipe="sample", root=ROOT, start=None, bank_model=None, **supplies):
     settings = sample_settings(*overrides, recipe=recipe)
     kept = (next(iter(prepared.entries.values())).parent if root == ROOT else root) / "kept"
-    supplies = Supplies(root, kept, start and Start.open(start, settings.action), **supplies)
+    supplies = TrainInputs(root, kept, start and InitCheckpoint.open(start, settings.action), **supplies)
     card = settings.model_card(prepared, supplies, bank_model)
     return ActionTask(prepared, card, settings.train, supplies, settings.seed), settings.train
 
@@ -73,24 +72,24 @@ def fit(task, settings, folder, first_stage=None):
     """Train in this process. The model is left in `folder / "model"`."""
     copy_model(train(task, settings, 0, folder / "checkpoints", Recorder()), folder / "model")
     if first_stage:
-        copy_model(first_stage, folder / "model" / FIRST_STAGE)
+        copy_model(first_stage, folder / "model" / FIRST_STAGE_DIR)
     return ActionModel.load(folder / "model")
 
 
 def on_cluster(*job):
     """As `train`, on a private Ray cluster."""
     best = []
-    train_on_cluster([Training("action", *job, best.append)])
+    train_on_cluster([TrainingSpec("action", *job, best.append)])
     return best[0]
 
 
 def with_bank(prepared, first_stage, folder, *overrides, recipe="sample", **supplies):
     """The second stage, on a bank of the true boxes."""
     settings = sample_settings(*overrides, recipe=recipe).action.bank
-    everyone = true_people(prepared.dataset)
+    everyone = ground_truth_boxes(prepared.dataset)
     ActionModel.load(first_stage).write_bank(folder / "bank", everyone, prepared.entries, settings, folder / "kept")
     task, train_settings = action_task(
-        prepared, *overrides, recipe=recipe, bank=StoredBank(folder / "bank", settings), **supplies
+        prepared, *overrides, recipe=recipe, bank=StoredFeatureBank(folder / "bank", settings), **supplies
     )
     return fit(task, train_settings, folder, first_stage)
 
@@ -98,7 +97,7 @@ def with_bank(prepared, first_stage, folder, *overrides, recipe="sample", **supp
 def save_random_action_model(prepared, folder, *overrides, **card):
     """Untrained, with no weight left at zero, so that every part of it counts."""
     settings = sample_settings(*overrides)
-    card = settings.model_card(prepared, Supplies(ROOT, folder)).model_copy(update=card)
+    card = settings.model_card(prepared, TrainInputs(ROOT, folder)).model_copy(update=card)
     if settings.action.has_bank:
         first_stage = save_random_action_model(prepared, folder.with_name(f"{folder.name}-first"), "action.scene=none")
         card = card.model_copy(update={"bank_width": ActionModel.load(first_stage).network.actor_width})
@@ -106,9 +105,9 @@ def save_random_action_model(prepared, folder, *overrides, **card):
     network = card.build()
     for parameter in network.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter)
-    save_model(network, card, CARD, folder)
+    save_model(network, card, MODEL_CARD_FILE, folder)
     if settings.action.has_bank:
-        copy_model(first_stage, folder / FIRST_STAGE)
+        copy_model(first_stage, folder / FIRST_STAGE_DIR)
     return folder
 
 

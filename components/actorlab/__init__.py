@@ -27,8 +27,8 @@ def load(model: str | Path, trust_code: bool = False) -> Predictor:
     A custom backbone is Python code. One from your registry is run; one in a folder only with `trust_code`.
     """
     # Imported here, so that `import actorlab` and `actorlab --help` do not wait for torch and MLflow.
-    from actorlab.cli.bundling import bundled
     from actorlab.inference.predictor import Predictor
+    from actorlab.pipeline.loading import bundled
 
     with bundled(model, trust_code) as folder:
         return Predictor(folder)

@@ -1,5 +1,5 @@
 """What a custom backbone is written against."""
 
-from actorlab.models.action.backbones.contract import Backbone
+from actorlab.models.action.backbones.base import Backbone
 
 __all__ = ["Backbone"]

@@ -16,9 +16,18 @@ from servers import free_port
 from services import BUCKET
 
 from actorlab.core.errors import UserError
-from actorlab.core.places import as_it_is_now, fetch_ahead, on_disk, present, remove, side_by_side, writing
-from actorlab.runtime.storage import cache, lease, service
-from actorlab.runtime.storage.s3 import S3Place
+from actorlab.core.paths import (
+    cached_copy,
+    existing_paths,
+    fresh_copy,
+    map_in_threads,
+    prefetch_to_cache,
+    remove_tree,
+    staged_write,
+)
+from actorlab.runtime.storage import cache, lease
+from actorlab.runtime.storage import s3 as service
+from actorlab.runtime.storage.s3 import S3Path
 
 pytestmark = pytest.mark.slow
 
@@ -28,18 +37,18 @@ def top(s3, monkeypatch, tmp_path):
     for name, value in (s3.environment | {"ACTORLAB_CACHE": str(tmp_path / "cache")}).items():
         monkeypatch.setenv(name, value)
     service._client.cache_clear()
-    yield S3Place.at(f"s3://{BUCKET}/{uuid.uuid4().hex}/")
+    yield S3Path.at(f"s3://{BUCKET}/{uuid.uuid4().hex}/")
     service._client.cache_clear()
 
 
 def put(place, content):
-    with writing(place) as draft:
+    with staged_write(place) as draft:
         draft.write_bytes(content)
     return place
 
 
 def read(place):
-    with on_disk(place) as path:
+    with cached_copy(place) as path:
         return path.read_bytes()
 
 
@@ -49,9 +58,9 @@ def in_cache(tmp_path):
 
 def test_a_listing_has_every_page(top):
     places = [top / f"a b+{number}" for number in range(1005)]
-    side_by_side(lambda place: place.ask("put_object", Body=b""), places)
-    assert present([*places, top / "absent"]) == set(places)
-    remove(top)
+    map_in_threads(lambda place: place.ask("put_object", Body=b""), places)
+    assert existing_paths([*places, top / "absent"]) == set(places)
+    remove_tree(top)
     assert list(top.files()) == []
 
 
@@ -63,7 +72,7 @@ def test_a_large_file_goes_up_in_parts(top):
 
 def test_a_folder_appears_whole_or_not_at_all(top):
     def write(fails):
-        with writing(top / "model") as draft:
+        with staged_write(top / "model") as draft:
             (draft / "inner").mkdir(parents=True)
             (draft / "inner/weights").write_text("1")
             assert not fails
@@ -72,7 +81,7 @@ def test_a_folder_appears_whole_or_not_at_all(top):
         write(fails=True)
     assert list(top.iterdir()) == []
     write(fails=False)
-    for opened in (on_disk, as_it_is_now):
+    for opened in (cached_copy, fresh_copy):
         with opened(top / "model") as folder:
             assert (folder / "inner/weights").read_text() == "1"
 
@@ -87,7 +96,7 @@ def test_an_object_that_does_not_match_its_checksum_is_not_used(top, tmp_path):
 
 def test_a_copy_is_fetched_once_unless_it_is_damaged(top, monkeypatch):
     place = put(top / "video", b"sound")
-    with on_disk(place) as path:
+    with cached_copy(place) as path:
         path.write_bytes(b"wound")
     assert read(place) == b"sound"
 
@@ -104,7 +113,7 @@ def test_a_copy_is_fetched_once_unless_it_is_damaged(top, monkeypatch):
 def test_the_oldest_copies_go_first_and_one_in_use_stays(top, monkeypatch, tmp_path):
     monkeypatch.setenv("ACTORLAB_CACHE_GB", "3.5e-6")
     a, b, c, d = (put(top / name, bytes(1000)) for name in "abcd")
-    with on_disk(a):
+    with cached_copy(a):
         for place in (b, c, b, d):
             time.sleep(0.02)  # the grain of a file's time
             read(place)
@@ -115,7 +124,7 @@ def test_the_oldest_copies_go_first_and_one_in_use_stays(top, monkeypatch, tmp_p
 
 def test_fetching_ahead_stops_when_the_cache_is_full(top, monkeypatch, tmp_path):
     monkeypatch.setenv("ACTORLAB_CACHE_GB", "2e-4")
-    fetch_ahead([put(top / str(number), bytes(1000)) for number in range(300)])
+    prefetch_to_cache([put(top / str(number), bytes(1000)) for number in range(300)])
     assert {str(number) for number in range(150)} <= in_cache(tmp_path)
     assert len(in_cache(tmp_path)) <= 200
 
@@ -135,7 +144,7 @@ def test_processes_share_a_cache_that_is_too_small(top, monkeypatch, tmp_path):
 
 def test_a_disk_with_no_room_at_all_is_named(top, tmp_path):
     place = put(top / "video", bytes(1 << 20))
-    program = f"from {S3Place.__module__} import S3Place; S3Place.at('{place}').cached().__enter__()"
+    program = f"from {S3Path.__module__} import S3Path; S3Path.at('{place}').cached().__enter__()"
     (tmp_path / "cache").mkdir()
     mount = f'mount -t tmpfs -o size=256k none {tmp_path}/cache && exec "$@"'
     command = "unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh", sys.executable, "-c", program
@@ -155,12 +164,12 @@ def test_throttling_is_waited_out(top, monkeypatch):
             self.wfile.write(body)
 
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
-    monkeypatch.setattr("actorlab.runtime.patience.PAUSE_SECONDS", 0)
+    monkeypatch.setattr("actorlab.runtime.retry.PAUSE_SECONDS", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Throttling) as server:
         threading.Thread(target=server.serve_forever).start()
         try:
             slow = service.Service(f"http://127.0.0.1:{server.server_port}")
-            assert S3Place(BUCKET, "key", slow).read_bytes() == b"content"
+            assert S3Path(BUCKET, "key", slow).read_bytes() == b"content"
         finally:
             server.shutdown()
 
@@ -169,11 +178,11 @@ def test_a_lease_has_one_holder_and_outlives_none(top, monkeypatch):
     monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.2)
     monkeypatch.setattr(lease, "SILENT_SECONDS", 2)
     place = put(top / "lock", b"a-dead-process 1")
-    with lease.leased(place, "taken"), pytest.raises(UserError, match="taken"), lease.leased(place, "taken"):
+    with lease.hold_lease(place, "taken"), pytest.raises(UserError, match="taken"), lease.hold_lease(place, "taken"):
         pytest.fail("Both hold it")
     assert not place.exists()
 
-    with pytest.raises(UserError, match="taken"), lease.leased(place, "taken"):
+    with pytest.raises(UserError, match="taken"), lease.hold_lease(place, "taken"):
         put(place, b"a-successor 1")
         time.sleep(60)
     assert place.read_bytes() == b"a-successor 1"

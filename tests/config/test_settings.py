@@ -6,12 +6,12 @@ from ruamel.yaml import YAML
 from tiny import ROOT, sample_settings
 
 from actorlab.config.settings import Settings, load_settings, settings_from
+from actorlab.core.artifacts import read_card
 from actorlab.core.errors import UserError
 from actorlab.core.section import fingerprint
 from actorlab.models.action.card import ModelCard
-from actorlab.models.weights import read_card
+from actorlab.pipeline.scaffold import RECIPES, recipe_names
 from actorlab.runtime import stages
-from actorlab.runtime.scaffold import RECIPES, recipe_names
 
 PIPELINE = YAML(typ="safe").load(ROOT / "dvc.yaml")["stages"]
 
@@ -150,7 +150,7 @@ def test_a_secret_is_refused_and_not_repeated(address):
 
 
 @pytest.mark.parametrize(
-    ("tree", "whole", "essence"),
+    ("tree", "whole", "reduced"),
     [
         ({}, "9afb12ae7745fe66e6638f1d", "287a8d09fd01f0e0e23f5b42"),
         (
@@ -160,6 +160,6 @@ def test_a_secret_is_refused_and_not_repeated(address):
         ),
     ],
 )
-def test_settings_keep_the_fingerprints_by_which_version_0_1_named_its_results(tree, whole, essence):
+def test_settings_keep_the_fingerprints_by_which_version_0_1_named_its_results(tree, whole, reduced):
     settings = settings_from(tree, ())
-    assert (fingerprint(settings.train, settings.detector), fingerprint(settings.essence())) == (whole, essence)
+    assert (fingerprint(settings.train, settings.detector), fingerprint(settings.for_fingerprint())) == (whole, reduced)

@@ -2,12 +2,12 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from actorlab.core.atomic import SCRATCH_PREFIX, replacing
+from actorlab.core.atomic import SCRATCH_PREFIX, atomic_write
 
 
 def test_writers_of_one_folder_neither_fail_nor_mix(tmp_path):
     def write(number):
-        with replacing(tmp_path / "result") as draft:
+        with atomic_write(tmp_path / "result") as draft:
             draft.mkdir()
             for name in "abcdefgh":
                 (draft / name).write_text(str(number))
@@ -20,8 +20,8 @@ def test_writers_of_one_folder_neither_fail_nor_mix(tmp_path):
 
 WRITER = """
 import pathlib, sys
-from actorlab.core.atomic import replacing
-with replacing(pathlib.Path(sys.argv[1])) as draft:
+from actorlab.core.atomic import atomic_write
+with atomic_write(pathlib.Path(sys.argv[1])) as draft:
     draft.write_text("half")
     print(draft, flush=True)
     input()
@@ -41,7 +41,7 @@ def test_a_writer_removes_what_a_killed_one_left_and_nothing_else(tmp_path):
     with start("alive") as alive, start("killed") as killed:
         killed.kill()
         killed.wait()
-        with replacing(tmp_path / "rerun") as draft:
+        with atomic_write(tmp_path / "rerun") as draft:
             draft.write_text("whole")
         alive.communicate("\n")
     assert {path.name for path in tmp_path.iterdir()} == {"alive", "rerun", *others}

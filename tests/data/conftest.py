@@ -7,13 +7,13 @@ import pytest
 from painted import paint, write_video
 from PIL import Image
 
-from actorlab.core.errors import refuse_if_any
+from actorlab.core.errors import raise_if_problems
 from actorlab.data.dataset import Dataset
-from actorlab.data.importers.formats import read_labels
-from actorlab.data.importers.roles import LabelOptions
-from actorlab.data.labels import to_dataset
+from actorlab.data.importers import read_labels
+from actorlab.data.importing.labels import to_dataset
+from actorlab.data.importing.roles import LabelOptions
+from actorlab.data.importing.video_index import VideoIndex
 from actorlab.data.reading.archives import open_label_files
-from actorlab.data.shelf import Shelf
 from actorlab.data.tables import BOX
 
 
@@ -63,12 +63,12 @@ class Desk:
 
     def reads(self, label_format, source, people=(), ignore=(), actions=(), fps=None, size=None, **options):
         """The labels as they are read, before the checks and the thinning, which take most of an import's time."""
-        shelf, asked = Shelf(self.videos, self.out, fps), LabelOptions(people, ignore, actions)
+        video_index, asked = VideoIndex(self.videos, self.out, fps), LabelOptions(people, ignore, actions)
         with open_label_files(source) as files:
-            found = read_labels(label_format, files, shelf, asked, options, size=size, drop_person_ids=False)
-            dataset = to_dataset(found, shelf, source, label_format)
-            refuse_if_any([*found.problems, *shelf.problems], "Refused.")
-        return dataset.at(dataset.keyframes)
+            found = read_labels(label_format, files, video_index, asked, options, size=size, drop_person_ids=False)
+            dataset = to_dataset(found, video_index, source, label_format)
+            raise_if_problems([*found.problems, *video_index.problems], "Refused.")
+        return dataset.at_keyframes(dataset.keyframes)
 
     def _contents(self):
         return {path: path.is_file() and path.read_bytes() for path in self.root.rglob("*")}

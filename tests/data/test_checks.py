@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from actorlab.data.checks.rules import find_problems, find_schema_problems, find_split_problems
+from actorlab.data.checks import find_problems, find_schema_problems, find_split_problems
 from actorlab.data.dataset import Dataset
 from actorlab.data.tables import BOX
 

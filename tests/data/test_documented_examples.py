@@ -6,11 +6,11 @@ from typing import get_args
 import pytest
 from tiny import ROOT
 
-from actorlab.cli.import_labels import Format
+from actorlab.cli.import_labels import LabelFormat
 from actorlab.data.dataset import Dataset
 
 
-@pytest.mark.parametrize("label_format", get_args(Format))
+@pytest.mark.parametrize("label_format", get_args(LabelFormat))
 def test_the_example_in_the_manual_works(desk, command, monkeypatch, label_format):
     section = (ROOT / "docs/importing.md").read_text().split(f"\n### {label_format}\n")[1].split("\n#")[0]
     desk.video()

@@ -53,7 +53,7 @@ def export(desk, command):
         for old in (desk.out, desk.root / "exported"):
             shutil.rmtree(old, ignore_errors=True)
         assert command("export-labels", label_format, folder, "--out", desk.root / "exported").code == 0
-        return Dataset.load(folder).at(keyframes), desk.root / "exported"
+        return Dataset.load(folder).at_keyframes(keyframes), desk.root / "exported"
 
     return export
 

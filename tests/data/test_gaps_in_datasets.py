@@ -46,7 +46,7 @@ def test_labels_by_frame_keep_their_pictures_after_damage(desk):
 
 @pytest.mark.slow
 def test_prepare_leaves_out_the_keyframes_in_gaps_and_names_them(new_workspace, tmp_path, monkeypatch):
-    from actorlab.cli.prepare import prepared_data
+    from actorlab.pipeline.stages.prepare import prepared_data
     from actorlab.runtime.workspace import Workspace
 
     shell, millis = new_workspace(), [100 * n + 60_000 * (n >= 40) for n in range(50)]

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actorlab.core.errors import UserError
-from actorlab.data.groups import read_groups
+from actorlab.data.importing.add import read_groups
 
 GROUPS = {"run/a b": "film 1", "sit/é": "007"}
 

@@ -7,7 +7,7 @@ from actorlab.cli.import_labels import import_labels
 from actorlab.data.classes import class_ids
 from actorlab.data.dataset import Dataset
 from actorlab.data.splits import DataSettings, assign_splits
-from actorlab.runtime.versioning import DataVersion, tracked_hash
+from actorlab.runtime.dvc.data import DataVersion, tracked_hash
 
 BOX = "0.1,0.1,0.5,0.5"
 
@@ -48,21 +48,24 @@ def test_a_corrected_label_map_renames_its_classes_and_keeps_their_ids(desk, fir
     desk.imports("ava", desk.file("c.csv", f"c,1,{BOX},1"), "--labels", desk.root / "first.txt")
     corrected = "--labels", desk.file("corrected.txt", "1: seated\n2: stroll")
     halfway = desk.imports("ava", desk.root / "first.csv", *corrected)
-    assert halfway.instances() == {"sit": 1, "walk": 0, "seated": 1, "stroll": 2}
+    assert halfway.class_counts() == {"sit": 1, "walk": 0, "seated": 1, "stroll": 2}
     dataset = desk.imports("ava", desk.root / "c.csv", *corrected)
-    assert (dataset.manifest.classes, dataset.instances()) == ({"seated": 1, "stroll": 2}, {"seated": 2, "stroll": 2})
+    assert (dataset.manifest.classes, dataset.class_counts()) == (
+        {"seated": 1, "stroll": 2},
+        {"seated": 2, "stroll": 2},
+    )
 
 
 def test_another_label_map_with_the_same_ids_adds_its_classes(desk, first):
     labels = desk.file("more.csv", f"a,1,{BOX},2\nb,1,{BOX},2\nb,2,{BOX},2")
     dataset = desk.imports("ava", labels, "--labels", desk.file("more.txt", "1: talk\n2: carry"))
-    assert dataset.instances() == {"sit": 1, "walk": 2, "talk": 0, "carry": 3}
+    assert dataset.class_counts() == {"sit": 1, "walk": 2, "talk": 0, "carry": 3}
 
 
 def test_one_shared_box_does_not_make_another_label_map_a_correction(desk, first):
     labels = desk.file("more.csv", f"a,1,{BOX},1\nb,0,{BOX},2")
     dataset = desk.imports("ava", labels, "--labels", desk.file("more.txt", "1: talk\n2: carry"))
-    assert dataset.instances() == {"sit": 1, "walk": 2, "talk": 1, "carry": 1}
+    assert dataset.class_counts() == {"sit": 1, "walk": 2, "talk": 1, "carry": 1}
 
 
 def test_a_new_class_changes_no_id(desk, first):
@@ -74,7 +77,10 @@ def test_rename_on_a_second_import_renames_the_datasets_class(desk, first):
     again = "ava", desk.root / "first.csv", "--labels", desk.root / "first.txt"
     assert desk.imports(*again, "--rename", "sit=seated").manifest.classes == {"seated": 1, "walk": 2}
     dataset = desk.imports("ava", desk.file("c.csv", f"c,1,{BOX},stroll"), "--rename", "walk=stroll")
-    assert (dataset.manifest.classes, dataset.instances()) == ({"seated": 1, "stroll": 2}, {"seated": 1, "stroll": 3})
+    assert (dataset.manifest.classes, dataset.class_counts()) == (
+        {"seated": 1, "stroll": 2},
+        {"seated": 1, "stroll": 3},
+    )
 
 
 def test_a_class_that_no_video_is_labelled_for_goes(desk, first):

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from actorlab.data.importers.ava_rows import TRACK, read_rows
-from actorlab.data.importers.label_maps import read_label_map
+from actorlab.data.importers.ava import TRACK, read_ava_rows
+from actorlab.data.reading.label_maps import read_label_map
 from actorlab.data.tables import BOX
 
 CLEAN = "-café,1,0.1,0.2,0.5,0.9,1,0\n-café,1,0.1,0.2,0.5,0.9,3,0\n-café,1,0.6,0.1,1.05,0.8,2,4\n-café,2\n"
@@ -77,7 +77,7 @@ def test_what_a_spreadsheet_writes_is_read_back(tmp_path_factory, rows, separato
     csv.writer(text, delimiter=separator).writerows(spelled)
     path = tmp_path_factory.getbasetemp() / "rows.csv"
     path.write_bytes(text.getvalue().encode())
-    table, problems = read_rows(path, TRACK)
+    table, problems = read_ava_rows(path, TRACK)
     assert (list(table[["video", "seconds", *BOX]].itertuples(index=False, name=None)), problems) == (rows, [])
 
 
@@ -220,7 +220,7 @@ def test_avas_own_files(desk, shared, label_map, classes):
     assert (len(dataset.videos), len(dataset.keyframes), len(dataset.boxes)) == (38, 10140, 18824)
     labels = {(row[0], *map(float, row[1:7])) for row in rows}
     counts = {name: sum(label[6] == number for label in labels) for name, number in dataset.manifest.classes.items()}
-    assert (dataset.instances(), len(counts)) == (counts, classes)
+    assert (dataset.class_counts(), len(counts)) == (counts, classes)
 
 
 def test_mmaction2s_files(desk, shared):
@@ -229,7 +229,7 @@ def test_mmaction2s_files(desk, shared):
     arguments = ["ava", folder / "ava_sample.csv", "--labels", folder / "action_list.txt", "--drop-unlisted"]
     dataset = desk.imports(*arguments, "--proposals", folder / "ava_proposals_sample.pkl")
     assert (len(dataset.keyframes), len(dataset.boxes), len(dataset.proposals)) == (3, 3, 5)
-    assert dataset.instances() == {"action1": 3, "action2": 2, "action3 (79)": 1, "action3 (80)": 1}
+    assert dataset.class_counts() == {"action1": 3, "action2": 2, "action3 (79)": 1, "action3 (80)": 1}
     shutil.rmtree(desk.out)
     excluded = desk.imports(*arguments, "--exclude", folder / "ava_excluded_timestamps_sample.csv")
     assert excluded.keyframes.to_numpy().tolist() == [["0f39OWEqJ24", 902]]

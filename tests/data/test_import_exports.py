@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from test_import_tracks import ACTION, box, cvat, task, track
 
 from actorlab.core.errors import UserError
-from actorlab.data.importers.label_studio import _stated_rate
-from actorlab.data.importers.label_studio_tasks import Value
-from actorlab.data.importers.records import rotated
+from actorlab.data.geometry import rotated_bounds
+from actorlab.data.importers.label_studio import Value, _stated_rate
 
 
 @pytest.fixture
@@ -162,4 +161,6 @@ def test_a_rotated_box_is_enclosed_tightly(width, height, degrees):
     cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
     size = np.array([width * cos + height * sin, width * sin + height * cos])
     centre = np.array([width, height]) / 2
-    assert rotated((0, 0, width, height), degrees) == pytest.approx([*centre - size / 2, *centre + size / 2], abs=1e-9)
+    assert rotated_bounds((0, 0, width, height), degrees) == pytest.approx(
+        [*centre - size / 2, *centre + size / 2], abs=1e-9
+    )

@@ -127,8 +127,8 @@ def test_every_nth_frame_keeps_its_time(desk, store, numbers, seconds):
     for position, number in enumerate(numbers):
         desk.image(f"hall/{number}.png", number=position)
     video = store(Media(desk.videos / "hall", fps=10))
-    assert [number_in(picture) for picture in video.pictures(seconds)] == [0, 1, 2]
-    assert [number_in(picture) for picture in video.pictures([time - 0.05 for time in seconds[1:]])] == [0, 1]
+    assert [number_in(picture) for picture in video.rgb_frames(seconds)] == [0, 1, 2]
+    assert [number_in(picture) for picture in video.rgb_frames([time - 0.05 for time in seconds[1:]])] == [0, 1]
 
 
 def test_a_missing_frame_is_not_an_even_step(desk, store):

@@ -5,7 +5,7 @@ from test_import_exports import frames, job, walker
 from test_import_tracks import box, cvat, task, track
 
 from actorlab.core.errors import UserError
-from actorlab.data.importers.label_maps import read_label_map
+from actorlab.data.reading.label_maps import read_label_map
 
 
 @pytest.fixture(autouse=True)

@@ -107,7 +107,7 @@ def test_only_a_persons_attributes_are_actions(desk, caplog):
     labels = {"person": CHECKBOX.format("talk") + CHECKBOX.format("truncated"), "car": SELECT.format("action", "park")}
     tracks = track(box(0, talk="true", truncated="true")) + track(box(0, action="park"), label="car")
     dataset = desk.reads("cvat", desk.file("a.xml", cvat(tracks, labels, task(size=3))))
-    assert (dataset.instances(), len(dataset.boxes)) == ({"talk": 1}, 1)
+    assert (dataset.class_counts(), len(dataset.boxes)) == ({"talk": 1}, 1)
     assert "attribute truncated (1)" in caplog.text
 
 

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actorlab.core.errors import UserError
-from actorlab.data.importers.ava_rows import TRACK, read_rows
-from actorlab.data.importers.label_maps import read_label_map
+from actorlab.data.importers.ava import TRACK, read_ava_rows
+from actorlab.data.reading.label_maps import read_label_map
 
 WALKER = [(1, [0.1, 0.2, 0.3, 0.8], None, ["walk"])]
 
@@ -75,7 +75,7 @@ def test_a_fault_has_its_line_number(tmp_path_factory, titles, header, rows, bad
     lines = [*titles, *header, "hall,0,.1,.2,.3,.8,1", *rows, bad]
     path = tmp_path_factory.getbasetemp() / "lines.csv"
     path.write_bytes("".join(line.replace(",", separator) + ending for line in lines).encode())
-    assert [problem.row for problem in read_rows(path, TRACK)[1]] == [len(lines)]
+    assert [problem.row for problem in read_ava_rows(path, TRACK)[1]] == [len(lines)]
 
 
 @pytest.mark.parametrize("suffix", [".mxf", ".asf", ".vob", ".h264"])
@@ -119,7 +119,7 @@ def test_a_zip_of_tables_with_their_label_map(desk, table):
     files = {"a.csv": "hall,1,.1,.2,.3,.8,1", "b.csv": "yard,2,.1,.2,.3,.8,2", "excluded.csv": "hall,2"}
     source = desk.zip("a.zip", files | {"map.pbtxt": 'item { name: "walk" id: 1 } item { name: "run" id: 2 }'})
     dataset = desk.reads("ava", source)
-    assert (dataset.keyframes.to_numpy().tolist(), dataset.instances()) == (
+    assert (dataset.keyframes.to_numpy().tolist(), dataset.class_counts()) == (
         [["hall", 1], ["yard", 2]],
         {"walk": 1, "run": 1},
     )

@@ -94,7 +94,11 @@ def test_cvat_checkboxes_and_other_objects(desk):
     tracks = track(box(0, talk="true", sit="false"), box(1, outside=1)) + track(box(0), label="car")
     source = desk.file("a.xml", cvat(tracks, {"person": CHECKBOX.format("talk") + CHECKBOX.format("sit"), "car": ""}))
     dataset = desk.imports("cvat", source)
-    assert (dataset.instances(), len(dataset.boxes), dataset.manifest.multi_label) == ({"talk": 1, "sit": 0}, 1, True)
+    assert (dataset.class_counts(), len(dataset.boxes), dataset.manifest.multi_label) == (
+        {"talk": 1, "sit": 0},
+        1,
+        True,
+    )
 
 
 def test_cvat_projects_number_frames_on_from_task_to_task(desk):
@@ -134,7 +138,7 @@ def test_jaad(desk, shared, name, frames):
     dataset, root = desk.imports("cvat", source, "--interval", 0), ElementTree.parse(source)
     actions = [one.text for one in root.iterfind(".//box/attribute[@name='action']")]
     assert (len(dataset.keyframes), len(dataset.boxes)) == (frames, len(root.findall(".//box")))
-    assert dataset.instances() == {action: actions.count(action) for action in ("standing", "walking")}
+    assert dataset.class_counts() == {action: actions.count(action) for action in ("standing", "walking")}
     assert dataset.boxes.actions.notna().sum() == len(actions) < len(dataset.boxes)
 
 
@@ -161,7 +165,7 @@ def test_label_studio_choices_for_a_region(desk):
     results = tasks[0]["annotations"][0]["result"]
     results[0]["value"]["labels"] = ["Person"]
     results.append({"id": "r", "type": "choices", "value": {"choices": ["run"]}})
-    assert desk.imports("label-studio", desk.file("a.json", tasks)).instances() == {"run": 1}
+    assert desk.imports("label-studio", desk.file("a.json", tasks)).class_counts() == {"run": 1}
 
 
 def test_label_studio_faults(desk):
@@ -265,4 +269,4 @@ def test_hie(desk):
 
     desk.file("labels/hall/000000.xml", xml.format("strolling"))
     assert "000000.xml: person P-7: strolling" in desk.refuses("hie", desk.root / "labels")
-    assert desk.imports("hie", desk.root / "labels", "--rename", "strolling=riding").instances()["riding"] == 1
+    assert desk.imports("hie", desk.root / "labels", "--rename", "strolling=riding").class_counts()["riding"] == 1

@@ -51,7 +51,7 @@ def test_frames_become_seconds_and_pixels_fractions(tubes, run_import, tmp_path,
     assert dataset.boxes.seconds.tolist() == [0, 0.3, 0.36, 0.36]
     assert dataset.boxes.loc[0, BOX].tolist() == [0.25, 0.5, 0.5, 1.25]
     assert dataset.boxes.track.tolist() == [0, 0, 0, 1]
-    assert (len(dataset.keyframes), dataset.instances()) == (20, {"run": 2, "sit": 2})
+    assert (len(dataset.keyframes), dataset.class_counts()) == (20, {"run": 2, "sit": 2})
 
 
 def test_preview_draws_on_the_labelled_frame(tubes, run_import, command, tmp_path):

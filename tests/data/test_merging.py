@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actorlab.data.dataset import Dataset, Manifest
-from actorlab.data.merging import match_people
-from actorlab.data.tables import BOX, empty
-from actorlab.data.thinning import choose_keyframes
+from actorlab.data.importing.keyframes import choose_keyframes
+from actorlab.data.importing.merging import match_people
+from actorlab.data.tables import BOX, empty_table
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def people(desk, dataset):
 def test_short_events_keep_their_middle_frame(job):
     dataset = job([("stand", 0, 59, 100), ("fall", 9, 11, 10), ("fall", 23, 25, 10), ("fall", 46, 48, 10)])
     assert dataset.keyframes.seconds.tolist() == [0, 1, 2, 2.4, 3, 4, 4.7, 5]
-    assert dataset.instances() == {"fall": 3, "stand": 8}
+    assert dataset.class_counts() == {"fall": 3, "stand": 8}
 
 
 @pytest.mark.parametrize("options", [(), ("--interval", "0")])
@@ -66,8 +66,8 @@ def test_every_run_of_an_action_keeps_a_keyframe(tracks, interval):
     rows = [("v", n / 10, track, sorted(names)) for track, one in enumerate(doing) for n, names in enumerate(one)]
     boxes = pd.DataFrame(rows, columns=["video", "seconds", "track", "actions"])
     manifest = Manifest(sources=("test",), classes={"a": None, "b": None}, multi_label=True)
-    dataset = Dataset(manifest, empty("videos"), boxes[:100][["video", "seconds"]], boxes)
-    thinned = choose_keyframes(dataset, interval, True, empty("keyframes"), empty("keyframes"))
+    dataset = Dataset(manifest, empty_table("videos"), boxes[:100][["video", "seconds"]], boxes)
+    thinned = choose_keyframes(dataset, interval, True, empty_table("keyframes"), empty_table("keyframes"))
     kept = {round(time * 10) for time in thinned.keyframes.seconds}
     runs = []
     for one in doing:
@@ -106,7 +106,7 @@ def test_a_new_class_joins_the_people_that_it_overlaps(desk, job):
 
     corrected = job([("talk", 0, 19, 10)], frames=range(20))
     assert people(desk, corrected)[:2] == [(0, 10, 0, ["sit", "talk"]), (0, 104, 1, ["stand"])]
-    assert corrected.instances() == {"sit": 4, "stand": 3, "talk": 3}
+    assert corrected.class_counts() == {"sit": 4, "stand": 3, "talk": 3}
 
 
 def test_a_class_is_masked_on_the_frames_that_were_not_labelled_for_it(job):
@@ -129,7 +129,7 @@ def test_people_without_actions_stay_when_some_get_actions(desk):
 def test_neighbouring_frames_of_two_jobs_stay_apart(job):
     job([("walk", 0, 29, 10), ("fall", 29, 29, 100)], frames=range(30), rate=50)
     dataset = job([("walk", 30, 59, 10)], frames=range(30, 60), labels=["fall", "walk"], rate=50)
-    assert (dataset.keyframes.seconds.tolist(), dataset.instances()["fall"]) == ([0, 0.58, 0.6, 1], 1)
+    assert (dataset.keyframes.seconds.tolist(), dataset.class_counts()["fall"]) == ([0, 0.58, 0.6, 1], 1)
 
 
 def test_a_single_drawn_frame_replaces_no_other(job):

@@ -3,8 +3,8 @@ from tiny import ROOT
 
 from actorlab.data.dataset import Dataset
 from actorlab.data.sample import generate_sample
-from actorlab.runtime.scaffold import create_workspace
-from actorlab.runtime.versioning import DataVersion, track_data, tracked_hash
+from actorlab.pipeline.scaffold import create_workspace
+from actorlab.runtime.dvc.data import DataVersion, track_data, tracked_hash
 
 
 @pytest.fixture(scope="module")
@@ -21,5 +21,5 @@ def test_it_is_the_data_that_the_checkout_tracks(root):
 
 
 def test_waving_is_rare(root):
-    counts = Dataset.load(root / "data").instances()
+    counts = Dataset.load(root / "data").class_counts()
     assert 0 < 2.5 * counts.pop("wave") < min(counts.values())

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from actorlab.core.errors import UserError
 from actorlab.data.dataset import Dataset, Manifest
-from actorlab.data.splits import DataSettings, assign_splits, with_copies_grouped, without_leaks
+from actorlab.data.splits import DataSettings, assign_splits, drop_leaked_videos, group_duplicate_videos
 
 
 def dataset_of(count, split=None):
@@ -105,25 +105,25 @@ def copies(splits, start=np.nan, end=np.nan):
 @pytest.mark.parametrize("seed", range(8))
 def test_our_split_keeps_copies_together(seed):
     dataset, contents = copies([None] * 3)
-    sides = assign_splits(with_copies_grouped(dataset, contents), DataSettings(split_seed=seed)).videos.split
+    sides = assign_splits(group_duplicate_videos(dataset, contents), DataSettings(split_seed=seed)).videos.split
     assert sides[0] == sides[1] != sides[2]
 
 
 @pytest.mark.parametrize(("other", "left_out"), [("val", "video-1"), ("test", "video-0")])
 def test_a_file_on_two_imported_sides_stays_on_one(other, left_out):
-    kept = without_leaks(*copies(["train", other, "train", other]))
+    kept = drop_leaked_videos(*copies(["train", other, "train", other]))
     assert list(kept.manifest.left_out) == [left_out] and left_out not in kept.videos.video.tolist()
 
 
 def test_parts_of_one_file_leak_only_if_they_overlap():
-    assert len(without_leaks(*copies(["train", "val"], [np.nan, 10], [10, np.nan])).videos) == 2
+    assert len(drop_leaked_videos(*copies(["train", "val"], [np.nan, 10], [10, np.nan])).videos) == 2
     with pytest.raises(UserError, match=r"Every val video is a copy.*same file as the train video video-0"):
-        without_leaks(*copies(["train", "val"], [np.nan, 9], [10, np.nan]))
+        drop_leaked_videos(*copies(["train", "val"], [np.nan, 9], [10, np.nan]))
 
 
 def test_thinning_starts_in_the_middle_and_keeps_short_videos():
     keyframes = pd.DataFrame({"video": ["long"] * 27 + ["short"] * 3, "seconds": [*range(27), *range(3)]}).astype(
         {"seconds": float}
     )
-    thinned = replace(dataset_of(0), keyframes=keyframes).thinned(10)
+    thinned = replace(dataset_of(0), keyframes=keyframes).subsample(10)
     assert thinned.keyframes.to_numpy().tolist() == [["long", 5], ["long", 15], ["long", 25], ["short", 1]]

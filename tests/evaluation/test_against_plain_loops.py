@@ -6,12 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actorlab.data.geometry import iou
-from actorlab.evaluation.average_precision import average_precision, envelope, trapezoids
-from actorlab.evaluation.crowds import crowd_scores
-from actorlab.evaluation.matching import Boxes
-from actorlab.evaluation.ordering import best_first
-from actorlab.evaluation.protocols import PROTOCOLS, judge_frames
-from actorlab.evaluation.video_map import video_map
+from actorlab.evaluation.detections import crowdhuman_metrics
+from actorlab.evaluation.matching import Boxes, argsort_descending
+from actorlab.evaluation.protocols import (
+    PROTOCOLS,
+    average_precision,
+    interpolated_area,
+    match_frames,
+    trapezoidal_area,
+    video_map,
+)
 
 seeds = st.integers(0, 10**6)
 
@@ -25,13 +29,15 @@ def test_worked_examples():
     others = np.array([[1, 0, 3, 2], [2, 2, 3, 3], [0, 0, 2, 2], [1, 1, 1, 1]])
     assert iou(np.array([0, 0, 2, 2]), others).tolist() == [1 / 3, 0, 1, 0]
     right = np.array([True, False, False, True, True])
-    assert average_precision(envelope, right, 4) == pytest.approx((1 + 3 / 5 + 3 / 5) / 4)
-    assert average_precision(trapezoids, right, 4) == pytest.approx((1 + (1 / 3 + 2 / 4) / 2 + (2 / 4 + 3 / 5) / 2) / 4)
+    assert average_precision(interpolated_area, right, 4) == pytest.approx((1 + 3 / 5 + 3 / 5) / 4)
+    assert average_precision(trapezoidal_area, right, 4) == pytest.approx(
+        (1 + (1 / 3 + 2 / 4) / 2 + (2 / 4 + 3 / 5) / 2) / 4
+    )
 
 
 @given(st.lists(st.sampled_from([0, -0.0, 0.25, 0.5, 0.5 + 1e-16, -3, -2, 1e-300])))
 def test_ties_keep_their_order(scores):
-    assert best_first(np.array(scores, float)).tolist() == sorted(range(len(scores)), key=lambda n: -scores[n])
+    assert argsort_descending(np.array(scores, float)).tolist() == sorted(range(len(scores)), key=lambda n: -scores[n])
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
@@ -45,7 +51,7 @@ def test_frame_map(protocol, seed, truths, detected):
         list(zip(found.frames, found.classes, found.corners.tolist(), scores, strict=True)),
         protocol,
     )
-    assert judge_frames(truth, found, scores, [0, 1, 2], PROTOCOLS[protocol]).scores().per_class == pytest.approx(
+    assert match_frames(truth, found, scores, [0, 1, 2], PROTOCOLS[protocol]).metrics().per_class == pytest.approx(
         expected
     )
 
@@ -68,7 +74,7 @@ def test_video_map(seed, truths, detected):
     figures = video_map(rows(truth), rows(found), ["a"])
 
     def expected(threshold):
-        right = reference.outcomes(truth, found, reference.tube_overlap, threshold, second_choice=True)
+        right = reference.matches(truth, found, reference.tube_overlap, threshold, second_choice=True)
         return reference.average_precision(right, truths, envelope=False)
 
     overall = np.mean([expected(step / 20) for step in range(10, 20)])
@@ -82,5 +88,7 @@ def test_crowddets_worked_example():
     def at(*lefts):
         return Boxes(*np.zeros((2, len(lefts)), int), np.array([[x, 0, x + 5, 9] for x in lefts], float))
 
-    figures = crowd_scores(at(0, 10, 20, 30), at(50), at(0, 50, 10, 70, 20), np.array([0.9, 0.8, 0.7, 0.6, 0.5]), 1)
+    figures = crowdhuman_metrics(
+        at(0, 10, 20, 30), at(50), at(0, 50, 10, 70, 20), np.array([0.9, 0.8, 0.7, 0.6, 0.5]), 1
+    )
     assert figures == pytest.approx({"ap": 0.427083, "mmr": 0.5, "ji": 3 / 5}, abs=1e-6)

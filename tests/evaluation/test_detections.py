@@ -3,7 +3,7 @@ import pytest
 
 from actorlab.data.dataset import Dataset, Manifest
 from actorlab.data.tables import BOX, KEYFRAME
-from actorlab.evaluation.detections import Assessment, Verdict
+from actorlab.evaluation.detections import DetectionMatches, DetectionMetrics
 
 
 def boxes(*rows):
@@ -24,12 +24,12 @@ TRUTH = Dataset(
 
 def test_figures_by_hand():
     found = boxes((0.9, 0.5, 0.95), (0, 0.8, 0.9), (0.3, 0.5, 0.2), (0.5, 0.2, 0.8), (0.7, 0.5, 0.4), (0.3, 0.9, 0.3))
-    verdict = Verdict.of(TRUTH, found)
+    verdict = DetectionMatches.of(TRUTH, found)
     assert verdict.curve().to_numpy()[:3].ravel() == pytest.approx(
         [0.9, 1, 1 / 3, 0, 0.8, 1, 2 / 3, 0, 0.4, 2 / 3, 2 / 3, 0.5]
     )
     assert verdict.best_threshold() == pytest.approx(0.6)
-    figures = Assessment(verdict, 0.6).figures
+    figures = DetectionMetrics(verdict, 0.6).details
     # CrowdDet's AP starts at the first detection, so it loses one step of recall.
     expected = {"ap": 1 / 3, "mmr": 1 / 3, "ji": 2 / 3, "precision": 1, "recall": 2 / 3}
     assert {key: figures[key] for key in expected} == pytest.approx(expected)
@@ -40,10 +40,10 @@ def test_figures_by_hand():
 
 
 def test_a_threshold_cannot_part_equal_scores():
-    assert Verdict.of(TRUTH, boxes((0, 0.8, 1), (0.3, 0.5, 1))).best_threshold() == 0.5
+    assert DetectionMatches.of(TRUTH, boxes((0, 0.8, 1), (0.3, 0.5, 1))).best_threshold() == 0.5
 
 
 def test_nobody_found():
-    verdict = Verdict.of(TRUTH, boxes((0, 1, 1))[:0])
-    headline = Assessment(verdict, verdict.best_threshold()).headline
+    verdict = DetectionMatches.of(TRUTH, boxes((0, 1, 1))[:0])
+    headline = DetectionMetrics(verdict, verdict.best_threshold()).summary
     assert headline == {"ap": 0, "mmr": 1, "ji": 0, "threshold": 0.5, "precision": 0, "recall": 0}

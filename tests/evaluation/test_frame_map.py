@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from actorlab.data.dataset import Dataset, Manifest
-from actorlab.evaluation.frame_map import frame_map
+from actorlab.evaluation.predictions import frame_map
 
 
 @pytest.fixture

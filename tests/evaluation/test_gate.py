@@ -5,14 +5,13 @@ import pandas as pd
 import pytest
 from answered import CLASSES, answers_of, made_up_truth
 
-from actorlab.evaluation.bootstrap import Bootstrap
-from actorlab.evaluation.comparison import Comparison
-from actorlab.evaluation.gate import PromoteSettings, first_model_checks, successor_checks
+from actorlab.evaluation.comparison import Bootstrap, Comparison
+from actorlab.evaluation.gate import PromoteSettings, challenger_checks, first_model_checks
 
 
 def failed(candidate, champion, units=None, **settings):
     bootstrap = Bootstrap.of(champion.truth.videos.video if units is None else pd.Series(units))
-    checks = successor_checks(
+    checks = challenger_checks(
         candidate, champion, Comparison.of(champion, candidate, bootstrap), PromoteSettings(**settings)
     )
     return [check.name for check in checks if not check.passed]

@@ -7,10 +7,10 @@ from answered import CLASSES, answers_of, made_up_truth
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actorlab.evaluation.answers import Answers
-from actorlab.evaluation.average_precision import best_threshold
-from actorlab.evaluation.bootstrap import Bootstrap
-from actorlab.evaluation.diagnosis import Diagnosis
+from actorlab.evaluation.comparison import Bootstrap
+from actorlab.evaluation.error_analysis import ErrorAnalysis
+from actorlab.evaluation.predictions import Predictions
+from actorlab.evaluation.protocols import best_threshold
 
 
 def with_copies(answers, counts):
@@ -24,7 +24,7 @@ def with_copies(answers, counts):
 
     tables = {name: rows(getattr(answers.truth, name))[0] for name in ("videos", "keyframes", "boxes")}
     people, places = rows(answers.people)
-    return Answers(replace(answers.truth, **tables), people, answers.actions[places], answers.protocol)
+    return Predictions(replace(answers.truth, **tables), people, answers.actions[places], answers.protocol)
 
 
 @settings(max_examples=12)
@@ -38,15 +38,15 @@ def test_a_weighting_scores_as_that_many_copies_of_each_video_do(counts, protoco
         counts = np.minimum(counts, 1)
     rng = np.random.default_rng(seed)
     answers = answers_of(made_up_truth(rng, 4, 5), rng, 1, protocol)
-    reweighted = answers.outcomes.reweighted(np.array(counts, float)[:, None]).iloc[0].dropna()
-    assert reweighted.to_dict() == pytest.approx(with_copies(answers, counts).scores.per_class)
+    reweighted = answers.matches.reweighted(np.array(counts, float)[:, None]).iloc[0].dropna()
+    assert reweighted.to_dict() == pytest.approx(with_copies(answers, counts).metrics.per_class)
 
 
 def test_each_video_scores_as_it_would_alone():
     rng = np.random.default_rng(0)
     answers = answers_of(made_up_truth(rng, 3, 3), rng, 0.5)
-    alone = [with_copies(answers, counts).scores.map for counts in np.eye(3, dtype=int)]
-    assert answers.outcomes.by_video().tolist() == pytest.approx(alone)
+    alone = [with_copies(answers, counts).metrics.map for counts in np.eye(3, dtype=int)]
+    assert answers.matches.by_video().tolist() == pytest.approx(alone)
 
 
 @given(st.lists(st.tuples(st.integers(1, 6), st.booleans()), min_size=1, max_size=12), st.integers(0, 3))
@@ -75,7 +75,7 @@ def test_a_group_is_drawn_whole_and_one_group_gives_no_interval():
 @pytest.fixture
 def perfect():
     truth = made_up_truth(np.random.default_rng(0), 2, 10)
-    return Answers(truth, truth.boxes.assign(score=1.0), 0.1 + 0.8 * truth.action_matrix(), "ava-uncapped")
+    return Predictions(truth, truth.boxes.assign(score=1.0), 0.1 + 0.8 * truth.action_matrix(), "ava-uncapped")
 
 
 def spoiled(answers, fault):
@@ -103,15 +103,15 @@ def spoiled(answers, fault):
 )
 def test_a_fault_is_put_down_to_its_own_cause(perfect, fault, pictured):
     answers = spoiled(perfect, fault)
-    losses = Diagnosis(answers).losses()
-    assert answers.scores.map < 0.9
-    assert losses == pytest.approx(dict.fromkeys(losses, 0) | {fault: 1 - answers.scores.map})
-    assert {kind for kind, rows in Diagnosis(answers).mistakes({})._asdict().items() if len(rows)} == pictured
+    losses = ErrorAnalysis(answers).losses()
+    assert answers.metrics.map < 0.9
+    assert losses == pytest.approx(dict.fromkeys(losses, 0) | {fault: 1 - answers.metrics.map})
+    assert {kind for kind, rows in ErrorAnalysis(answers).mistakes({})._asdict().items() if len(rows)} == pictured
 
 
 def test_finding_nobody_is_all_missed_people(perfect):
-    nobody = Diagnosis(perfect.part(slice(None), slice(0)))
-    assert (nobody.losses()["missed_people"], nobody.answers.outcomes.thresholds()) == (1, {})
+    nobody = ErrorAnalysis(perfect.part(slice(None), slice(0)))
+    assert (nobody.losses()["missed_people"], nobody.answers.matches.thresholds()) == (1, {})
     assert len(nobody.mistakes({}).missed) == perfect.truth.action_matrix().any(axis=1).sum()
 
 

@@ -19,15 +19,15 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from actorlab.core.garbage import collect_rarely
+from actorlab.core.garbage import reduce_gc_overhead
 
 # What the flows import only when they need it.
 IMPORTED_LATE = (
-    "actorlab.data.checks.rules",
+    "actorlab.data.checks",
     "actorlab.models.detection.rcnn.network",
-    "actorlab.runtime.predicting",
-    "actorlab.runtime.storage.dvc_remote",
-    "actorlab.runtime.worker_group",
+    "actorlab.runtime.ray.prediction",
+    "actorlab.runtime.dvc.remote",
+    "actorlab.runtime.ray.worker_group",
     "actorlab.training.loop",
     "dulwich.porcelain",
     "dvc.cli.parser",
@@ -48,9 +48,8 @@ IMPORTED_LATE = (
 def preload():
     """Returns the variables that the imports have set."""
     before = dict(os.environ)
-    collect_rarely()
-    commands = importlib.import_module("actorlab.cli.main").FLOWS
-    flows = [f"actorlab.cli.{flow}" for flow, _ in commands.values() if flow != "export"]  # ONNX is slow to import
+    reduce_gc_overhead()
+    flows = ["actorlab.cli.sweep", "actorlab.cli.promote", "actorlab.cli.predict"]  # ONNX is slow to import
     for name in (*flows, *IMPORTED_LATE):
         importlib.import_module(name)
     gc.freeze()

@@ -10,7 +10,7 @@ import pytest
 from mlflow import MlflowClient
 from tiny import hungry_backbone
 
-from actorlab.tuning.ledger import Ledger
+from actorlab.tuning.trial_store import TrialStore
 
 
 def actorlab(folder, *arguments, **environment):
@@ -45,7 +45,7 @@ def test_a_sweep_of_two_trials_that_run_out_of_memory(demo):
     space = "sweep={space: {clip.size: [16, 32]}, first_look: 1}"
     assert "2 finished" in actorlab(demo.root, "sweep", *settings, "train.micro_batch=6", space)
     latest = max(demo.root.glob("runs/sweep-*"), key=os.path.getmtime)
-    assert [trial.latest.step for trial in Ledger(latest).trials.values()] == [12, 12]
+    assert [trial.latest.step for trial in TrialStore(latest).trials.values()] == [12, 12]
     client = MlflowClient(f"sqlite:///{demo.root}/mlflow.db")
     experiment = client.get_experiment_by_name("actorlab").experiment_id
     assert len(client.search_runs([experiment], "metrics.`train/restarts` > 0")) == 2

@@ -12,16 +12,14 @@ from safetensors.torch import load_file
 from tiny import Recorder, action_task, distance, fit, sample_settings, with_bank
 
 import actorlab
-from actorlab.core.hardware import Hardware
-from actorlab.models.action.saved import ActionModel
-from actorlab.models.detection.hub import HubDetector
-from actorlab.models.detection.saved import CrowdDetector
-from actorlab.models.detection.sources import true_people
+from actorlab.models.action.model import ActionModel
+from actorlab.models.detection.detector import CrowdDetector, HubDetector
+from actorlab.models.detection.sources import ground_truth_boxes
 from actorlab.models.detection.task import DetectorTask
-from actorlab.runtime.scaffold import recipe_names
+from actorlab.pipeline.scaffold import recipe_names
+from actorlab.training.hardware import Hardware
 from actorlab.training.loop import train
-from actorlab.video.ingest import StoreSettings
-from actorlab.video.reader import open_stored
+from actorlab.video.store import StoreSettings, open_stored
 
 pytestmark = pytest.mark.usefixtures("process_group")
 
@@ -54,7 +52,7 @@ def weights(task, settings, folder, until=None):
 
 @pytest.mark.parametrize("recipe", recipe_names())
 def test_a_recipes_action_model_trains_and_scores_as_on_the_cpu(recipe, prepared, small_sample, request, tmp_path):
-    overrides, supplies = list(FULL_SIZE), {"recipe": recipe, "proposals": true_people(prepared.dataset)}
+    overrides, supplies = list(FULL_SIZE), {"recipe": recipe, "proposals": ground_truth_boxes(prepared.dataset)}
     action = sample_settings(recipe=recipe).action
     if "dinov2" in action.backbone.name:
         overrides.append(f"action.backbone.name={request.getfixturevalue('dinov2_base')}")
@@ -69,10 +67,15 @@ def test_a_recipes_action_model_trains_and_scores_as_on_the_cpu(recipe, prepared
     predicted = actorlab.load(tmp_path / "model").predict(small_sample / "videos/test-00.mkv", boxes=boxes)
     assert predicted.score.between(0, 1, inclusive="neither").sum() == 2 * 7
 
-    clip = model.card.clip.model_copy(update={"test_size": (model.card.clip.test_looks()[0].size,), "test_flip": False})
-    model, people = replace(model, card=model.card.model_copy(update={"clip": clip})), true_people(prepared.dataset)[:2]
-    on_gpu = model.chances(people, prepared.entries)
-    on_cpu = ActionModel(model.card, model.network.cpu(), CPU, model.first_stage).chances(people, prepared.entries)
+    clip = model.card.clip.model_copy(update={"test_size": (model.card.clip.test_views()[0].size,), "test_flip": False})
+    model, people = (
+        replace(model, card=model.card.model_copy(update={"clip": clip})),
+        ground_truth_boxes(prepared.dataset)[:2],
+    )
+    on_gpu = model.probabilities(people, prepared.entries)
+    on_cpu = ActionModel(model.card, model.network.cpu(), CPU, model.first_stage).probabilities(
+        people, prepared.entries
+    )
     assert np.abs(on_gpu - on_cpu).max() < min(0.01, np.ptp(on_cpu) / 10)  # the GPU computes in bf16
 
 
@@ -123,7 +126,7 @@ def test_a_training_resumes(prepared, tmp_path, setting):
 
 
 def test_a_batch_too_large_for_the_gpu_is_divided_to_fill_it(prepared, tmp_path):
-    memory = Hardware.find().memory()
+    memory = Hardware.detect().usable_memory()
     batch = round(memory / 1e8)  # several times what fits
     task, settings = action_task(
         prepared, *FULL_SIZE, "train.steps=1", "train.batch_of=clips", f"train.batch={batch // 4}", recipe="default"

@@ -5,7 +5,8 @@ from tiny import save_random_action_model, save_random_detector
 
 from actorlab.data.sample import CLASSES
 from actorlab.inference.bundle import ClassesCard, make_bundle
-from actorlab.models.detection.ensemble import Ensemble, EnsembleCard, open_finder
+from actorlab.models.detection.detector import load_detector
+from actorlab.models.detection.ensemble import Ensemble, EnsembleCard
 
 
 @pytest.fixture(scope="session")
@@ -16,7 +17,7 @@ def bundle(prepared, tmp_path_factory):
     """
     folder, classes = tmp_path_factory.mktemp("model"), ("=1+1", "<b>sit</b>", *CLASSES[2:])
     model = save_random_action_model(prepared, folder / "action", classes=classes)
-    finders = {"detr": open_finder(save_random_detector(folder / "detr"), None)}
+    finders = {"detr": load_detector(save_random_detector(folder / "detr"), None)}
     card = ClassesCard(thresholds={name: float(n > 1) for n, name in enumerate(classes)}, ids={"jump": 40})
     make_bundle(
         model, Ensemble(EnsembleCard(members={"detr": {}}, threshold=0.5), finders), folder / "bundle", None, card

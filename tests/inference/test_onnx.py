@@ -16,17 +16,16 @@ from actorlab.data.tables import BOX
 from actorlab.inference.bundle import ClassesCard, make_bundle
 from actorlab.inference.export.actions import export_action
 from actorlab.inference.export.folder import export_bundle
-from actorlab.inference.export.graphs import Session
-from actorlab.models.action.batches import Keyframes, Pick, PixelReader
-from actorlab.models.action.rescoring.rescorer import Rescorer
-from actorlab.models.action.rescoring.rules import RescoreSettings
-from actorlab.models.action.saved import ActionModel
-from actorlab.models.detection.ensemble import Ensemble, EnsembleCard, open_finder
+from actorlab.inference.export.graphs import OnnxSession
+from actorlab.models.action.batches import ClipSample, KeyframeIndex, PixelReader
+from actorlab.models.action.model import ActionModel
+from actorlab.models.action.rescoring import Rescorer, RescoreSettings
+from actorlab.models.detection.detector import DETECTOR_CARD, DetectorCard, load_detector
+from actorlab.models.detection.ensemble import Ensemble, EnsembleCard
 from actorlab.models.detection.rcnn.network import CascadeRCNN
-from actorlab.models.detection.saved import DETECTOR_CARD, DetectorCard
 from actorlab.models.weights import save_model
-from actorlab.video.clips import Look
-from actorlab.video.reader import open_stored
+from actorlab.video.clips import ViewSpec
+from actorlab.video.store import open_stored
 
 pytestmark = pytest.mark.slow
 
@@ -67,7 +66,7 @@ def action_model(prepared, *overrides, **fields):
 
 def save_bundle(folder, model, members, threshold, **parts):
     save_model(model.network, model.card, "model.json", folder / "action")
-    finders = {name: open_finder(folder / name, None) for name in members}
+    finders = {name: load_detector(folder / name, None) for name in members}
     ensemble = Ensemble(EnsembleCard(members=members, threshold=threshold), finders)
     make_bundle(folder / "action", ensemble, folder / "bundle", **parts)
     return folder / "bundle"
@@ -82,10 +81,10 @@ def people_by_second(*counts):
 
 
 def pixels_by_second(model, graph, look, people, entries):
-    keyframes, inputs = Keyframes(people), {}
+    keyframes, inputs = KeyframeIndex(people), {}
     for number, seconds in enumerate(keyframes.seconds):
-        pick = Pick(number, keyframes.rows_of(number), Look(look.size, look.flip))
-        read = PixelReader(keyframes, entries, model.card.sight).read([pick])
+        pick = ClipSample(number, keyframes.rows_of(number), ViewSpec(look.size, look.flip))
+        read = PixelReader(keyframes, entries, model.card.input_spec).read([pick])
         parts = (
             (read.clips[0][0], read.rois[0][:, 1:])
             if graph.actor == "roi"
@@ -107,12 +106,12 @@ def filled(window, features, seconds):
 def test_following_the_card_gives_pytorchs_scores_for_0_1_and_50_people(kind, prepared, tmp_path):
     model, people = action_model(prepared, *KINDS[kind][0], **KINDS[kind][1]), people_by_second(1, 50, 0, 3)
     action = export_action(model, tmp_path)
-    session, features, looks = Session(tmp_path / action.file), {}, []
+    session, features, looks = OnnxSession(tmp_path / action.file), {}, []
     windows = {name: window for name in ("bank", "memory") if (window := getattr(action, name))}
     if bank := action.bank:
         stage, confident = bank.first_stage, people[people.score >= bank.threshold]
         pixels = pixels_by_second(model.first_stage, stage, stage.looks[0], confident, prepared.entries)
-        features["bank"] = {at: Session(tmp_path / stage.file).run(inputs)[0] for at, inputs in pixels.items()}
+        features["bank"] = {at: OnnxSession(tmp_path / stage.file).run(inputs)[0] for at, inputs in pixels.items()}
     blank = {name: filled(window, {}, 0) for name, window in windows.items()}
     for look in action.looks:
         pixels = pixels_by_second(model, action, look, people, prepared.entries)
@@ -124,7 +123,7 @@ def test_following_the_card_gives_pytorchs_scores_for_0_1_and_50_people(kind, pr
         ]
         looks.append(np.concatenate(parts)[:, action.mirrored_classes if look.flip else slice(None)])
 
-    wanted = model.chances(people, prepared.entries)
+    wanted = model.probabilities(people, prepared.entries)
     assert np.ptp(wanted, axis=0).max() > 0.005, "people must differ by far more than the tolerance"
     np.testing.assert_allclose(np.mean(looks, axis=0), wanted, rtol=0, atol=1e-4)
     nobody = {name: tensor[:0] if name in ("crops", "boxes") else tensor for name, tensor in pixels[0].items()}
@@ -150,11 +149,11 @@ def exported(prepared, tmp_path_factory):
 
 @pytest.mark.parametrize("count", [0, 1, 50])
 def test_the_cascade_finds_the_same_people(count, exported, prepared):
-    detector, video = open_finder(exported / "cascade", None), open_stored(prepared.entries[VIDEO])
+    detector, video = load_detector(exported / "cascade", None), open_stored(prepared.entries[VIDEO])
     (wanted,), (picture,) = detector.detect(video, np.ones(1)), detector.card.pictures.read(video, np.ones(1))
     between = np.append(1, wanted[:, 4])[count : count + 2].mean()
     inputs = {"picture": torch.from_numpy(picture), "min_score": torch.tensor(between).float()}
-    (found,) = Session(exported / "export/detector-cascade.onnx").run(inputs)
+    (found,) = OnnxSession(exported / "export/detector-cascade.onnx").run(inputs)
     assert found.shape == (count, 5)
     np.testing.assert_allclose(found, wanted[:count], rtol=0, atol=1e-4)
 

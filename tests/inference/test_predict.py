@@ -17,14 +17,13 @@ import actorlab
 from actorlab.data.sample import CLASSES
 from actorlab.data.tables import BOX
 from actorlab.inference.bundle import make_bundle
-from actorlab.inference.moments import COLUMNS
-from actorlab.models.action.exam import Exam
-from actorlab.models.action.rescoring.rescorer import Rescorer
-from actorlab.models.action.rescoring.rules import RescoreSettings
-from actorlab.models.action.saved import ActionModel
-from actorlab.models.detection.sources import true_people
-from actorlab.video.ingest import StoreSettings, ingest
+from actorlab.inference.predictions import PREDICTION_COLUMNS
+from actorlab.models.action.evaluator import ActionEvaluator
+from actorlab.models.action.model import ActionModel
+from actorlab.models.action.rescoring import Rescorer, RescoreSettings
+from actorlab.models.detection.sources import ground_truth_boxes
 from actorlab.video.media import Media
+from actorlab.video.store import StoreSettings, ingest
 
 
 def test_a_row_for_each_person_and_action(bundle, small_sample):
@@ -60,7 +59,7 @@ def long_video(tmp_path_factory):
 def test_streaming_gives_the_scores_of_the_whole_video_at_once(prepared, long_video, tmp_path, parts):
     entry, times, people = long_video
     model = save_random_action_model(prepared, tmp_path / "model", *parts)
-    whole = ActionModel.load(model).chances(people.assign(video="long", score=1.0), {"long": entry})
+    whole = ActionModel.load(model).probabilities(people.assign(video="long", score=1.0), {"long": entry})
     streamed = actorlab.load(model).predict(entry, boxes=people, keyframes=times)
     assert whole.std(axis=0).min() > 1e-3
     assert streamed.score.to_numpy() == pytest.approx(whole.ravel(), abs=1e-6)
@@ -75,12 +74,12 @@ def test_from_the_store_it_gives_the_rescored_scores_of_evaluation(prepared, tmp
     rescorer = Rescorer(RescoreSettings(**rules), list(CLASSES), tmp_path)
     model, truth = save_random_action_model(prepared, tmp_path / "model"), prepared.dataset.of_videos(["test-00"])
     make_bundle(model, None, tmp_path / "bundle", rescorer)
-    exam = Exam(truth, truth.classes, "ava", CLASSES, true_people(truth), prepared.entries)
-    chances = exam.chances(ActionModel.load(model))
+    exam = ActionEvaluator(truth, truth.classes, "ava", CLASSES, ground_truth_boxes(truth), prepared.entries)
+    chances = exam.probabilities(ActionModel.load(model))
     predicted = actorlab.load(tmp_path / "bundle").predict(prepared.entries["test-00"], boxes=truth.boxes)
     assert (
         predicted.score.tolist()
-        == exam.answers(chances, rescorer)[0].actions.ravel().tolist()
+        == exam.predictions(chances, rescorer)[0].actions.ravel().tolist()
         != chances.ravel().tolist()
     )
 
@@ -89,7 +88,11 @@ def test_a_video_with_nobody_in_it(bundle, small_sample, tmp_path):
     card = shutil.copytree(bundle, tmp_path / "strict") / "detector/ensemble.json"
     card.write_text(json.dumps(json.loads(card.read_text()) | {"threshold": 0.9999}))
     model, video = actorlab.load(tmp_path / "strict"), small_sample / "videos/test-00.mkv"
-    assert (list(model.predict(video)), len(model.predict(video)), len(model.segments(video))) == (COLUMNS, 0, 0)
+    assert (list(model.predict(video)), len(model.predict(video)), len(model.segments(video))) == (
+        PREDICTION_COLUMNS,
+        0,
+        0,
+    )
     assert [moment.seconds for moment in model.stream(video)] == [0, 1, 2, 3, 4, 5]
 
 

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from painted import number_in, write_video
 
 from actorlab.inference import keyframes
-from actorlab.video.ingest import StoreSettings, ingest
+from actorlab.inference.keyframes import StoredFrameBuffer, open_frame_buffer
 from actorlab.video.media import Media
-from actorlab.video.reels import StoredReel, open_reel
-from actorlab.video.timeline import TOLERANCE
+from actorlab.video.store import StoreSettings, ingest
+from actorlab.video.timeline import TIME_TOLERANCE
 
 
 @pytest.fixture(scope="module", params=[(None, None), (1.0, 11.5)])
@@ -23,14 +23,14 @@ def uneven(request, tmp_path_factory):
     millis = np.cumsum([0, *steps]).tolist()
     media = Media(write_video(folder / "uneven.mkv", 100, millis=millis), None, *request.param)
     ingest(media, folder / "entry", StoreSettings())
-    return media, StoredReel(folder / "entry", media.start)
+    return media, StoredFrameBuffer(folder / "entry", media.start)
 
 
 @settings(max_examples=12)
 @given(st.sampled_from([0.03, 0.1, 0.5, 3, 60]), st.lists(st.floats(-2, 2), min_size=1, max_size=4))
 def test_a_source_shows_the_frames_that_the_store_does(uneven, interval, offsets):
     (media, stored), seen = uneven, []
-    with open_reel(media) as reel:
+    with open_frame_buffer(media) as reel:
         for lot in keyframes.wound_to(reel, keyframes.every(interval, reel.start, reel.gaps), np.array(offsets)):
             times = np.add.outer([one.seconds for one in lot], offsets).ravel()
             ours, theirs = (
@@ -41,15 +41,17 @@ def test_a_source_shows_the_frames_that_the_store_does(uneven, interval, offsets
             seen += lot
     expected = np.arange(0, stored.duration, interval).round(6)
     ((start, end, _),) = stored.gaps
-    expected = expected[(expected >= reel.start) & ((expected < start - TOLERANCE) | (expected >= end - TOLERANCE))]
+    expected = expected[
+        (expected >= reel.start) & ((expected < start - TIME_TOLERANCE) | (expected >= end - TIME_TOLERANCE))
+    ]
     assert [one.seconds for one in seen] == expected.tolist()
     for one, following in pairwise(seen):
-        assert one.end == following.start or one.end <= start < end - TOLERANCE <= following.start
+        assert one.end == following.start or one.end <= start < end - TIME_TOLERANCE <= following.start
 
 
 def test_frames_that_no_clip_reads_are_not_kept(tmp_path):
     most = 0
-    with open_reel(Media(write_video(tmp_path / "long.mp4", 2000, size=(32, 24)))) as reel:
+    with open_frame_buffer(Media(write_video(tmp_path / "long.mp4", 2000, size=(32, 24)))) as reel:
         for _ in keyframes.wound_to(reel, keyframes.every(1, 0), np.array([-0.2, 0])):
             most = max(most, len(reel._held))
     assert 3 * keyframes.MOST_KEYFRAMES <= most < 4 * keyframes.MOST_KEYFRAMES

@@ -2,9 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from actorlab.inference.moments import Moment
-from actorlab.inference.segments import segments_of
-from actorlab.inference.tracks import Tracker
+from actorlab.inference.predictions import KeyframePrediction, Tracker, segments_of
 
 
 def linked(*lefts, interval=1):
@@ -42,7 +40,9 @@ def test_real_pedestrians(shared, every, least):
 def test_a_segment_is_an_unbroken_run_of_one_track_and_action():
     def moment(seconds, tracks, scores):
         scores = np.array(scores)
-        return Moment(seconds, seconds - 0.5, seconds + 0.5, (0, 0), None, np.array(tracks), scores, scores > 0.5)
+        return KeyframePrediction(
+            seconds, seconds - 0.5, seconds + 0.5, (0, 0), None, np.array(tracks), scores, scores > 0.5
+        )
 
     moments = [
         moment(1, [7, 8], [[0.6, 0], [0, 0.9]]),

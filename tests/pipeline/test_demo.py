@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from actorlab.data.dataset import PreparedDataset
 from actorlab.data.geometry import iou
-from actorlab.data.prepared import Prepared
 from actorlab.data.sample import MOTION_CLASSES
 from actorlab.data.tables import BOX
-from actorlab.evaluation.frame_map import frame_map
-from actorlab.models.action.saved import ActionModel
-from actorlab.models.detection.sources import true_people
-from actorlab.runtime.versioning import tracked_hash
+from actorlab.evaluation.predictions import frame_map
+from actorlab.models.action.model import ActionModel
+from actorlab.models.detection.sources import ground_truth_boxes
+from actorlab.runtime.dvc.data import tracked_hash
 
 pytestmark = pytest.mark.slow
 
@@ -39,10 +39,12 @@ def test_a_second_repro_runs_nothing(demo):
 
 
 def test_motion_classes_collapse_on_one_repeated_frame(demo):
-    prepared = Prepared.load(demo.root / "prepared", demo.root / ".actorlab/store")
+    prepared = PreparedDataset.load(demo.root / "prepared", demo.root / ".actorlab/store")
     truth, model = prepared.dataset.of_split("val"), ActionModel.load(demo.root / "models/action")
     frozen = model.card.model_copy(update={"clip": model.card.clip.model_copy(update={"stride": 0})})
-    scores = ActionModel(frozen, model.network, model.hardware).chances(true_people(truth), prepared.entries)
+    scores = ActionModel(frozen, model.network, model.hardware).probabilities(
+        ground_truth_boxes(truth), prepared.entries
+    )
     still = frame_map(truth, truth.boxes, scores, "ava-uncapped").per_class
     for name in MOTION_CLASSES:  # a quarter of the people do each, so guessing scores about 0.25
         assert still[name] < 0.5 < 0.9 < demo.metrics["per_class"][name]

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from actorlab.runtime.placement import Share, share_out
+from actorlab.runtime.ray.resources import Resources, allocate_trainings
 from actorlab.runtime.stages import TRAIN_ACTION
 from actorlab.runtime.workspace import Workspace
 from actorlab.training.settings import TrainSettings
@@ -18,15 +18,15 @@ from actorlab.training.settings import TrainSettings
 @pytest.mark.parametrize(
     ("nodes", "workers", "expected"),
     [
-        ([{"CPU": 64, "GPU": 8}], [None, None], (2, [Share(4, True, 8)] * 2)),
-        ([{"CPU": 16, "GPU": 1}], [None, None], (1, [Share(1, True, 16)] * 2)),
-        ([{"CPU": 8, "GPU": 2}] * 2, [3, None], (1, [Share(3, True, 4), Share(2, True, 4)])),
-        ([{"CPU": 2}], [None] * 3, (2, [Share(1, False, 1)] * 3)),
-        ([{"CPU": 8}], [None], (1, [Share(1, False, 8)])),
+        ([{"CPU": 64, "GPU": 8}], [None, None], (2, [Resources(4, True, 8)] * 2)),
+        ([{"CPU": 16, "GPU": 1}], [None, None], (1, [Resources(1, True, 16)] * 2)),
+        ([{"CPU": 8, "GPU": 2}] * 2, [3, None], (1, [Resources(3, True, 4), Resources(2, True, 4)])),
+        ([{"CPU": 2}], [None] * 3, (2, [Resources(1, False, 1)] * 3)),
+        ([{"CPU": 8}], [None], (1, [Resources(1, False, 8)])),
     ],
 )
 def test_members_share_the_cluster(nodes, workers, expected):
-    assert share_out(nodes, [TrainSettings(workers=count) for count in workers]) == expected
+    assert allocate_trainings(nodes, [TrainSettings(workers=count) for count in workers]) == expected
 
 
 @pytest.fixture(scope="module")

@@ -13,10 +13,10 @@ from mlflow import MlflowClient
 from painted import write_video
 from servers import free_port, stop, wait_for
 
-from actorlab.data.prepared import Prepared
+from actorlab.data.dataset import PreparedDataset
 from actorlab.data.tables import BOX
-from actorlab.evaluation.frame_map import frame_map
-from actorlab.tuning.ledger import Ledger
+from actorlab.evaluation.predictions import frame_map
+from actorlab.tuning.trial_store import TrialStore
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +35,7 @@ def team(demo, command, monkeypatch, tmp_path):
     (tmp_path / "store").mkdir()
     monkeypatch.chdir(root)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/store/mlflow.db")
-    ledger = Ledger(next(root.glob("runs/sweep-*")))
+    ledger = TrialStore(next(root.glob("runs/sweep-*")))
 
     def team(*arguments, code=0):
         result = command(*arguments)
@@ -114,7 +114,7 @@ def test_compare(team, demo):
 
 def test_predict_agrees_with_evaluate(demo, command, monkeypatch, tmp_path):
     monkeypatch.chdir(demo.root)
-    truth = Prepared.load(demo.root / "prepared", demo.root).dataset.of_split("val")
+    truth = PreparedDataset.load(demo.root / "prepared", demo.root).dataset.of_split("val")
 
     def mean_ap(*options):
         videos = [f"data/{path}" for path in truth.videos.path]

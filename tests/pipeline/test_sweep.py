@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from actorlab.tuning.ledger import Ledger
+from actorlab.tuning.trial_store import TrialStore
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +18,7 @@ SWEEP = "sweep={space: {clip.size: [16, 24, 32, 33], train.lr: [0.003, 0.0001]},
 
 def ledger_of(shell):
     ledgers = sorted(shell.root.glob("runs/sweep-*/trials.json"), key=lambda path: path.stat().st_mtime)
-    return Ledger(ledgers[-1].parent if ledgers else shell.root)
+    return TrialStore(ledgers[-1].parent if ledgers else shell.root)
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,7 @@ def shell(new_workspace):
     shell.edit("params.yaml", "warmup_steps: 50", "warmup_steps: 2")
     shell.params = (shell.root / "params.yaml").read_text()
     with shell.cold.start("actorlab", "sweep", SWEEP) as process:
-        while sum(trial.is_settled for trial in ledger_of(shell).trials.values()) < 2:
+        while sum(trial.has_result for trial in ledger_of(shell).trials.values()) < 2:
             assert process.poll() is None, process.stdout.read()
             time.sleep(0.05)
         family = psutil.Process(process.pid).children(recursive=True)
@@ -51,7 +51,7 @@ def test_it_goes_on_after_a_break_and_after_failed_trials(shell):
     assert all(trials[number].readings[: len(one.readings)] == one.readings for number, one in shell.before.items())
     failed = [trial for trial in trials.values() if trial.status == "failed"]
     assert [(trial.point["clip.size"], "multiple of 2" in trial.error) for trial in failed] == [(33, True)] * 2
-    steps = {(trial.status, trial.latest.step) for trial in trials.values() if trial.is_settled}
+    steps = {(trial.status, trial.latest.step) for trial in trials.values() if trial.has_result}
     assert (len(trials), steps) == (8, {("stopped", 10), ("finished", 20)})
     assert "Traceback" not in shell.printed
 
@@ -68,8 +68,8 @@ def test_mlflow_has_one_parent_with_a_child_for_each_trial(shell):
             str(trial.point["train.lr"]),
             trial.status,
         )
-        assert run.info.status == ("FINISHED" if trial.is_settled else "FAILED")
-        if trial.number in shell.before and shell.before[trial.number].is_settled:  # so no step was trained again
+        assert run.info.status == ("FINISHED" if trial.has_result else "FAILED")
+        if trial.number in shell.before and shell.before[trial.number].has_result:  # so no step was trained again
             points = shell.mlflow.get_metric_history(run.info.run_id, "train/loss")
             assert sorted(point.step for point in points) == list(range(10, trial.latest.step + 1, 10))
     logged = {file.path for file in shell.mlflow.list_artifacts(parent.info.run_id, "report")}
@@ -77,7 +77,7 @@ def test_mlflow_has_one_parent_with_a_child_for_each_trial(shell):
 
 
 def test_larger_crops_cost_more(shell):
-    costs = {one.point["clip.size"]: one.latest.gflops for one in shell.ledger.trials.values() if one.is_settled}
+    costs = {one.point["clip.size"]: one.latest.gflops for one in shell.ledger.trials.values() if one.has_result}
     assert 0 < costs[16] < costs[24] < costs[32]
 
 

@@ -14,9 +14,9 @@ from tiny import own_backbone, save_random_action_model, save_random_detector
 
 import actorlab
 from actorlab.data.tables import BOX, KEYFRAME
-from actorlab.models.action.backbones.contract import Blueprint
-from actorlab.runtime.mlflow_store import connected
-from actorlab.runtime.tracking import tracked
+from actorlab.models.action.backbones.base import BackboneSpec
+from actorlab.runtime.mlflow.store import connected
+from actorlab.runtime.mlflow.tracking import tracked
 from actorlab.runtime.workspace import Workspace
 
 pytestmark = pytest.mark.slow
@@ -154,7 +154,7 @@ def test_no_command_runs_the_code_in_a_folder_unless_it_is_trusted(stage, regist
 
 def test_evaluate_runs_the_code_in_a_trusted_folder(registered, prepared, command, monkeypatch, tmp_path):
     monkeypatch.chdir(registered.copy(tmp_path / "workspace").root)
-    blueprint = Blueprint(code={"nets.py": own_backbone("maps")})
+    blueprint = BackboneSpec(code={"nets.py": own_backbone("maps")})
     custom = "action.backbone={kind: custom, name: 'nets:Own'}"
     theirs = save_random_action_model(prepared, tmp_path / "theirs", custom, blueprint=blueprint, training_videos=())
     shutil.copytree(theirs, "models/action", dirs_exist_ok=True)  # in the place of a training, which it is not

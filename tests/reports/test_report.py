@@ -13,19 +13,18 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric
 
-from actorlab.data.classes import renamed
-from actorlab.data.profile import Profile
-from actorlab.evaluation.bootstrap import Bootstrap
-from actorlab.evaluation.comparison import Comparison
-from actorlab.evaluation.detections import Assessment, Verdict
-from actorlab.reports.comparison import tables_of, write_comparison
-from actorlab.reports.dataset import write_dataset_page
+from actorlab.data.classes import rename_classes
+from actorlab.data.profile import DatasetProfile
+from actorlab.evaluation.comparison import Bootstrap, Comparison
+from actorlab.evaluation.detections import DetectionMatches, DetectionMetrics
+from actorlab.reports.comparison import comparison_tables, write_comparison_report
+from actorlab.reports.dataset import write_dataset_report
 from actorlab.reports.detection import write_detection_report
-from actorlab.reports.evaluation import write_report
+from actorlab.reports.evaluation import write_evaluation_report
 from actorlab.reports.sweep import write_sweep_report
-from actorlab.runtime.tracking import metric_names
-from actorlab.tuning.ledger import Ledger, Reading, Trial
+from actorlab.runtime.mlflow.tracking import metric_names
 from actorlab.tuning.settings import SweepSettings
+from actorlab.tuning.trial_store import RungResult, Trial, TrialStore
 
 HOSTILE = {"jump": "<b>sit</b>", "wave": "=1+1", "stand": '"><img src=x.png>'}
 
@@ -33,7 +32,7 @@ HOSTILE = {"jump": "<b>sit</b>", "wave": "=1+1", "stand": '"><img src=x.png>'}
 @pytest.fixture
 def answers(prepared):
     """With every kind of mistake, hostile names, and a class that nobody does."""
-    truth = renamed(prepared.dataset.of_split("train"), HOSTILE).leaving_out({"<b>hall": "it is cut short"})
+    truth = rename_classes(prepared.dataset.of_split("train"), HOSTILE).without_videos({"<b>hall": "it is cut short"})
     truth = replace(
         truth, manifest=truth.manifest.model_copy(update={"classes": truth.manifest.classes | {"fly": None}})
     )
@@ -48,7 +47,7 @@ def answers(prepared):
 def evaluation_report(folder, answers, entries):
     method = {"protocol": "jhmdb", "split": "val", "boxes": "x", "videos": 4, "keyframes": 24, "every": 1, "model": "m"}
     method["rescoring"] = [{"rule": "<b>sit</b>", "strength": 1, "people": 2, "before": 0.2, "after": 0.25}]
-    write_report(folder, answers, Bootstrap.of(answers.truth.videos.video), method, entries)
+    write_evaluation_report(folder, answers, Bootstrap.of(answers.truth.videos.video), method, entries)
     return folder / "index.html"
 
 
@@ -57,8 +56,8 @@ def test_the_figures_of_an_evaluation(answers, prepared, tmp_path):
     assert ("<b>" in page, "left out of the mean" in page) == (False, True)
     assert "Left out &lt;b&gt;hall: it is cut short." in page
     metrics = json.loads((tmp_path / "report/metrics.json").read_text())
-    assert (metrics["per_class"], metrics["protocol"]) == (answers.scores.per_class, "jhmdb")
-    assert metrics["interval"][0] < metrics["map"] == answers.scores.map < metrics["interval"][1]
+    assert (metrics["per_class"], metrics["protocol"]) == (answers.metrics.per_class, "jhmdb")
+    assert metrics["interval"][0] < metrics["map"] == answers.metrics.map < metrics["interval"][1]
     assert sum(metrics["lost_to"].values()) == pytest.approx(1 - metrics["map"])
 
 
@@ -112,8 +111,8 @@ def in_a_browser(page):
 @pytest.mark.slow
 def test_the_data_page_in_a_browser(prepared, tmp_path):
     name = '"><img src=x.png>'
-    prepared = replace(prepared, dataset=renamed(prepared.dataset, {"jump": name}))
-    write_dataset_page(tmp_path / "report", prepared, Profile.of(prepared.dataset))
+    prepared = replace(prepared, dataset=rename_classes(prepared.dataset, {"jump": name}))
+    write_dataset_report(tmp_path / "report", prepared, DatasetProfile.from_dataset(prepared.dataset))
     seen = in_a_browser(tmp_path / "report/index.html")
     assert (set(seen["widths"]), seen["fetched"]) == ({400}, [])
     assert len(seen["widths"]) > 20
@@ -125,7 +124,7 @@ def test_the_detector_page_in_a_browser(prepared, tmp_path):
     name, truth = '"><img src=x.png>', prepared.dataset.of_videos(["train-04"])
     truth = replace(truth, **{table: rows.assign(video=name) for table, rows in truth.tables().items()})
     perfect = truth.boxes.assign(score=np.linspace(0.6, 1, len(truth.boxes)))
-    fusion, poor = (Assessment(Verdict.of(truth, found), 0.5) for found in (perfect, perfect[::2]))
+    fusion, poor = (DetectionMetrics(DetectionMatches.of(truth, found), 0.5) for found in (perfect, perfect[::2]))
     members = {"good": fusion, "poor": poor}
     write_detection_report(tmp_path / "report", fusion, members, {name: prepared.entries["train-04"]}, "val")
     seen = in_a_browser(tmp_path / "report/index.html")
@@ -137,13 +136,13 @@ def test_the_detector_page_in_a_browser(prepared, tmp_path):
 @pytest.mark.slow
 def test_the_evaluation_and_comparison_pages_in_a_browser(answers, prepared, tmp_path):
     seen = in_a_browser(evaluation_report(tmp_path / "report", answers, prepared.entries))
-    assert (seen["widths"], len(seen["reaches"])) == ([400] * 16, len(answers.scores.per_class))
+    assert (seen["widths"], len(seen["reaches"])) == ([400] * 16, len(answers.metrics.per_class))
     assert {"By class", "By box size", "By number of actors", "By video, worst first"} < set(seen["headings"])
 
     comparison = Comparison.of(
         answers, answers_of(answers.truth, np.random.default_rng(1), 9), Bootstrap.of(answers.truth.videos.video)
     )
-    write_comparison(tmp_path / "both", comparison, tables_of(comparison), {"A": "<b>a", "B": "b"}, [])
+    write_comparison_report(tmp_path / "both", comparison, comparison_tables(comparison), {"A": "<b>a", "B": "b"}, [])
     both = in_a_browser(tmp_path / "both/index.html")
     assert len(both["reaches"]) == 2 * len(seen["reaches"])
     for page in (seen, both):
@@ -153,10 +152,10 @@ def test_the_evaluation_and_comparison_pages_in_a_browser(answers, prepared, tmp
 
 @pytest.mark.slow
 def test_the_sweep_page_in_a_browser(tmp_path):
-    names, ledger = ["<b>sit</b>", r"$\\nosuch$"], Ledger(tmp_path)
+    names, ledger = ["<b>sit</b>", r"$\\nosuch$"], TrialStore(tmp_path)
     settings = SweepSettings(space={"rule": names, "lr": {"low": 0.001, "high": 1, "log": True}}, search="random")
     for number, status in enumerate(["finished", "stopped", "failed"]):
-        readings = [Reading(progress=100, step=9, score=0.5, gflops=2)] * (status != "failed")
+        readings = [RungResult(progress=100, step=9, score=0.5, gflops=2)] * (status != "failed")
         point = {"rule": names[number % 2], "lr": 10**-number}
         ledger.record(Trial(number=number, point=point, status=status, readings=readings, error="<b>no"))
     write_sweep_report(tmp_path / "report", settings, ledger, "AP", "one person")

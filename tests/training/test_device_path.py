@@ -6,8 +6,8 @@ from safetensors.torch import load_file
 from tiny import Recorder, action_task, distance
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from actorlab.core.hardware import Hardware
-from actorlab.models.action.batches import Crops
+from actorlab.models.action.batches import CropInputs
+from actorlab.training.hardware import Hardware
 from actorlab.training.loop import train
 
 pytestmark = pytest.mark.usefixtures("process_group")
@@ -53,7 +53,7 @@ def test_a_step_never_waits_for_the_device(prepared, tmp_path, model):
 
 def test_batches_are_copied_one_ahead_and_in_order():
     numbers = iter(range(4))
-    batches = Hardware.find().copied_ahead(Crops(torch.tensor(number)) for number in numbers)
+    batches = Hardware.detect().prefetch_to_device(CropInputs(torch.tensor(number)) for number in numbers)
     assert (next(batches).clips, next(numbers)) == (0, 2)
     assert [batch.clips for batch in batches] == [1, 3]
 
@@ -62,10 +62,10 @@ def test_any_number_of_crops_is_compiled_as_five_shapes(prepared, monkeypatch):
     encoder, counts = action_task(prepared)[0].build_model().encoder, set()
     monkeypatch.setattr(torch, "compile", lambda run, dynamic: lambda clips: counts.add(len(clips)) or run(clips))
     crops = torch.randint(256, (37, 4, 16, 16, 3), dtype=torch.uint8)
-    expected = encoder(Crops(crops), 30)
+    expected = encoder(CropInputs(crops), 30)
     encoder.compile_for_training()
     for count in (31, 37):
-        found = encoder(Crops(crops[:count]), 30)
+        found = encoder(CropInputs(crops[:count]), 30)
     assert counts == {1, 2, 4, 8, 16}
     torch.testing.assert_close(found, expected)
 

@@ -6,8 +6,8 @@ import pytest
 from tiny import Recorder, action_task, detector_task, on_cluster
 
 from actorlab.core.errors import UserError
-from actorlab.core.progress import duration
-from actorlab.runtime.scaffold import recipe_names
+from actorlab.core.progress import format_duration
+from actorlab.pipeline.scaffold import recipe_names
 from actorlab.training.loop import train
 
 pytestmark = pytest.mark.usefixtures("process_group")
@@ -47,6 +47,6 @@ def test_init_says_which_recipe_suits_the_machine(command, tmp_path, recipe, adv
 
 
 def test_durations():
-    assert [duration(one) for one in (0.3, 119, 150, 7100, 380 * 3600)] == [
+    assert [format_duration(one) for one in (0.3, 119, 150, 7100, 380 * 3600)] == [
         *("2 seconds", "119 seconds", "2 minutes", "118 minutes", "380 hours")
     ]

@@ -11,12 +11,13 @@ from tiny import action_task, detector_task, save_random_detector, save_random_i
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from actorlab.core.hardware import moved
-from actorlab.models.action import dropout, losses
-from actorlab.models.action.bank import Bank, bank_people
-from actorlab.models.action.context import BankSettings
-from actorlab.models.detection.hub import HubDetector
-from actorlab.models.detection.sources import true_people
+from actorlab.models.action.feature_bank import FeatureBank, select_bank_boxes
+from actorlab.models.action.heads import layers as dropout
+from actorlab.models.action.heads import losses
+from actorlab.models.action.heads.context import BankSettings
+from actorlab.models.detection.detector import HubDetector
+from actorlab.models.detection.sources import ground_truth_boxes
+from actorlab.training.hardware import to_device
 
 CUDA, aten, slow = torch.device("cuda:0"), torch.ops.aten, pytest.mark.slow
 UNTRAINED = "action.backbone={{pretrained: false, {}}}".format
@@ -49,9 +50,9 @@ def on_fake_cuda(model):
 def run_on_fake_cuda(task, model=None):
     model, batch = model or task.build_model(), task.largest_sample()
     with on_fake_cuda(model):
-        loss = task.summed_loss(model.train(), moved(batch, CUDA))
+        loss = task.summed_loss(model.train(), to_device(batch, CUDA))
         assert (loss.device, loss.shape) == (CUDA, ())
-        assert task.summed_loss(model.eval(), moved(batch, CUDA)).device == CUDA
+        assert task.summed_loss(model.eval(), to_device(batch, CUDA)).device == CUDA
 
 
 @pytest.mark.parametrize(
@@ -84,8 +85,8 @@ def test_an_action_model_on_a_hub_backbone(prepared, tmp_path, kind, family):
 @pytest.mark.parametrize("block", ["average", "attention"])
 def test_an_action_model_with_a_bank(prepared, block):
     settings = BankSettings(block=block, seconds=3)
-    people = bank_people(true_people(prepared.dataset), settings)
-    bank = Bank(people, settings, torch.rand(len(people), 8).numpy())
+    people = select_bank_boxes(ground_truth_boxes(prepared.dataset), settings)
+    bank = FeatureBank(people, settings, torch.rand(len(people), 8).numpy())
     run_on_fake_cuda(action_task(prepared, f"action.bank={{block: {block}, seconds: 3}}", bank=bank)[0])
 
 
@@ -95,10 +96,10 @@ def test_a_detector(prepared, network):
     model, batch = task.build_model(), task.largest_sample()
     batch = batch._replace(truths=[truth._replace(seed=None) for truth in batch.truths])  # a generator needs a driver
     with on_fake_cuda(model), FewSelected():
-        assert task.summed_loss(model, moved(batch, CUDA)).device == CUDA
+        assert task.summed_loss(model, to_device(batch, CUDA)).device == CUDA
         # Suppression repeats until it has settled, which is the first value that detection reads.
         with pytest.raises(DataDependentOutputException) as stopped:
-            model.eval().detect(moved(batch.pictures, CUDA), 0.01)
+            model.eval().detect(to_device(batch.pictures, CUDA), 0.01)
     assert [entry.name for entry in stopped.traceback if "actorlab" in str(entry.path)][-1] == "set_nms"
 
 
@@ -107,7 +108,7 @@ def test_a_hub_detector(tmp_path):
     detector = HubDetector(str(save_random_detector(tmp_path)))
     with on_fake_cuda(detector.model), FewSelected():
         outputs = detector.model(torch.empty(2, 3, 64, 64, device=CUDA))
-        assert [rows.device for rows in detector.people_in(outputs, 0.01)] == [CUDA] * 2
+        assert [rows.device for rows in detector.postprocess(outputs, 0.01)] == [CUDA] * 2
 
 
 @pytest.mark.parametrize(

@@ -16,14 +16,13 @@ from safetensors.torch import load_file
 from tiny import Recorder, action_task, detector_task, distance, fit, on_cluster, with_bank
 
 import actorlab
-from actorlab.core.hardware import Hardware
-from actorlab.models.action.saved import ActionModel
-from actorlab.models.detection.sources import true_people
+from actorlab.models.action.model import ActionModel
+from actorlab.models.detection.sources import ground_truth_boxes
+from actorlab.training.hardware import Hardware
 from actorlab.training.loop import train
-from actorlab.video.crops import WHOLE, Cut, cut
-from actorlab.video.layout import files_of
-from actorlab.video.loaders import cutter_with
-from actorlab.video.reader import open_stored
+from actorlab.video.clips import FULL_FRAME, CropRequest, crop_clip
+from actorlab.video.loaders import get_cropper
+from actorlab.video.store import entry_files, open_stored
 
 pytestmark = pytest.mark.usefixtures("process_group")
 
@@ -43,16 +42,18 @@ STUCK_SCRIPT = """
 import multiprocessing, pathlib, sys
 from concurrent.futures import ThreadPoolExecutor
 import numpy as np
-from actorlab.runtime.patience import Patience
-from actorlab.video import crops, loaders, reader
+from actorlab.runtime.retry import retry
+from actorlab.video import clips as crops
+from actorlab.video import loaders
+from actorlab.video import store as reader
 print("started", flush=True)
 def read(entry):
     video = reader.open_stored(pathlib.Path(entry))
-    loaders.cutter_with(1)([crops.Cut([np.empty((1, 8, 8, 3), "u1")], video, np.zeros(1), crops.WHOLE[None], False)])
+    loaders.get_cropper(1)([crops.CropRequest([np.empty((1, 8, 8, 3), "u1")], video, np.zeros(1), crops.FULL_FRAME[None], False)])
 read(sys.argv[1])
 threads = ThreadPoolExecutor()
 threads.submit(read, sys.argv[2])
-threads.submit(Patience("S3", lambda error: True)(lambda: 1 / 0))
+threads.submit(retry("S3", lambda error: True)(lambda: 1 / 0))
 print(multiprocessing.active_children()[0].pid, flush=True)
 sys.stdin.read()
 """
@@ -61,8 +62,8 @@ sys.stdin.read()
 @pytest.fixture
 def use_loaders(monkeypatch):
     """Makes every part of actorlab find hardware with this many."""
-    find = Hardware.find
-    return lambda count: monkeypatch.setattr(Hardware, "find", lambda *given: replace(find(*given), loaders=count))
+    find = Hardware.detect
+    return lambda count: monkeypatch.setattr(Hardware, "detect", lambda *given: replace(find(*given), loaders=count))
 
 
 def loaders():
@@ -72,7 +73,8 @@ def loaders():
 def whole_frames(entry, count=1):
     video = open_stored(entry)
     return [
-        Cut([np.empty((2, 16, 24, 3), np.uint8)], video, np.array([n, 0.5]), WHOLE[None], False) for n in range(count)
+        CropRequest([np.empty((2, 16, 24, 3), np.uint8)], video, np.array([n, 0.5]), FULL_FRAME[None], False)
+        for n in range(count)
     ]
 
 
@@ -82,13 +84,13 @@ def whole_frames(entry, count=1):
 def test_loaders_change_no_weight_score_or_prediction(prepared, small_sample, tmp_path, use_loaders, kind):
     def results(count):
         use_loaders(count)
-        folder, everyone = tmp_path / str(count), true_people(prepared.dataset)[::5]
+        folder, everyone = tmp_path / str(count), ground_truth_boxes(prepared.dataset)[::5]
         if kind == "bank":
             fit(*action_task(prepared, *ACTION, "action.scene=none"), folder / "first")
             model = with_bank(prepared, folder / "first/model", folder, *ACTION, *KINDS[kind])
         else:
             model = fit(*action_task(prepared, *ACTION, *KINDS[kind], root=folder), folder)
-        scores = model.chances(everyone, prepared.entries, kept=folder / "features")
+        scores = model.probabilities(everyone, prepared.entries, cache_dir=folder / "features")
         video, boxes = small_sample / "videos/test-00.mkv", prepared.dataset.boxes[:6]
         return model.network.state_dict(), scores, actorlab.load(folder / "model").predict(video, boxes=boxes)
 
@@ -114,7 +116,7 @@ def test_a_full_size_resnet_50_trains_on_a_ray_worker_and_scores(prepared, tmp_p
     best = on_cluster(*action_task(prepared, *ACTION, *RESNET_50, *steps, recipe="default"), 0, tmp_path, reports)
     assert 0 < reports[1]["train/val_map"] <= 1
     use_loaders(2)
-    scores = ActionModel.load(best).chances(true_people(prepared.dataset)[:1], prepared.entries)
+    scores = ActionModel.load(best).probabilities(ground_truth_boxes(prepared.dataset)[:1], prepared.entries)
     assert ((scores > 0) & (scores < 1)).all()
 
 
@@ -137,28 +139,28 @@ def test_one_set_of_loaders_serves_a_training_and_its_validations_without_torch(
 
 
 def test_a_loaders_error_is_raised_as_it_is_and_a_dead_loader_is_replaced(prepared, tmp_path):
-    cutter, entry = cutter_with(1), prepared.entries["train-00"]
-    shutil.copy(files_of(entry)[1], tmp_path / "no-frames.index")
+    cropper, entry = get_cropper(1), prepared.entries["train-00"]
+    shutil.copy(entry_files(entry)[1], tmp_path / "no-frames.index")
     with pytest.raises(FileNotFoundError, match=r"no-frames\.mp4"):
-        cutter(whole_frames(tmp_path / "no-frames"))
+        cropper(whole_frames(tmp_path / "no-frames"))
 
     before = set(loaders())
-    cutter = cutter_with.__wrapped__(1)  # a loader of this test's own, to kill
-    cutter(whole_frames(entry))
+    cropper = get_cropper.__wrapped__(1)  # a loader of this test's own, to kill
+    cropper(whole_frames(entry))
     (loader,) = set(loaders()) - before
     loader.kill()
     with pytest.raises(RuntimeError, match=r"died while it was reading .*train-00\.mp4"):
-        cutter(whole_frames(entry))
-    cutter(cuts := whole_frames(entry, 3))
+        cropper(whole_frames(entry))
+    cropper(cuts := whole_frames(entry, 3))
     for one in cuts:
-        np.testing.assert_array_equal(one.crops, cut(one.video, one.seconds, one.boxes, one.size, one.flip))
+        np.testing.assert_array_equal(one.crops, crop_clip(one.video, one.seconds, one.boxes, one.size, one.flip))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("killed", [False, True])
 def test_a_stuck_loader_ends_with_its_script_and_never_runs_it(prepared, tmp_path, killed):
     entry = prepared.entries["train-00"]
-    shutil.copy(files_of(entry)[1], tmp_path / "stuck.index")
+    shutil.copy(entry_files(entry)[1], tmp_path / "stuck.index")
     os.mkfifo(tmp_path / "stuck.mp4")
     (tmp_path / "script.py").write_text(STUCK_SCRIPT)
     command = sys.executable, tmp_path / "script.py", entry, tmp_path / "stuck"
@@ -176,6 +178,6 @@ def test_a_stuck_loader_ends_with_its_script_and_never_runs_it(prepared, tmp_pat
 
 def test_batches_come_in_order_and_few_are_read_ahead():
     keys = iter(range(100))
-    batches = Hardware(torch.device("cpu"), False, loaders=2).prefetch(lambda key, cutter: key, keys, clips_each=2)
+    batches = Hardware(torch.device("cpu"), False, loaders=2).prefetch(lambda key, cropper: key, keys, clips_per_key=2)
     assert [next(batches) for _ in range(10)] == list(range(10))
     assert next(keys) == 13

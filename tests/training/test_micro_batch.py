@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 from tiny import Recorder, action_task, detector_task, distance, hungry_backbone, on_cluster
 
 from actorlab.core.errors import UserError
-from actorlab.core.hardware import Hardware
-from actorlab.runtime.placement import Share
-from actorlab.runtime.workers import Job, fit
+from actorlab.runtime.ray.resources import Resources
+from actorlab.runtime.ray.training import TrainingJob, train_with_restarts
+from actorlab.training.hardware import Hardware
 from actorlab.training.loop import train
 from actorlab.training.micro_batch import USABLE_MEMORY, activation_bytes, choose_micro_batch
 from actorlab.training.settings import TrainSettings
@@ -30,8 +30,8 @@ def weights(folder):
 @pytest.fixture
 def with_memory(monkeypatch):
     def with_memory(usable):
-        monkeypatch.setattr(Hardware, "memory", lambda self: usable / USABLE_MEMORY["cpu"])
-        return Hardware.find("fp32")
+        monkeypatch.setattr(Hardware, "usable_memory", lambda self: usable / USABLE_MEMORY["cpu"])
+        return Hardware.detect("fp32")
 
     return with_memory
 
@@ -42,15 +42,15 @@ def test_it_is_the_largest_that_fits(prepared, with_memory, kind):
         task, settings = action_task(prepared, "train.batch=12", "clip.size=[32, 128]")
     else:
         task, settings = detector_task(prepared, "detector.train.batch=12")
-    one = activation_bytes(task, task.build_model(), Hardware.find("fp32"))
+    one = activation_bytes(task, task.build_model(), Hardware.detect("fp32"))
     state = 5 * sum(parameter.nbytes for parameter in task.build_model().parameters())
     sizes = [choose_micro_batch(task, settings, with_memory(state + one * room)) for room in (0.1, 3.5, 5.5, 6.5, 99)]
     assert sizes == [1, 3, 4, 6, 12]  # five at a time would need three passes, as four do
 
-    samples = task.pool.units.argsort()[-6:]
+    samples = task.pool.loss_terms.argsort()[-6:]
     six = max((task.load(samples, [0, step]) for step in range(8)), key=pixels_of)
     task.largest_sample = lambda: six
-    assert 3 * one < activation_bytes(task, task.build_model(), Hardware.find("fp32")) <= 6 * one
+    assert 3 * one < activation_bytes(task, task.build_model(), Hardware.detect("fp32")) <= 6 * one
 
 
 def pixels_of(batch):
@@ -59,10 +59,10 @@ def pixels_of(batch):
 
 def test_a_setting_is_kept_and_each_failure_halves_it(prepared):
     task, settings = action_task(prepared, "train.batch=12", "train.micro_batch=6")
-    assert [choose_micro_batch(task, settings, Hardware.find(), halvings) for halvings in range(4)] == [6, 3, 2, 1]
+    assert [choose_micro_batch(task, settings, Hardware.detect(), halvings) for halvings in range(4)] == [6, 3, 2, 1]
     with pytest.raises(UserError, match="even with one sample"):
-        choose_micro_batch(task, settings, Hardware.find(), halvings=4)
-    assert choose_micro_batch(*action_task(prepared, "train.zero=3", "action.actor=roi"), Hardware.find()) == 1
+        choose_micro_batch(task, settings, Hardware.detect(), halvings=4)
+    assert choose_micro_batch(*action_task(prepared, "train.zero=3", "action.actor=roi"), Hardware.detect()) == 1
 
 
 @pytest.mark.parametrize("model", [EVERY_DROPOUT, ("action.dropout=0.5", "train.batch_of=boxes", "train.batch=30")])
@@ -95,7 +95,7 @@ def test_workers_that_are_killed_for_memory_at_any_size_are_not_restarted_for_ev
 
     halvings, settings = [], TrainSettings(batch=6)
     with pytest.raises(UserError, match="even with one sample"):
-        fit(Job(None, settings, 0, tmp_path, Share(1, False, 1), True, Recorder()), killed)
+        train_with_restarts(TrainingJob(None, settings, 0, tmp_path, Resources(1, False, 1), True, Recorder()), killed)
     assert halvings == [0, 1, 2, 3]
 
 

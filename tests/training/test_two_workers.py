@@ -13,8 +13,8 @@ from tiny import Recorder, action_task, detector_task, distance
 
 from actorlab.core.errors import UserError
 from actorlab.training.loop import train
-from actorlab.video.ingest import StoreSettings, ingest
 from actorlab.video.media import Media
+from actorlab.video.store import StoreSettings, ingest
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("process_group")]
 
@@ -87,7 +87,7 @@ def weights(folder):
 @pytest.fixture(scope="module")
 def one(mixed, tmp_path_factory):
     task, settings = task_of(mixed, "zero-0")
-    assert len(np.unique(task.pool.units)) > 1
+    assert len(np.unique(task.pool.loss_terms)) > 1
     trained = weights(train(task, settings, 0, tmp_path_factory.mktemp("one"), Recorder()).parent)
     assert distance(trained, task.build_model().state_dict()) > 0.1
     return trained

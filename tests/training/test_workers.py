@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from tiny import action_task
 
-from actorlab.core.hardware import Hardware
-from actorlab.runtime.cluster import ray_cluster
-from actorlab.runtime.patience import PATIENCE_SECONDS
-from actorlab.runtime.placement import Share
-from actorlab.runtime.trials import run_on_worker
-from actorlab.runtime.worker_group import run_group
-from actorlab.training.engine import running_engine
+from actorlab.runtime.ray.cluster import ray_cluster
+from actorlab.runtime.ray.resources import Resources
+from actorlab.runtime.ray.sweep import run_on_worker
+from actorlab.runtime.ray.worker_group import run_worker_group
+from actorlab.runtime.retry import MAX_OUTAGE_SECONDS
+from actorlab.training.engine import deepspeed_engine
+from actorlab.training.hardware import Hardware
 from actorlab.training.sampling import Sampler
 
 pytestmark = pytest.mark.slow
@@ -31,7 +31,7 @@ def cluster_that_lists_a_gpu():
 
 
 def test_a_trials_work_on_a_gpu_leaves_no_process_to_hold_its_memory():
-    share = Share(workers=2, gpu=True, cores=1)
+    share = Resources(workers=2, gpu=True, cores=1)
     assert run_on_worker(share, os.getpid) != run_on_worker(share, os.getpid)
 
 
@@ -40,8 +40,10 @@ def test_deepspeed_waits_for_a_worker_that_is_waiting_for_s3(prepared):
 
     def seconds_waited(config):
         cpu = Hardware(torch.device("cpu"), bf16=False, loaders=0)
-        with running_engine(task.build_model(), task.lr_scale, settings, Sampler(task.pool, 1, 1, 1, 0), cpu) as engine:
+        with deepspeed_engine(
+            task.build_model(), task.lr_scale, settings, Sampler(task.pool, 1, 1, 1, 0), cpu
+        ) as engine:
             groups = dist.group.WORLD, engine.data_parallel_group, engine.seq_data_parallel_group
         return min(group._get_backend(cpu.device).options._timeout.total_seconds() for group in groups)
 
-    assert run_group(seconds_waited, {}, Share(1, False, 1), private=True) > PATIENCE_SECONDS
+    assert run_worker_group(seconds_waited, {}, Resources(1, False, 1), private=True) > MAX_OUTAGE_SECONDS

@@ -4,8 +4,8 @@ import pytest
 
 from actorlab.config.settings import load_settings
 from actorlab.core.errors import UserError
+from actorlab.pipeline.scaffold import RECIPES, recipe_names
 from actorlab.runtime.params_file import write_params
-from actorlab.runtime.scaffold import RECIPES, recipe_names
 
 
 @pytest.mark.parametrize("recipe", recipe_names())

@@ -6,16 +6,15 @@ from hypothesis import strategies as st
 from tiny import sample_settings
 
 from actorlab.core.errors import UserError
-from actorlab.tuning.halving import next_trial
-from actorlab.tuning.ledger import Ledger, Reading, Trial
-from actorlab.tuning.search import next_point
+from actorlab.tuning.search import next_point, next_trial
 from actorlab.tuning.settings import SweepSettings
+from actorlab.tuning.trial_store import RungResult, Trial, TrialStore
 
 
 def searched(settings, score=lambda point: 0.5, seed=0, trials=()):
     trials = list(trials)
     while (point := next_point(settings, trials, seed)) is not None:
-        reading = Reading(progress=1000, step=1, score=score(point), gflops=1)
+        reading = RungResult(progress=1000, step=1, score=score(point), gflops=1)
         trials.append(Trial(number=len(trials), point=point, status="finished", readings=[reading]))
     return trials
 
@@ -34,8 +33,8 @@ def test_draws_keep_to_the_space_never_repeat_and_go_on_from_a_saved_ledger(sear
     assert all(1e-5 <= one["lr"] <= 0.1 and one["n"] in (1, 2, 3) and one["sizes"] in space["sizes"] for one in points)
     assert len({str(point) for point in points}) == 9
     for trial in trials[:5]:
-        Ledger(tmp_path).record(trial)
-    assert searched(settings, trials=Ledger(tmp_path).trials.values()) == trials
+        TrialStore(tmp_path).record(trial)
+    assert searched(settings, trials=TrialStore(tmp_path).trials.values()) == trials
     assert len(searched(SweepSettings(space={"n": [1, 2, 3]}, search=search))) == 3
 
 
@@ -49,9 +48,9 @@ def test_optuna_closes_in_on_a_peak_and_chance_does_not():
 
 
 def test_the_winner_was_trained_to_the_end_and_is_the_cheapest_of_equals(tmp_path):
-    ledger = Ledger(tmp_path)
+    ledger = TrialStore(tmp_path)
     for number, (status, score, cost) in enumerate([("stopped", 0.9, 1), ("finished", 0.8, 3), ("finished", 0.8, 2)]):
-        reading = Reading(progress=100, step=1, score=score, gflops=cost)
+        reading = RungResult(progress=100, step=1, score=score, gflops=cost)
         ledger.record(Trial(number=number, point={}, status=status, readings=[reading]))
     assert ledger.winner.number == 2
 
@@ -65,8 +64,8 @@ def test_asha_trains_the_best_to_its_end_and_stops_most_others(ranks, at_once, c
             running.append(trial)
         else:
             trial = running.pop(0)
-            reading = Reading(
-                progress=sweep.looks[len(trial.readings)], step=1, score=trial.point["rank"] / 16, gflops=1
+            reading = RungResult(
+                progress=sweep.rungs[len(trial.readings)], step=1, score=trial.point["rank"] / 16, gflops=1
             )
             status = "finished" if reading.progress == 1000 else "stopped"
             trials[trial.number] = trial.model_copy(update={"readings": (*trial.readings, reading), "status": status})
@@ -76,7 +75,7 @@ def test_asha_trains_the_best_to_its_end_and_stops_most_others(ranks, at_once, c
 
 
 def test_looks():
-    assert [SweepSettings(first_look=share).looks for share in (0.1, 0.25, 1)] == [
+    assert [SweepSettings(first_look=share).rungs for share in (0.1, 0.25, 1)] == [
         [100, 400, 1000],
         [250, 1000],
         [1000],

@@ -11,11 +11,10 @@ from hypothesis import strategies as st
 from painted import damage, number_in, paint, write_video
 from PIL import Image
 
-from actorlab.video.clock import Clock
-from actorlab.video.media import Media, PictureTooLarge, UnreadableVideo
+from actorlab.video.media import FrameTooLarge, Media, UnreadableVideo
+from actorlab.video.probe import EVERY_FRAME, estimate_size, probe
 from actorlab.video.source import open_source
-from actorlab.video.survey import EVERY_FRAME, examine, skim
-from actorlab.video.timeline import GapCause
+from actorlab.video.timeline import GapCause, TimelineBuilder
 
 DAMAGED, CUT_SHORT, NOT_RECORDED = GapCause
 PLAIN = {"x264-params": "keyint=10:bframes=0:scenecut=0:qp=5"}
@@ -93,7 +92,7 @@ def test_damage_that_the_hevc_decoder_only_logs(tmp_path):
         assert assert_only_gaps_are_lost(whole, path, 10) == ((1, 2, DAMAGED),)
     sound = write(tmp_path / "sound.mp4", **HEVC)
     with ThreadPoolExecutor(4) as pool:
-        gaps = pool.map(lambda one: len(examine(Media(one), EVERY_FRAME).gaps), [path, sound] * 4)
+        gaps = pool.map(lambda one: len(probe(Media(one), EVERY_FRAME).gaps), [path, sound] * 4)
     assert list(gaps) == [1, 0] * 4
 
 
@@ -104,7 +103,7 @@ def test_a_file_that_is_cut_short_has_a_gap_until_its_stated_end(tmp_path, name)
     )
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 5])
     (gap,) = assert_only_gaps_are_lost(whole, path, 20)
-    assert (gap.end, gap.cause, examine(Media(path), 0).gaps) == (4, CUT_SHORT, (gap,))
+    assert (gap.end, gap.cause, probe(Media(path), 0).gaps) == (4, CUT_SHORT, (gap,))
 
 
 @pytest.mark.parametrize("name", ["jump.mp4", "jump.mkv", "jump.ts"])
@@ -112,8 +111,8 @@ def test_a_clock_that_jumps_leaves_a_gap_and_no_clip_crosses_it(tmp_path, store,
     millis = [100 * n + 300_000 * (n >= 20) for n in range(40)]
     video = store(path := write_video(tmp_path / name, 40, rate=10, millis=millis))
     assert video.timeline.gaps == ((2, 302, NOT_RECORDED),)
-    assert [number_in(picture) for picture in video.pictures([1.9, 3, 301, 302, 302.5])] == [19, 19, 20, 20, 25]
-    assert skim(Media(path))[1] < 4
+    assert [number_in(picture) for picture in video.rgb_frames([1.9, 3, 301, 302, 302.5])] == [19, 19, 20, 20, 25]
+    assert estimate_size(Media(path))[1] < 4
 
 
 def test_an_mpeg_clock_that_wraps_or_goes_back_plays_on(tmp_path):
@@ -134,7 +133,7 @@ def test_a_folder_of_frames_has_a_gap_for_its_unreadable_pictures(tmp_path, stor
             path.write_bytes(path.read_bytes()[:100])
     video = store(Media(tmp_path, fps=2))
     assert video.timeline.gaps == ((0.5, 1.5, DAMAGED), (2.5, 3, DAMAGED))
-    assert [number_in(picture) for picture in video.pictures([0, 1.5, 2])] == [0, 3, 4]
+    assert [number_in(picture) for picture in video.rgb_frames([0, 1.5, 2])] == [0, 3, 4]
 
 
 def test_an_unknown_codec_is_unreadable(tmp_path):
@@ -145,7 +144,7 @@ def test_an_unknown_codec_is_unreadable(tmp_path):
 
 
 def timeline_of(stamps):
-    clock = Clock("matroska", 0, 0)
+    clock = TimelineBuilder("matroska", 0, 0)
     for number, stamp in enumerate(stamps):
         clock.add(stamp, 0.1, 0, lambda number=number: stamps[number + 1 : number + 4])
     return clock.timeline()
@@ -182,6 +181,6 @@ def test_stray_timestamps_and_jumps_at_either_end(stamps, starts, gaps):
 def test_the_limit_on_pixels_holds_for_every_frame(tmp_path):
     parts = [write(tmp_path / "part.ts", 5, size=size).read_bytes() for size in ((64, 48), (96, 64))]
     (path := tmp_path / "growing.ts").write_bytes(b"".join(parts))
-    assert len(examine(Media(path, max_pixels=96 * 64), EVERY_FRAME).timeline.starts) == 10
-    with pytest.raises(PictureTooLarge, match="6,144 pixels"):
-        examine(Media(path, max_pixels=64 * 48), EVERY_FRAME)
+    assert len(probe(Media(path, max_pixels=96 * 64), EVERY_FRAME).timeline.starts) == 10
+    with pytest.raises(FrameTooLarge, match="6,144 pixels"):
+        probe(Media(path, max_pixels=64 * 48), EVERY_FRAME)

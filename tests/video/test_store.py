@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from painted import RED, copy_stream, number_in, paint, write_video
 from PIL import Image
 
-from actorlab.video import layout
-from actorlab.video.crops import cut
+from actorlab.video import store as layout
+from actorlab.video.clips import crop_clip
 from actorlab.video.media import Media, UnreadableVideo
-from actorlab.video.reader import OrderedVideo, StoredVideo
-from actorlab.video.survey import survey
+from actorlab.video.probe import probe_videos
+from actorlab.video.store import SequentialVideo, StoredVideo
 
 WHOLE = np.array([[0.0, 0.0, 1.0, 1.0]])
 OPEN_GOP = {"x264-params": "open-gop=1:keyint=12:min-keyint=12:bframes=3:b-adapt=0:scenecut=0"}
@@ -24,8 +24,8 @@ def assert_shows(video, seconds, numbers):
     """Both readers, asked in a shuffled order."""
     order = np.random.default_rng(0).permutation(len(seconds))
     seconds, numbers = np.asarray(seconds)[order], np.asarray(numbers)[order].tolist()
-    assert [number_in(frame) for frame in cut(video, seconds, WHOLE, (64, 64), flip=False)[0]] == numbers
-    assert [number_in(picture) for picture in video.pictures(seconds)] == numbers
+    assert [number_in(frame) for frame in crop_clip(video, seconds, WHOLE, (64, 64), flip=False)[0]] == numbers
+    assert [number_in(picture) for picture in video.rgb_frames(seconds)] == numbers
 
 
 def assert_plays(video, numbers, rate=25):
@@ -60,10 +60,10 @@ def test_every_frame_is_found_by_time(tmp_path, store, name, encoding):
     video = store(write_video(tmp_path / name, **encoding))
     assert_plays(video, range(70), float(encoding.get("rate", 25)))
     width, height = encoding.get("size", (128, 96))
-    glanced = survey({name: Media(tmp_path / name)}, {})[0][name]
+    glanced = probe_videos({name: Media(tmp_path / name)}, {})[0][name]
     assert (glanced.width, glanced.height) == (width, height)
     assert glanced.duration == pytest.approx(video.timeline.duration, abs=0.1)
-    assert next(video.pictures([0])).shape == (height, width, 3)
+    assert next(video.rgb_frames([0])).shape == (height, width, 3)
 
 
 @pytest.mark.parametrize("count", [1, 2, 31, 32, 33, 34])
@@ -148,8 +148,10 @@ def test_colours(tmp_path, store, colorspace, color_range):
     tags += f":fullrange={'on' if color_range == 'JPEG' else 'off'}"
     colours = {"dst_colorspace": colorspace, "dst_color_range": color_range}
     video = store(write_video(tmp_path / "red.mp4", 2, colours=colours, options={"x264-params": tags}))
-    assert next(video.pictures([0]))[72, 32].tolist() == pytest.approx(RED, abs=4)
-    assert cut(video, np.zeros(1), WHOLE, (64, 64), flip=False)[0, 0, 48, 16].tolist() == pytest.approx(RED, abs=4)
+    assert next(video.rgb_frames([0]))[72, 32].tolist() == pytest.approx(RED, abs=4)
+    assert crop_clip(video, np.zeros(1), WHOLE, (64, 64), flip=False)[0, 0, 48, 16].tolist() == pytest.approx(
+        RED, abs=4
+    )
 
 
 @pytest.mark.parametrize(
@@ -159,7 +161,7 @@ def test_untagged_colours_go_by_the_size(tmp_path, store, size, colorspace):
     path = write_video(
         tmp_path / "untagged.y4m", 1, codec="rawvideo", size=size, colours={"dst_colorspace": colorspace}
     )
-    assert next(store(path).pictures([0]))[size[1] * 3 // 4, size[0] // 4].tolist() == pytest.approx(RED, abs=4)
+    assert next(store(path).rgb_frames([0]))[size[1] * 3 // 4, size[0] // 4].tolist() == pytest.approx(RED, abs=4)
 
 
 def pq(nits):
@@ -186,7 +188,7 @@ def test_hdr_looks_like_its_sdr_original_and_keeps_highlights_apart(tmp_path, st
         frame = av.VideoFrame.from_ndarray(picture, format="rgb48le")
         frame = frame.reformat(format="yuv420p10le", dst_colorspace="BT2020", dst_color_range="MPEG")
         container.mux([*stream.encode(frame), *stream.encode()])
-    seen = next(store(tmp_path / "hdr.mkv").pictures([0]))[16, 8::16]
+    seen = next(store(tmp_path / "hdr.mkv").rgb_frames([0]))[16, 8::16]
     assert seen[:6] == pytest.approx(colours, abs=5)
     assert 240 < seen[6, 1] < seen[7, 1] < 255
 
@@ -195,8 +197,8 @@ def test_hdr_looks_like_its_sdr_original_and_keeps_highlights_apart(tmp_path, st
 def test_the_two_readers_give_the_same_pixels(tmp_path, store, side):
     video = store(write_video(tmp_path / "square.mp4", 40, size=(side, side)))
     seconds = video.timeline.starts
-    fast = cut(video, seconds, WHOLE, (side, side), flip=False)[0].astype(int)
-    difference = np.abs(fast - np.stack(list(video.pictures(seconds))))
+    fast = crop_clip(video, seconds, WHOLE, (side, side), flip=False)[0].astype(int)
+    difference = np.abs(fast - np.stack(list(video.rgb_frames(seconds))))
     assert difference.mean() < 1.5  # OpenCV and FFmpeg round and clip colours differently
     assert difference.max() < 24
     assert np.abs(fast - np.stack([paint(n, side, side) for n in range(40)])).mean() < 3
@@ -208,10 +210,10 @@ def test_clips_in_order_share_frames_and_are_the_same(tmp_path, store, monkeypat
     clips = [(keyframe + np.arange(-32, 32, 2)) / 25 for keyframe in range(0, count, 15)]
     decoded, decode = [], StoredVideo._frames_in
     for video in (first, second):
-        expected = [cut(video, times, WHOLE, (16, 16), flip=False) for times in clips]
+        expected = [crop_clip(video, times, WHOLE, (16, 16), flip=False) for times in clips]
         with monkeypatch.context() as patch:
             patch.setattr(StoredVideo, "_frames_in", lambda *asked: decoded.extend(*asked[1]) or decode(*asked))
-            found = [cut(OrderedVideo(video.entry), times, WHOLE, (16, 16), flip=False) for times in clips]
+            found = [crop_clip(SequentialVideo(video.entry), times, WHOLE, (16, 16), flip=False) for times in clips]
         np.testing.assert_array_equal(found, expected)
     assert sorted(decoded) == sorted([*range(count)] * 2)
 
@@ -219,7 +221,7 @@ def test_clips_in_order_share_frames_and_are_the_same(tmp_path, store, monkeypat
 def test_a_picture_too_wide_for_the_codec_shrinks(tmp_path, store):
     Image.fromarray(paint(77, 10_000, 100)).save(tmp_path / "panorama.png")
     video = store(tmp_path / "panorama.png")
-    assert (video.width, video.height) == (layout.LARGEST_SIDE, 82)
+    assert (video.width, video.height) == (layout.MAX_SIDE, 82)
     assert_shows(video, [0], [77])
 
 
@@ -229,7 +231,7 @@ def test_noise_is_stored_at_the_same_quality_throughout(tmp_path, store):
     for number, picture in enumerate(pictures):
         Image.fromarray(picture).save(tmp_path / f"{number}.png")
     video = store(Media(tmp_path, fps=25))
-    errors = np.abs(cut(video, video.timeline.starts, WHOLE, (128, 96), flip=False)[0] - pictures.astype(int))
+    errors = np.abs(crop_clip(video, video.timeline.starts, WHOLE, (128, 96), flip=False)[0] - pictures.astype(int))
     assert errors.mean((1, 2, 3)).max() < 3
 
 
@@ -239,9 +241,9 @@ def test_times_outside_the_video_give_its_ends(tmp_path, store):
 
 @given(st.integers(1, 200))
 def test_every_frame_has_its_own_position(count):
-    runs, positions = layout.locate(np.arange(count), count)
+    runs, positions = layout.locate_frames(np.arange(count), count)
     assert sorted(positions) == list(range(count))
-    assert ((positions - runs >= 0) & (positions - runs < layout.RUN)).all()
+    assert ((positions - runs >= 0) & (positions - runs < layout.RUN_FRAMES)).all()
 
 
 @pytest.mark.parametrize(("movflags", "kept"), [("+faststart", 0), ("+faststart", 0.3), ("-faststart", 0.8)])
@@ -275,7 +277,7 @@ def test_a_folder_of_frames_and_a_still(tmp_path, store):
     assert_plays(store(Media(folder, fps=5)), range(12), rate=5)
     assert_shows(store(folder / "cam2_8.png"), [0], [7])
     Image.fromarray(paint(9)[..., 1].astype(np.uint16) * 257).save(tmp_path / "deep.png")
-    assert next(store(tmp_path / "deep.png").pictures([0]))[72, 32].tolist() == pytest.approx([RED[1]] * 3, abs=3)
+    assert next(store(tmp_path / "deep.png").rgb_frames([0]))[72, 32].tolist() == pytest.approx([RED[1]] * 3, abs=3)
     with pytest.raises(UnreadableVideo, match="--fps"):
         store(folder)
     (folder / "cam2_5.png").unlink()

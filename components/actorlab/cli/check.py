@@ -9,13 +9,13 @@ from typing import Annotated
 import typer
 
 from actorlab.cli.launch import launch
-from actorlab.core.errors import Problem, UserError, refuse_if_any
-from actorlab.data.checks.rules import find_problems, find_schema_problems
+from actorlab.core.errors import Problem, UserError, raise_if_problems
+from actorlab.data.checks import find_problems, find_schema_problems
 from actorlab.data.dataset import Dataset
 from actorlab.data.gaps import DatasetGaps
-from actorlab.data.profile import Profile
+from actorlab.data.profile import DatasetProfile
 from actorlab.reports.dataset import print_profile
-from actorlab.video.survey import EVERY_FRAME, survey
+from actorlab.video.probe import EVERY_FRAME, probe_videos
 
 
 def check(
@@ -30,12 +30,12 @@ def check(
         print(json.dumps(counts | {"errors": [vars(problem) for problem in problems]}))
     elif profile:
         print_profile(profile)
-    refuse_if_any(problems, f"{folder} has problems.")
+    raise_if_problems(problems, f"{folder} has problems.")
     if not as_json:
         print(f"{folder} is sound.")
 
 
-def _examine(folder: Path, decode: bool) -> tuple[Profile | None, list[Problem]]:
+def _examine(folder: Path, decode: bool) -> tuple[DatasetProfile | None, list[Problem]]:
     try:
         dataset = Dataset.load(folder)
     except UserError as error:
@@ -44,11 +44,11 @@ def _examine(folder: Path, decode: bool) -> tuple[Profile | None, list[Problem]]
         return None, problems
     media = dataset.media(folder)
     last_labels = dataset.keyframes.groupby("video").seconds.max().to_dict()
-    footage, unreadable = survey(media, dict.fromkeys(media, EVERY_FRAME) if decode else last_labels)
+    footage, unreadable = probe_videos(media, dict.fromkeys(media, EVERY_FRAME) if decode else last_labels)
     problems = find_problems(dataset, {name: one.duration for name, one in footage.items()})
-    gaps = DatasetGaps.of(dataset, {name: one.timeline for name, one in footage.items()})
+    gaps = DatasetGaps.from_dataset(dataset, {name: one.timeline for name, one in footage.items()})
     problems = [*(error.as_problem() for error in unreadable.values()), *gaps.problems(any_damage=decode), *problems]
-    return Profile.of(dataset.leaving_out(gaps.reasons()) if gaps.keyframes else dataset), problems
+    return DatasetProfile.from_dataset(dataset.without_videos(gaps.reasons()) if gaps.keyframes else dataset), problems
 
 
 if __name__ == "__main__":

@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 
 from actorlab.cli.launch import launch
-from actorlab.core.errors import UserError, refuse_if_any
-from actorlab.data.checks.rules import find_schema_problems
-from actorlab.data.classes import class_ids, parse_renames, renamed
+from actorlab.core.errors import UserError, raise_if_problems
+from actorlab.data.checks import find_schema_problems
+from actorlab.data.classes import class_ids, parse_renames, rename_classes
 from actorlab.data.dataset import Dataset
-from actorlab.data.storing import write_dataset
-from actorlab.runtime.versioning import changing_dataset
+from actorlab.data.importing.add import write_dataset
+from actorlab.runtime.dvc.data import changing_dataset
 
 
 def classes(
@@ -26,19 +26,19 @@ def classes(
             before = _load(folder)
             if unknown := [name for name in names if name not in before.classes]:
                 raise UserError(f"{folder} has no classes {unknown}. It has {before.classes}.")
-            after = renamed(before, names)
+            after = rename_classes(before, names)
             write_dataset(after, {}, folder)
         if after.manifest.multi_label and not before.manifest.multi_label:
             print("The dataset is multi-label now, as a person may be doing none of its classes.")
     dataset = _load(folder)
     ids = class_ids(dataset.manifest.classes)
-    for name, count in dataset.instances().items():
+    for name, count in dataset.class_counts().items():
         print(f"{ids[name]}: {name} ({count:,} boxes)")
 
 
 def _load(folder: Path) -> Dataset:
     dataset = Dataset.load(folder)
-    refuse_if_any(find_schema_problems(dataset), f"{folder} has problems.")
+    raise_if_problems(find_schema_problems(dataset), f"{folder} has problems.")
     return dataset
 
 

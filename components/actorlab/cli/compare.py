@@ -6,15 +6,15 @@ from typing import Annotated
 
 import typer
 
-from actorlab.cli.bundling import bundled
-from actorlab.cli.contest import Entrant, report_on, score_all
-from actorlab.cli.evaluate import bootstrap_for
 from actorlab.cli.launch import MODEL_HELP, Overrides, TrustCode, launch
 from actorlab.core.errors import UserError
 from actorlab.core.section import fingerprint
 from actorlab.evaluation.comparison import Comparison
+from actorlab.pipeline.comparison import Candidate, report_on, score_all
+from actorlab.pipeline.loading import bundled
+from actorlab.pipeline.stages.evaluate import bootstrap_for
 from actorlab.reports.comparison import print_comparison
-from actorlab.runtime.tracking import tracked
+from actorlab.runtime.mlflow.tracking import tracked
 from actorlab.runtime.workspace import Workspace
 
 
@@ -28,12 +28,12 @@ def compare(
     workspace = Workspace(overrides)
     folder = workspace.root / "runs" / f"compare-{fingerprint(a, b, overrides)[:10]}"
     with bundled(a, trust_code, overrides) as first, bundled(b, trust_code, overrides) as second:
-        entrants = [Entrant(a, first), Entrant(b, second)]
-        before, after = score_all(workspace, entrants)
+        candidates = [Candidate(a, first), Candidate(b, second)]
+        before, after = score_all(workspace, candidates)
         comparison = Comparison.of(before, after, bootstrap_for(workspace, before.truth))
         if comparison is None:
             raise UserError("These models share no class that is labelled on these videos.")
-        tables = report_on(workspace, entrants, comparison, folder)
+        tables = report_on(workspace, candidates, comparison, folder)
     with tracked(workspace, "compare") as run:
         run.tag("mlflow.note.content", f"A is {a}, and B is {b}.")
         run.report(0, {f"{workspace.settings.split}/gain": comparison.gain})

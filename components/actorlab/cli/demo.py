@@ -9,20 +9,14 @@ from typing import Annotated
 import typer
 
 from actorlab.cli.launch import launch
-from actorlab.core.atomic import replacing
-from actorlab.core.errors import REJECTED, UserError
+from actorlab.core.atomic import atomic_write
+from actorlab.core.errors import EXIT_REJECTED, UserError
 from actorlab.data.dataset import Dataset
 from actorlab.data.sample import generate_sample
-from actorlab.runtime.scaffold import create_workspace
+from actorlab.pipeline.scaffold import create_workspace
+from actorlab.runtime.dvc.data import DataVersion, track_data, tracked_hash
+from actorlab.runtime.layout import DATA, find_workspace, run_tool
 from actorlab.runtime.stages import EVALUATE, TRAIN_ACTION
-from actorlab.runtime.versioning import (
-    DATA,
-    DataVersion,
-    find_workspace,
-    run_tool,
-    track_data,
-    tracked_hash,
-)
 
 BRIEFLY = "train.steps=300", "train.warmup_steps=15", "sweep.first_look=0.5"
 PREDICTED = "runs/predicted"
@@ -39,7 +33,7 @@ def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]", file_okay=False
     if repeated:  # DVC cannot tell whether the registry still has the model
         run_tool(root, "actorlab", "register", f"model={TRAIN_ACTION.output}")
     run_tool(root, "actorlab", "sweep", *BRIEFLY)
-    run_tool(root, "actorlab", "promote", also_fine=[REJECTED])  # an earlier demo's champion may stay
+    run_tool(root, "actorlab", "promote", also_fine=[EXIT_REJECTED])  # an earlier demo's champion may stay
     video = f"{DATA}/videos/test-00.mkv"
     prediction = ["predict", "models:/action@champion", video, "--out", PREDICTED, "--interval", "0.5", "--render"]
     run_tool(root, "actorlab", *prediction)
@@ -62,7 +56,7 @@ def _place_sample(root: Path) -> None:
     if data.exists():
         is_sample = Dataset.load(data).manifest.sources == ("sample",)
     else:
-        with replacing(data) as draft:
+        with atomic_write(data) as draft:
             generate_sample(draft)
         if not (is_sample := tracked in (None, DataVersion.of(root).hash)):
             shutil.rmtree(data)

@@ -8,30 +8,30 @@ from functools import partial
 import torch
 
 from actorlab.cli.launch import Overrides, launch
-from actorlab.core.errors import UserError, without_secrets
-from actorlab.runtime.checkup import nodes, services
-from actorlab.runtime.cluster import ray_cluster
+from actorlab.core.errors import UserError, redact_secrets
+from actorlab.runtime.doctor import check_cluster, check_data, check_mlflow, check_storage, inspect_nodes
+from actorlab.runtime.ray.cluster import ray_cluster
 from actorlab.runtime.workspace import Workspace
 
 
 def doctor(overrides: Overrides = None) -> None:
     """Check Ray, GPUs, storage, MLflow and disk space. Exits with 2 if anything needs mending."""
-    results = [_passes("Storage", services.check_storage)]
+    results = [_passes("Storage", check_storage)]
     if not results[0]:
         raise UserError("The other checks need the storage. Mend it, and run this again.")
     workspace = Workspace(overrides)
     results += [
-        _passes("Data", partial(services.check_data, workspace)),
-        _passes("MLflow", partial(services.check_mlflow, workspace)),
+        _passes("Data", partial(check_data, workspace)),
+        _passes("MLflow", partial(check_mlflow, workspace)),
     ]
     with ExitStack() as connection:
 
         def check_ray() -> str:
             connection.enter_context(ray_cluster(gpus=torch.cuda.is_available()))
-            return nodes.check_cluster(workspace)
+            return check_cluster(workspace)
 
         results.append(_passes("Ray", check_ray))
-        for node in nodes.survey():
+        for node in inspect_nodes():
             results += [
                 _passes(f"Node {node.name}", node.check_software),
                 _passes(f"GPUs of {node.name}", node.check_gpus),
@@ -47,7 +47,7 @@ def _passes(subject: str, check: Callable[[], str]) -> bool:
         passed, words = True, check()
     except UserError as fault:
         passed, words = False, str(fault)
-    print(f"{'ok' if passed else 'FAULT':6}{subject}: {without_secrets(words)}".replace("\n", "\n      "), flush=True)
+    print(f"{'ok' if passed else 'FAULT':6}{subject}: {redact_secrets(words)}".replace("\n", "\n      "), flush=True)
     return passed
 
 

@@ -8,15 +8,14 @@ from typing import Annotated, Literal
 import typer
 
 from actorlab.cli.launch import launch
-from actorlab.core.atomic import replacing, scratch_folder
-from actorlab.core.errors import UserError, refuse_if_any
-from actorlab.data.checks.rules import find_problems, find_schema_problems
+from actorlab.core.atomic import atomic_write, scratch_folder
+from actorlab.core.errors import UserError, raise_if_problems
+from actorlab.data.checks import find_problems, find_schema_problems
 from actorlab.data.dataset import Dataset
 from actorlab.data.exporters import ava, coco
-from actorlab.runtime.versioning import store_for
-from actorlab.video.ingest import StoreSettings, stored_entry
+from actorlab.runtime.layout import store_for
 from actorlab.video.media import Media
-from actorlab.video.reader import StoredVideo
+from actorlab.video.store import StoredVideo, StoreSettings, ensure_stored
 
 
 def export_labels(
@@ -27,12 +26,12 @@ def export_labels(
 ) -> None:
     """Write a file of labels for each split: `train`, `val`, `test`, and `labels` for videos that have none."""
     dataset = Dataset.load(folder)
-    refuse_if_any(find_schema_problems(dataset) or find_problems(dataset, {}), f"{folder} has problems.")
+    raise_if_problems(find_schema_problems(dataset) or find_problems(dataset, {}), f"{folder} has problems.")
     if out.exists() and any(out.iterdir()):
         raise UserError(f"{out} is not empty. Choose a new folder.")
     if time_offset and label_format != "ava":
         raise UserError(f"{label_format} does not take --time-offset.")
-    with replacing(out.resolve()) as draft, scratch_folder() as scratch:
+    with atomic_write(out.resolve()) as draft, scratch_folder() as scratch:
         draft.mkdir()
         for name, videos in dataset.videos.groupby(dataset.videos.split.fillna("labels")).video:
             if label_format == "ava":
@@ -44,7 +43,7 @@ def export_labels(
 
 
 def _stored(media: Media, store: Path) -> StoredVideo:
-    return StoredVideo(stored_entry(media, store, StoreSettings()))
+    return StoredVideo(ensure_stored(media, store, StoreSettings()))
 
 
 if __name__ == "__main__":

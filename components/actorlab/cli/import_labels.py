@@ -9,14 +9,14 @@ import typer
 from actorlab.cli.launch import launch
 from actorlab.core.errors import UserError
 from actorlab.data.classes import parse_renames
+from actorlab.data.importers import LabelFormat, read_labels
 from actorlab.data.importers.ava import Units
-from actorlab.data.importers.formats import Format, read_labels
-from actorlab.data.importers.roles import LabelOptions
-from actorlab.data.importing import ImportOptions, add_labels
+from actorlab.data.importing.add import ImportOptions, add_labels
+from actorlab.data.importing.roles import LabelOptions
+from actorlab.data.importing.video_index import VideoIndex
 from actorlab.data.reading.archives import open_label_files
-from actorlab.data.shelf import Shelf
 from actorlab.data.splits import Split
-from actorlab.runtime.versioning import changing_dataset
+from actorlab.runtime.dvc.data import changing_dataset
 
 
 def _option(text: str, **checks: Any) -> Any:
@@ -28,7 +28,7 @@ def _file(text: str) -> Any:
 
 
 def import_labels(
-    label_format: Annotated[Format, typer.Argument(metavar="FORMAT", help=", ".join(get_args(Format)))],
+    label_format: Annotated[LabelFormat, typer.Argument(metavar="FORMAT", help=", ".join(get_args(LabelFormat)))],
     source: Annotated[Path, typer.Argument(exists=True, help="A file of labels, a zip, or a folder of them.")],
     videos: Annotated[Path, _option("Searched, with its subfolders.", exists=True, file_okay=False)],
     out: Annotated[Path, _option("The dataset to make or add to: `data` in a workspace.", file_okay=False)],
@@ -88,11 +88,13 @@ def import_labels(
         drop_bad_boxes=drop_bad_boxes,
         replace=replace,
     )
-    shelf = Shelf(videos, out, fps, skip_bad_videos)
+    video_index = VideoIndex(videos, out, fps, skip_bad_videos)
     not_labels = [path for path in (out, groups, labels, exclude, proposals) if path]
     with changing_dataset(out), open_label_files(source, not_labels) as files:
-        found = read_labels(label_format, files, shelf, asked, options, size=size, drop_person_ids=drop_person_ids)
-        report = add_labels(found, shelf, source, label_format, common)
+        found = read_labels(
+            label_format, files, video_index, asked, options, size=size, drop_person_ids=drop_person_ids
+        )
+        report = add_labels(found, video_index, source, label_format, common)
     print(*report, sep="\n")
 
 

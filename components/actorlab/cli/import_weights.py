@@ -8,9 +8,9 @@ import typer
 
 from actorlab.cli.launch import TrustCode, launch
 from actorlab.core.errors import UserError
-from actorlab.data.importers.label_maps import read_label_map
-from actorlab.models.action.released import importing
-from actorlab.models.weights import fetch
+from actorlab.data.reading.label_maps import read_label_map
+from actorlab.models.action.converters import convert as importing
+from actorlab.models.weights import fetch_weights
 from actorlab.runtime.locating import require_trusted
 
 
@@ -36,7 +36,7 @@ def import_weights(
     classes = [name for _, name in sorted(read_label_map(labels).names.items())]
     options = {"frames": frames, "stride": stride, "alpha": alpha, "aligned": aligned}
     given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
-    card = importing.import_weights(fetch(source, Path.cwd()), classes, out, bank_model, **given)
+    card = importing.import_weights(fetch_weights(source, Path.cwd()), classes, out, bank_model, **given)
     backbone, clip = card.action.backbone, card.clip
     slow = f", with alpha {card.blueprint.alpha}" if backbone.kind == "slowfast" else ""
     print(f"Imported {backbone.kind}, {backbone.depth} layers deep, with {len(classes)} classes into {out}.")

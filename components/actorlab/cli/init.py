@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from actorlab.cli.launch import launch
-from actorlab.runtime.scaffold import create_workspace, recipe_names
+from actorlab.pipeline.scaffold import create_workspace, recipe_names
 
 
 def init(

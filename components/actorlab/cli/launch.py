@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import actorlab.runtime  # noqa: F401  (switches telemetry off)
-from actorlab.core.errors import UserError, without_secrets
+from actorlab.core.errors import UserError, redact_secrets
 
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that override params.yaml.")
@@ -29,5 +29,5 @@ def launch(flow: Callable[..., Any], arguments: Sequence[str] | None = None, nam
     try:
         app(args=arguments, prog_name=name)
     except (UserError, PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
-        print(f"Error: {without_secrets(str(error))}", file=sys.stderr)
+        print(f"Error: {redact_secrets(str(error))}", file=sys.stderr)
         sys.exit(2)

@@ -3,11 +3,12 @@
 import sys
 from importlib import import_module
 from importlib.metadata import version
+from importlib.util import find_spec
 
 import typer
 
 from actorlab.cli.launch import launch
-from actorlab.core.garbage import collect_rarely
+from actorlab.core.garbage import reduce_gc_overhead
 
 # The command, the name of its file and function, and what it does.
 FLOWS = {
@@ -40,9 +41,10 @@ FLOWS = {
 def main() -> None:
     command, *arguments = sys.argv[1:] or ["--help"]
     if command in FLOWS:
-        collect_rarely()
+        reduce_gc_overhead()
         flow = FLOWS[command][0]
-        launch(getattr(import_module(f"actorlab.cli.{flow}"), flow), arguments, f"actorlab {command}")
+        package = "cli" if find_spec(f"actorlab.cli.{flow}") else "pipeline.stages"
+        launch(getattr(import_module(f"actorlab.{package}.{flow}"), flow), arguments, f"actorlab {command}")
     elif command == "--version":
         print(version("actorlab"))
     else:

@@ -11,16 +11,22 @@ from typing import Annotated
 
 import typer
 
-from actorlab.cli.bundling import bundled
 from actorlab.cli.launch import MODEL_HELP, TrustCode, launch
 from actorlab.core.atomic import scratch_folder
-from actorlab.core.errors import Problem, UserError, refuse_if_any
-from actorlab.core.places import Place, Remote, remove
+from actorlab.core.errors import Problem, UserError, raise_if_problems
+from actorlab.core.paths import RemotePath, StoragePath, remove_tree
 from actorlab.core.progress import progress_bar
-from actorlab.inference.batch import PREDICTIONS, SEGMENTS, Batch, JobResult
-from actorlab.inference.inputs import from_dataset, jobs_for
-from actorlab.runtime.addresses import job_has_own_folder, place_at, storage
-from actorlab.runtime.versioning import store_for
+from actorlab.inference.batch import (
+    PREDICTIONS_FILE,
+    SEGMENTS_FILE,
+    BatchPredictor,
+    VideoResult,
+    make_video_jobs,
+    match_jobs_to_dataset,
+)
+from actorlab.pipeline.loading import bundled
+from actorlab.runtime.environment import job_has_working_dir, parse_storage_path, shared_storage
+from actorlab.runtime.layout import store_for
 
 MANY_VIDEOS = 16  # with fewer, starting a private cluster tends to cost more than it saves
 LEFT_OUT = "Not predicted", "if the file is damaged, replace it with a whole copy."
@@ -44,7 +50,7 @@ def predict(
         bool | None, typer.Option(help=f"Use Ray. By default, with RAY_ADDRESS or from {MANY_VIDEOS} videos.")
     ] = None,
     trust_code: TrustCode = False,
-) -> Place:
+) -> StoragePath:
     """Write predictions.csv, with a row for each person and action, and segments.csv, with who did what when."""
     if time_offset and not ava:
         raise UserError("--time-offset is for --ava alone.")
@@ -53,41 +59,41 @@ def predict(
     if boxes and keyframes:
         raise UserError("--boxes brings its own keyframes, so it cannot go with --keyframes.")
     results = _results_folder(out)
-    jobs = jobs_for([place_at(video) for video in videos], results)
+    jobs = make_video_jobs([parse_storage_path(video) for video in videos], results)
     if dataset := boxes or keyframes:
-        jobs = from_dataset(jobs, dataset, with_people=bool(boxes))
+        jobs = match_jobs_to_dataset(jobs, dataset, with_people=bool(boxes))
     elif empty := [job.media.path for job in jobs if job.media.path.is_dir()]:
         raise UserError(f"There is no video file in {empty[0]}. Pictures must be named one by one.")
     if cluster is None:
-        cluster = len(jobs) >= (2 if "RAY_ADDRESS" in os.environ else MANY_VIDEOS) or job_has_own_folder()
+        cluster = len(jobs) >= (2 if "RAY_ADDRESS" in os.environ else MANY_VIDEOS) or job_has_working_dir()
     with bundled(model, trust_code) as folder, _scratch(results, cluster) as scratch:
-        batch = Batch(
+        batch = BatchPredictor(
             folder.resolve(), jobs, scratch, interval, stored, store_for(Path.cwd()), render, cvat, ava, time_offset
         )
         sources = {job.stored_at or job.media.path.resolve() for job in jobs}
-        written = [place for job in jobs for place in batch.own_files(job, results).values()]
+        written = [place for job in jobs for place in batch.video_outputs(job, results).values()]
         if taken := [place for place in written if (place.resolve() if isinstance(place, Path) else place) in sources]:
             raise UserError(f"{taken[0]} is one of the videos, and would be written over. Choose another --out.")
-        if isinstance(scratch, Remote):
-            batch = batch.carried_to(scratch)
+        if isinstance(scratch, RemotePath):
+            batch = batch.uploaded_to(scratch)
         outcomes = dict(sorted(_run(batch, cluster)))
         faults = {number: outcome.fault for number, outcome in outcomes.items()}
         problems = [Problem(jobs[n].address, None, fault, *LEFT_OUT) for n, fault in faults.items() if fault]
         if len(problems) == len(jobs):
-            refuse_if_any(problems, "No video could be read, and nothing was written.")
-        batch.join([number for number, fault in faults.items() if not fault], results)
+            raise_if_problems(problems, "No video could be read, and nothing was written.")
+        batch.merge_parts([number for number, fault in faults.items() if not fault], results)
     for outcome in outcomes.values():
         if outcome.notes:
             print(outcome.notes, file=sys.stderr)
     share = f"{len(jobs) - len(problems):,} of {len(jobs):,} videos"
-    print(f"Wrote {results / PREDICTIONS} and {results / SEGMENTS}, for {share}.")
-    refuse_if_any(problems, "Some videos were left out.")
-    return results / PREDICTIONS
+    print(f"Wrote {results / PREDICTIONS_FILE} and {results / SEGMENTS_FILE}, for {share}.")
+    raise_if_problems(problems, "Some videos were left out.")
+    return results / PREDICTIONS_FILE
 
 
-def _results_folder(address: str) -> Place:
-    folder = place_at(address)
-    if isinstance(folder, Path) and job_has_own_folder() and folder.resolve().is_relative_to(Path.cwd()):
+def _results_folder(address: str) -> StoragePath:
+    folder = parse_storage_path(address)
+    if isinstance(folder, Path) and job_has_working_dir() and folder.resolve().is_relative_to(Path.cwd()):
         raise UserError("A job with --working-dir has a folder that does not last. Give --out an s3:// address.")
     if isinstance(folder, Path) and folder.is_file():
         raise UserError(f"--out names a folder, but {folder} is a file.")
@@ -95,13 +101,13 @@ def _results_folder(address: str) -> Place:
 
 
 @contextmanager
-def _scratch(results: Place, cluster: bool) -> Iterator[Place]:
+def _scratch(results: StoragePath, cluster: bool) -> Iterator[StoragePath]:
     """For each video's own results, where every worker can write."""
-    if cluster and "RAY_ADDRESS" in os.environ and (shared := storage()):
+    if cluster and "RAY_ADDRESS" in os.environ and (shared := shared_storage()):
         try:
             yield (scratch := shared / "scratch" / uuid.uuid4().hex)
         finally:
-            remove(scratch)
+            remove_tree(scratch)
         return
     beside = results.resolve() if isinstance(results, Path) else Path.cwd()
     beside.mkdir(parents=True, exist_ok=True)
@@ -109,7 +115,7 @@ def _scratch(results: Place, cluster: bool) -> Iterator[Place]:
         yield folder
 
 
-def _run(batch: Batch, cluster: bool) -> Iterator[tuple[int, JobResult]]:
+def _run(batch: BatchPredictor, cluster: bool) -> Iterator[tuple[int, VideoResult]]:
     with progress_bar("Predicting", len(batch.jobs), "video") as bar:
 
         def show(seconds: float) -> None:
@@ -117,7 +123,7 @@ def _run(batch: Batch, cluster: bool) -> Iterator[tuple[int, JobResult]]:
             bar.update(0)
 
         if cluster:
-            from actorlab.runtime.predicting import (
+            from actorlab.runtime.ray.prediction import (
                 predict_on_cluster,  # here, so that one video needs no Ray
             )
 

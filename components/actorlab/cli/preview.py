@@ -11,13 +11,12 @@ import typer
 
 from actorlab.cli.launch import launch
 from actorlab.core.atomic import scratch_folder
-from actorlab.core.errors import UserError, refuse_if_any
-from actorlab.data.checks.rules import find_schema_problems
+from actorlab.core.errors import UserError, raise_if_problems
+from actorlab.data.checks import find_schema_problems
 from actorlab.data.dataset import Dataset
 from actorlab.reports.drawing import draw_people
-from actorlab.runtime.versioning import store_for
-from actorlab.video.ingest import StoreSettings, stored_entry
-from actorlab.video.reader import StoredVideo
+from actorlab.runtime.layout import store_for
+from actorlab.video.store import StoredVideo, StoreSettings, ensure_stored
 
 
 def preview(
@@ -28,15 +27,15 @@ def preview(
 ) -> None:
     """Draw the labels of the keyframe shown at a time, at full size, through the clip store."""
     dataset = Dataset.load(folder)
-    refuse_if_any(find_schema_problems(dataset), f"{folder} has problems.")
+    raise_if_problems(find_schema_problems(dataset), f"{folder} has problems.")
     files = dataset.media(folder)
     if video not in files:
         raise UserError(f"{folder} has no video {video}. Nearest: {', '.join(get_close_matches(video, files, 3, 0))}.")
     with scratch_folder() as scratch:
-        stored = StoredVideo(stored_entry(files[video], store_for(folder) or scratch, StoreSettings()))
+        stored = StoredVideo(ensure_stored(files[video], store_for(folder) or scratch, StoreSettings()))
         keyframe = _keyframe_shown(stored, dataset.keyframes.seconds[dataset.keyframes.video == video], seconds)
-        picture = next(stored.pictures([keyframe]))
-    shown = dataset.at(pd.DataFrame({"video": [video], "seconds": [keyframe]}))
+        picture = next(stored.rgb_frames([keyframe]))
+    shown = dataset.at_keyframes(pd.DataFrame({"video": [video], "seconds": [keyframe]}))
     regions = shown.ignored.assign(actions=[["(ignored)"]] * len(shown.ignored))
     out.parent.mkdir(parents=True, exist_ok=True)
     draw_people(picture, pd.concat([shown.boxes, regions])).save(out, "PNG")

@@ -8,22 +8,22 @@ from typing import Annotated
 
 import typer
 
-from actorlab.cli.contest import Entrant, report_on, score_all
-from actorlab.cli.evaluate import bootstrap_for
 from actorlab.cli.launch import Overrides, launch
-from actorlab.cli.prepare import prepared_data
 from actorlab.core.atomic import scratch_folder
-from actorlab.core.errors import REJECTED, UserError
-from actorlab.core.places import carried
+from actorlab.core.errors import EXIT_REJECTED, UserError
+from actorlab.core.paths import share_with_nodes
 from actorlab.evaluation.comparison import Comparison
-from actorlab.evaluation.gate import Check, first_model_checks, latency_check, successor_checks
-from actorlab.inference.latency import keyframe_milliseconds
-from actorlab.runtime.champions import CHAMPION, Succession
+from actorlab.evaluation.gate import GateCheck, challenger_checks, first_model_checks, latency_check
+from actorlab.inference.latency import measure_latency_ms
+from actorlab.pipeline.comparison import Candidate, report_on, score_all
+from actorlab.pipeline.stages.evaluate import bootstrap_for
+from actorlab.pipeline.stages.prepare import prepared_data
+from actorlab.runtime.layout import locked
 from actorlab.runtime.locating import located
-from actorlab.runtime.locks import locked
-from actorlab.runtime.mlflow_store import connected
-from actorlab.runtime.spreading import spread_on_cluster
-from actorlab.runtime.tracking import TrackedRun, tracked
+from actorlab.runtime.mlflow.champions import CHAMPION, ChampionHistory
+from actorlab.runtime.mlflow.store import connected
+from actorlab.runtime.mlflow.tracking import TrackedRun, tracked
+from actorlab.runtime.ray.executor import map_on_cluster
 from actorlab.runtime.workspace import Workspace
 
 Outcome = dict[str, object]
@@ -45,7 +45,7 @@ def promote(
         locked(workspace.root, "promote"),
         redirect_stdout(sys.stderr if as_json else sys.stdout),
     ):
-        succession = Succession(client, workspace.settings.name)
+        succession = ChampionHistory(client, workspace.settings.name)
         if rollback:
             outcome = _roll_back(succession)
         else:
@@ -58,25 +58,25 @@ def promote(
     if as_json:
         print(json.dumps(outcome, indent=2))
     if outcome["decision"] == "rejected":
-        raise typer.Exit(REJECTED)
+        raise typer.Exit(EXIT_REJECTED)
 
 
-def _roll_back(succession: Succession) -> Outcome:
+def _roll_back(succession: ChampionHistory) -> Outcome:
     was, now = succession.roll_back()
     print(f"Rolled back version {was}." if was else "The champion had been deleted.")
     return {"decision": "rolled back", "version": was, "champion": now}
 
 
-def _decide(workspace: Workspace, succession: Succession, version: str, force: bool) -> Outcome:
+def _decide(workspace: Workspace, succession: ChampionHistory, version: str, force: bool) -> Outcome:
     holder = succession.champion()
     if version == holder:
         print(f"Version {version} is the champion already.")
         return {"decision": "unchanged", "version": version, "champion": holder}
     if holder is None and not force:
-        succession.require_no_heir()
+        succession.require_no_earlier_champion()
     with tracked(workspace, "promote") as run, ExitStack() as downloads:
         names = [f"models:/{succession.name}/{one}" for one in (holder, version) if one and not force]
-        checks = _checks(workspace, [Entrant(name, downloads.enter_context(located(name))) for name in names], run)
+        checks = _checks(workspace, [Candidate(name, downloads.enter_context(located(name))) for name in names], run)
         decision = "forced" if force else "promoted" if all(check.passed for check in checks) else "rejected"
         evidence: Outcome = {
             "against": holder,
@@ -87,7 +87,7 @@ def _decide(workspace: Workspace, succession: Succession, version: str, force: b
         succession.require_champion(holder)
         succession.record(version, decision, evidence)
         if decision != "rejected":
-            succession.crown(version)
+            succession.set_champion(version)
         run.tag("mlflow.note.content", "\n\n".join([f"Version {version}: {decision}.", *(one.words for one in checks)]))
     print(f"Version {version} is {decision}" + (f", against version {holder}." if holder else ", as the first."))
     for check in checks:
@@ -95,30 +95,30 @@ def _decide(workspace: Workspace, succession: Succession, version: str, force: b
     return {"decision": decision, "version": version, "champion": succession.champion(), **evidence}
 
 
-def _checks(workspace: Workspace, entrants: list[Entrant], run: TrackedRun) -> list[Check]:
+def _checks(workspace: Workspace, candidates: list[Candidate], run: TrackedRun) -> list[GateCheck]:
     """The candidate comes last."""
-    if not entrants:
+    if not candidates:
         return []
-    settings, answers, candidate = workspace.settings.promote, score_all(workspace, entrants), entrants[-1]
-    run.report(0, {"val/map": answers[-1].scores.map})
-    if len(entrants) == 1:
+    settings, answers, candidate = workspace.settings.promote, score_all(workspace, candidates), candidates[-1]
+    run.report(0, {"val/map": answers[-1].metrics.map})
+    if len(candidates) == 1:
         checks = first_model_checks(answers[0], settings)
     else:
-        champion, (before, after) = entrants[0], answers
+        champion, (before, after) = candidates[0], answers
         comparison = Comparison.of(before, after, bootstrap_for(workspace, before.truth))
-        checks = successor_checks(after, before, comparison, settings)
+        checks = challenger_checks(after, before, comparison, settings)
         if champion.has_detector and not candidate.has_detector:
             checks.append(
-                Check("detector", False, None, 1, "The champion carries a detector, and this version has none.")
+                GateCheck("detector", False, None, 1, "The champion carries a detector, and this version has none.")
             )
         if comparison:
             with scratch_folder() as scratch:
-                report_on(workspace, entrants, comparison, scratch / "report")
+                report_on(workspace, candidates, comparison, scratch / "report")
                 run.attach(scratch / "report", "report")
     if settings.max_latency_ms:
         keyframes, entries = answers[-1].truth.keyframes, prepared_data(workspace).entries
-        model = carried(candidate.folder, workspace.kept / "timed")
-        milliseconds = keyframe_milliseconds(model, keyframes, entries, spread_on_cluster)
+        model = share_with_nodes(candidate.folder, workspace.kept / "timed")
+        milliseconds = measure_latency_ms(model, keyframes, entries, map_on_cluster)
         checks.append(latency_check(milliseconds, settings.max_latency_ms))
     return checks
 

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import typer
 
 from actorlab.cli.launch import launch
-from actorlab.core.options import options_for
+from actorlab.core.errors import supported_options
 
 Protocol = Literal["ava", "ava-uncapped", "hie", "jhmdb", "video-map", "crowdhuman", "coco"]
 # Each protocol whose files have another's layout.
@@ -28,7 +28,7 @@ def score(
     """Score a file of predictions against a file of truth. Every figure is between 0 and 1."""
     scorer = import_module(f"actorlab.evaluation.files.{LAYOUTS.get(protocol, protocol)}").score
     figures = scorer(
-        protocol, truth, pred, **options_for(scorer, protocol, labels=labels, exclude=exclude, split=split)
+        protocol, truth, pred, **supported_options(scorer, protocol, labels=labels, exclude=exclude, split=split)
     )
     if as_json:
         print(json.dumps({**figures, "protocol": protocol}))

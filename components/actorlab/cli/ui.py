@@ -7,8 +7,8 @@ from pathlib import Path
 
 from actorlab.cli.launch import launch
 from actorlab.core.errors import UserError
-from actorlab.runtime.mlflow_store import follow_move, tracking_uri
-from actorlab.runtime.versioning import find_workspace
+from actorlab.runtime.layout import find_workspace
+from actorlab.runtime.mlflow.store import follow_move, tracking_uri
 
 
 def ui(port: int = 5000) -> None:

@@ -1,36 +1,36 @@
 """The whole settings tree: `params.yaml`, with `key=value` arguments on top."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, ValidationError, model_validator
 from ruamel.yaml import YAML, YAMLError
 
-from actorlab.config.checks import find_mistakes
-from actorlab.core.errors import SECRET, UserError
+from actorlab.core.errors import SECRET_PATTERN, UserError
 from actorlab.core.section import Section
-from actorlab.data.prepared import Prepared
+from actorlab.data.dataset import PreparedDataset
 from actorlab.data.splits import DataSettings, Split
-from actorlab.evaluation.frame_map import EvaluateSettings
 from actorlab.evaluation.gate import PromoteSettings
-from actorlab.models.action.backbones.building import find_blueprint
+from actorlab.evaluation.predictions import EvaluateSettings
+from actorlab.models.action.backbones.build import resolve_backbone_spec
 from actorlab.models.action.card import ModelCard
-from actorlab.models.action.examples import ActionTrainSettings
-from actorlab.models.action.rescoring.rules import RescoreSettings
-from actorlab.models.action.settings import ActionSettings
-from actorlab.models.action.task import Supplies, can_compile
-from actorlab.models.detection.lineup import ProposeSettings, SourceSettings
-from actorlab.models.detection.members import DetectorSettings, MemberSettings
-from actorlab.tuning.settings import SweepSettings
+from actorlab.models.action.network import ActionSettings
+from actorlab.models.action.rescoring import RescoreSettings
+from actorlab.models.action.task import TrainInputs, can_compile
+from actorlab.models.action.train_set import ActionTrainSettings
+from actorlab.models.detection.proposals import ProposeSettings, SourceSettings
+from actorlab.models.detection.settings import DetectorSettings, MemberSettings
+from actorlab.tuning.settings import SearchRange, SweepSettings
 from actorlab.video.clips import ClipSettings
-from actorlab.video.ingest import StoreSettings
+from actorlab.video.store import StoreSettings
 
 
 class Settings(Section):
-    seed: int = Field(0, ge=0, description="Of the action model's first weights, sampling and augmentation")
+    seed: int = Field(0, ge=0, description="The seed of the action model's initial weights, sampling and augmentation.")
     data: DataSettings = DataSettings()
     store: StoreSettings = StoreSettings()
     detector: DetectorSettings = DetectorSettings()
@@ -42,9 +42,11 @@ class Settings(Section):
     evaluate: EvaluateSettings = EvaluateSettings()
     sweep: SweepSettings = SweepSettings()
     promote: PromoteSettings = PromoteSettings()
-    name: str = Field("action", pattern=r"^[\w.-]+$", description="Of the registered model")
-    split: Split = Field("val", description="What `propose` and `evaluate` work on")
-    model: str | None = Field(None, description="A folder to evaluate or register; null finds these settings' model")
+    name: str = Field("action", pattern=r"^[\w.-]+$", description="The name of the registered model.")
+    split: Split = Field("val", description="The split that `propose` and `evaluate` work on.")
+    model: str | None = Field(
+        None, description="A model folder to evaluate or register. `null` uses the model trained with these settings."
+    )
 
     @model_validator(mode="after")
     def _members_have_one_source(self) -> Self:
@@ -59,9 +61,9 @@ class Settings(Section):
     def _parts_fit_together(self) -> Self:
         if self.action.interaction.blocks and self.train.batch_of != "clips":
             raise ValueError("interaction needs everyone in a clip at once, so train.batch_of must be clips")
-        if self.action.interaction.remembers and self.train.every > 1:
+        if self.action.interaction.has_memory and self.train.every > 1:
             raise ValueError("the memory holds the keyframes that are trained on, so train.every must be 1")
-        if self.action.looks_at_other_seconds and self.propose.every > 1:
+        if self.action.uses_temporal_context and self.propose.every > 1:
             raise ValueError("a bank or memory needs the people of every second, so propose.every must be 1")
         if self.train.detected is not None and self.propose.boxes == "truth":
             raise ValueError("train.detected needs a detector's boxes, but propose.boxes is truth")
@@ -81,9 +83,9 @@ class Settings(Section):
             )
         return self
 
-    def essence(self) -> Self:
+    def for_fingerprint(self) -> Self:
         """With only those training settings that decide the weights."""
-        return self.model_copy(update={"train": self.train.essence()})
+        return self.model_copy(update={"train": self.train.for_fingerprint()})
 
     @property
     def trains_on_proposals(self) -> bool:
@@ -95,11 +97,11 @@ class Settings(Section):
         names = {name for user in users for name in user.extra_data}
         return sorted(names.union(self.train.extra_data if "train" in sections else ()))
 
-    def model_card(self, prepared: Prepared, supplies: Supplies, bank_model: str | None = None) -> ModelCard:
+    def model_card(self, prepared: PreparedDataset, supplies: TrainInputs, bank_model: str | None = None) -> ModelCard:
         """Describes the model that these settings train on that data."""
-        start, multi_label = supplies.start, prepared.dataset.manifest.multi_label
+        start, multi_label = supplies.init_checkpoint, prepared.dataset.manifest.multi_label
         earlier, who = start.card.training_videos if start else (), f"The model {self.action.start_from}"
-        seen = prepared.seen_after_training(self.train.splits, supplies.extras.values(), earlier, who)
+        seen = prepared.training_content_ids(self.train.splits, supplies.extras.values(), earlier, who)
         return ModelCard(
             classes=tuple(prepared.dataset.classes),
             multi_label=multi_label,
@@ -110,7 +112,7 @@ class Settings(Section):
             # A custom backbone's code is the workspace's, which may have been mended since.
             blueprint=start.card.blueprint
             if start and self.action.backbone.kind != "custom"
-            else find_blueprint(self.action.backbone, supplies.root),
+            else resolve_backbone_spec(self.action.backbone, supplies.root),
             bank_width=supplies.bank.features.shape[1] if supplies.bank else 0,
             bank_model=bank_model,
             full_precision=self.train.precision == "fp32",
@@ -140,7 +142,7 @@ def settings_from(params: dict[str, Any], arguments: Sequence[str]) -> Settings:
     for key, text in _pairs(arguments):
         section, last = section_of(tree, key)
         section[last] = _parse_yaml(text, f"{key}={text}")
-    if leaks := [key for key, value in flatten(tree).items() if SECRET.search(str(value))]:
+    if leaks := [key for key, value in flatten(tree).items() if SECRET_PATTERN.search(str(value))]:
         raise UserError(
             f"{leaks[0]} has a password or a signature in it, and settings go into every run and model. "
             "Download the file to data/external/, and name it there."
@@ -213,3 +215,70 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) and value else {f"{prefix}{key}": value}
     return flat
+
+
+# JOINED: Values that have the right type, but can only be mistakes.
+# JOINED:
+# JOINED: These checks are for params.yaml and the arguments alone. They are not validators of the sections, because a model's
+# JOINED: card holds some of those, and a model that was trained with such a value must still open.
+
+if TYPE_CHECKING:
+    pass
+
+MAY_BE_BLANK = "action.interaction.blocks", "action.backbone.options."
+# By the end of the key, as a detector's settings occur once for each member.
+ABOVE_ZERO = "action.hidden", "clip.test_growth", "train.drop_at"
+NO_REPEATS = "action.exclusive", "evaluate.classes", "network.anchor_ratios"
+SMALLEST_PICTURE = 16  # as for `test_short_side`
+
+
+def find_mistakes(settings: Settings) -> Iterator[str]:
+    """A line for each mistake, which starts with the setting's key."""
+    for key, value in settings.flat().items():
+        if not key.startswith(MAY_BE_BLANK):
+            yield from (f"{key}: {reason}, not {value!r}" for reason in _faults_of_value(key, value))
+    yield from _faults_of_rules(settings)
+    if settings.sweep.search == "grid":
+        for key, axis in settings.sweep.space.items():
+            if not isinstance(axis, SearchRange) and _has_repeats(map(repr, axis)):
+                yield f"sweep.space.{key}: a grid should list each value once, not {axis!r}"
+
+
+def _faults_of_value(key: str, value: Any) -> Iterator[str]:
+    items = value if isinstance(value, list) else [value]
+    if _has_blank_text(value):
+        yield "A name should not be empty"
+    if key.endswith(ABOVE_ZERO) and any(item <= 0 for item in items):
+        yield "Each number should be greater than 0"
+    if key.endswith(NO_REPEATS) and _has_repeats(items):
+        yield "Each entry should be listed once"
+    if key.endswith("pictures.short_sides") and min(items) < SMALLEST_PICTURE:
+        yield f"Each side should be at least {SMALLEST_PICTURE} pixels"
+    if key == "action.backbone.temporal_kernels" and any(item < 1 or item % 2 == 0 for item in items):
+        yield "Each kernel must be odd and positive"
+    if key == "action.exclusive" and len(items) == 1:
+        yield "A softmax over one class always gives 1, so it should name at least two"
+    if key == "evaluate.classes" and not items:
+        yield "It should name at least one class, or be null for all"
+    if key == "promote.max_class_drop" and value > 1:
+        yield "AP runs from 0 to 1, so it should be at most 1"
+    if key == "seed" and value >= 2**64:
+        yield "torch needs it to be below 2**64"
+    if key == "name" and not any(letter.isalnum() for letter in value):
+        yield "It should have a letter or a digit"
+
+
+def _faults_of_rules(settings: Settings) -> Iterator[str]:
+    for number, rule in enumerate(settings.rescore.company):
+        if rule.together == rule.alone:
+            yield f"rescore.company.{number}: `together` and `alone` should differ, but both are {rule.alone!r}"
+
+
+def _has_blank_text(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return any(map(_has_blank_text, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and not value.strip()
+
+
+def _has_repeats(items: Iterable[object]) -> bool:
+    return any(count > 1 for count in Counter(items).values())

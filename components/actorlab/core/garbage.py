@@ -5,7 +5,7 @@ import gc
 import sys
 
 
-def collect_rarely() -> None:
+def reduce_gc_overhead() -> None:
     """Our libraries make a million lasting objects. Searching them took a third of a flow's start and exit."""
     gc.set_threshold(5000, 10, 100)  # short-lived cycles still go soon
     atexit.register(_skip_last_collection)

@@ -20,7 +20,7 @@ def progress_bar(description: str, total: int, unit: str, quiet: bool = False) -
     )
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """In the largest unit of which there are at least two."""
     unit, length = next((one for one in (("hours", 3600), ("minutes", 60)) if seconds >= 2 * one[1]), ("seconds", 1))
     return f"{max(2, round(seconds / length)):,} {unit}"

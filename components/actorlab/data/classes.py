@@ -10,7 +10,7 @@ import pandas as pd
 
 from actorlab.core.errors import UserError
 from actorlab.data.dataset import Dataset
-from actorlab.data.name_lists import flatten, gather
+from actorlab.data.tables import flatten_names, gather_names
 
 
 def parse_renames(pairs: list[str]) -> dict[str, str]:
@@ -29,7 +29,7 @@ def class_ids(source: Mapping[str, int | None]) -> dict[str, int]:
 
 
 def renamed_ids(source: Mapping[str, int | None], names: Mapping[str, str | None]) -> dict[str, int | None]:
-    """The classes after `renamed`. Each keeps its id, and a joined one has the first of its ids."""
+    """The classes after `rename_classes`. Each keeps its id, and a joined one has the first of its ids."""
     first_of: dict[str, str] = {}
     for name in source:
         if (new_name := names.get(name, name)) is not None:
@@ -39,7 +39,7 @@ def renamed_ids(source: Mapping[str, int | None], names: Mapping[str, str | None
     return classes if class_ids(classes) == ids else {**ids}  # an id that followed from a position is now stated
 
 
-def renamed(dataset: Dataset, names: Mapping[str, str | None]) -> Dataset:
+def rename_classes(dataset: Dataset, names: Mapping[str, str | None]) -> Dataset:
     """Give classes new names, or remove those whose new name is None. Two that get one name become one class."""
     if not names:
         return dataset
@@ -47,10 +47,10 @@ def renamed(dataset: Dataset, names: Mapping[str, str | None]) -> Dataset:
     new_number = pd.Index(list(classes)).get_indexer([names.get(name, name) for name in dataset.classes])
 
     def convert(rows: pd.DataFrame, column: str) -> pd.DataFrame:
-        positions, old = flatten(rows[column])
+        positions, old = flatten_names(rows[column])
         numbers = np.append(new_number, -1)[old.set_categories(dataset.classes).codes]
         kept = numbers >= 0
-        lists = gather(positions[kept], numbers[kept], list(classes), rows[column].isna().to_numpy())
+        lists = gather_names(positions[kept], numbers[kept], list(classes), rows[column].isna().to_numpy())
         return rows.assign(**{column: lists.set_axis(rows.index)})
 
     converted = replace(
@@ -65,12 +65,12 @@ def renamed(dataset: Dataset, names: Mapping[str, str | None]) -> Dataset:
 
 def unlabelled_classes(dataset: Dataset) -> list[str]:
     """The classes that no video is labelled for."""
-    labelled = set(flatten(dataset.videos.labelled)[1].categories)
+    labelled = set(flatten_names(dataset.videos.labelled)[1].categories)
     return [name for name in dataset.classes if name not in labelled]
 
 
 def has_one_action_each(boxes: pd.DataFrame) -> bool:
-    counts = np.bincount(flatten(boxes.actions)[0], minlength=len(boxes))
+    counts = np.bincount(flatten_names(boxes.actions)[0], minlength=len(boxes))
     return bool((counts == 1)[boxes.actions.notna().to_numpy()].all())
 
 

@@ -1,7 +1,7 @@
 """A dataset: Parquet tables and a small manifest."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,20 +11,23 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import ValidationError
 
-from actorlab.core.errors import UserError, require_format
+from actorlab.core.errors import UserError, check_format_version
+from actorlab.core.paths import StoragePath
 from actorlab.core.section import Section
-from actorlab.data.name_lists import flatten, multi_hot
 from actorlab.data.tables import (
     BOX_TABLES,
     KEYFRAME,
     SCHEMAS,
     SINCE_VERSION_2,
-    empty,
-    keyframe_numbers,
+    empty_table,
+    flatten_names,
+    keyframe_indices,
+    multi_hot,
     to_frame,
     to_table,
 )
 from actorlab.video.media import Media
+from actorlab.video.store import KEY_SEPARATOR
 
 FORMAT_VERSION = 2
 MANIFEST = "dataset.json"
@@ -46,10 +49,10 @@ class Dataset:
     videos: pd.DataFrame
     keyframes: pd.DataFrame
     boxes: pd.DataFrame
-    ignored: pd.DataFrame = field(default_factory=lambda: empty("ignored"))  # regions where nothing is scored
-    proposals: pd.DataFrame = field(default_factory=lambda: empty("proposals"))  # another tool's detections
-    partial: pd.DataFrame = field(default_factory=lambda: empty("partial"))
-    origins: pd.DataFrame = field(default_factory=lambda: empty("origins"))
+    ignored: pd.DataFrame = field(default_factory=lambda: empty_table("ignored"))  # regions where nothing is scored
+    proposals: pd.DataFrame = field(default_factory=lambda: empty_table("proposals"))  # another tool's detections
+    partial: pd.DataFrame = field(default_factory=lambda: empty_table("partial"))
+    origins: pd.DataFrame = field(default_factory=lambda: empty_table("origins"))
 
     @property
     def classes(self) -> list[str]:
@@ -61,9 +64,9 @@ class Dataset:
     def summary(self) -> str:
         return f"{len(self.videos):,} videos, {len(self.keyframes):,} keyframes and {len(self.boxes):,} boxes"
 
-    def instances(self) -> dict[str, int]:
+    def class_counts(self) -> dict[str, int]:
         """How many boxes have each class."""
-        counts = flatten(self.boxes.actions)[1].value_counts()
+        counts = flatten_names(self.boxes.actions)[1].value_counts()
         return {name: int(counts.get(name, 0)) for name in self.classes}
 
     def media(self, folder: Path) -> dict[str, Media]:
@@ -78,13 +81,16 @@ class Dataset:
         tables = {name: rows[rows.video.isin(videos)].reset_index(drop=True) for name, rows in self.tables().items()}
         return replace(self, **tables)
 
+    def with_video_columns(self, **columns: object) -> Dataset:
+        return replace(self, videos=self.videos.assign(**columns))
+
     def with_manifest(self, **fields: object) -> Dataset:
         return replace(self, manifest=self.manifest.model_copy(update=fields))
 
     def of_classes(self, names: Sequence[str]) -> Dataset:
         return self.with_manifest(classes={name: self.manifest.classes[name] for name in names})
 
-    def leaving_out(self, reasons: Mapping[str, str]) -> Dataset:
+    def without_videos(self, reasons: Mapping[str, str]) -> Dataset:
         """Without these videos, which the manifest then names."""
         kept = self.of_videos(set(self.videos.video) - set(reasons))
         return kept.with_manifest(left_out=self.manifest.left_out | dict(reasons))
@@ -94,24 +100,24 @@ class Dataset:
         if part.videos.empty:
             present = ", ".join(sorted(self.videos.split.dropna().unique()))
             raise UserError(f"The dataset has no {split} split. It has: {present}.")
-        return part.at(part.keyframes)
+        return part.at_keyframes(part.keyframes)
 
-    def at(self, keyframes: pd.DataFrame) -> Dataset:
+    def at_keyframes(self, keyframes: pd.DataFrame) -> Dataset:
         """The labels of these keyframes alone, in order of video and time."""
         keyframes = keyframes[KEYFRAME].sort_values(KEYFRAME, ignore_index=True)
         placed = {name: keyframes.merge(getattr(self, name), on=KEYFRAME) for name in BOX_TABLES}
         return replace(self, keyframes=keyframes, **placed)
 
-    def at_most(self, keyframes: int) -> Dataset:
+    def sample_keyframes(self, keyframes: int) -> Dataset:
         """A random few of the keyframes, the same ones every time."""
-        return self.at(self.keyframes.sample(min(len(self.keyframes), keyframes), random_state=0))
+        return self.at_keyframes(self.keyframes.sample(min(len(self.keyframes), keyframes), random_state=0))
 
-    def thinned(self, every: int) -> Dataset:
+    def subsample(self, every: int) -> Dataset:
         """The middle one of every `every` keyframes in each video; of a shorter video, its middle one."""
         ordered = self.keyframes.sort_values(KEYFRAME)
         by_video = ordered.groupby("video").seconds
         middle = np.minimum(every, by_video.transform("size")) // 2
-        return self.at(ordered[by_video.cumcount() % every == middle])
+        return self.at_keyframes(ordered[by_video.cumcount() % every == middle])
 
     def action_matrix(self) -> np.ndarray:
         """(boxes, classes): who does what."""
@@ -122,7 +128,7 @@ class Dataset:
         classes = self.classes if classes is None else classes
         labelled = multi_hot(self.videos.labelled, classes)[pd.Index(self.videos.video).get_indexer(rows.video)]
         if len(self.partial):
-            numbers = keyframe_numbers(self.partial, rows).to_numpy()
+            numbers = keyframe_indices(self.partial, rows).to_numpy()
             labelled[numbers >= 0] = multi_hot(self.partial.labelled, classes)[numbers[numbers >= 0]]
         return labelled
 
@@ -148,7 +154,7 @@ def _read_manifest(path: Path) -> Manifest:
     try:
         fields = json.loads(path.read_bytes())
         if fields.get("format_version") != 1:
-            require_format(fields.get("format_version"), FORMAT_VERSION, path)
+            check_format_version(fields.get("format_version"), FORMAT_VERSION, path)
         return Manifest.model_validate(fields)
     except (json.JSONDecodeError, UnicodeDecodeError, AttributeError, ValidationError) as error:
         raise UserError(f"{path} is not a valid manifest: {error}") from error
@@ -159,3 +165,50 @@ def _read_table(path: Path) -> pd.DataFrame:
         return to_frame(pq.ParquetFile(path).read())
     except (OSError, pa.ArrowInvalid) as error:
         raise UserError(f"{path} is missing or is not a Parquet table: {error}") from error
+
+
+# JOINED: A checked dataset, with its splits chosen and its videos in the clip store.
+
+STORE_KEYS = "store.json"
+
+
+@dataclass(frozen=True)
+class PreparedDataset:
+    dataset: Dataset
+    entries: dict[str, StoragePath]  # each video's place in the store
+
+    def content_ids(self, split: str) -> dict[str, str]:
+        """The videos of a split, each with a name for its content, whatever the store's settings."""
+        videos = self.dataset.videos.video[self.dataset.videos.split == split]
+        return {video: self.entries[video].name.partition(KEY_SEPARATOR)[0] for video in videos}
+
+    def require_unseen(self, seen: Collection[str], split: str, who: str) -> None:
+        """`seen` has the identities that `who` was trained on. A copy inside this dataset is the dataset's affair."""
+        leaked = set(seen) - set(self.content_ids("train").values()) if split != "train" else set()
+        if videos := [video for video, identity in self.content_ids(split).items() if identity in leaked]:
+            raise UserError(f"{who} was trained on {len(videos)} of the {split} videos, such as {videos[0]}.")
+
+    def training_content_ids(
+        self, splits: Collection[str], extras: Iterable[PreparedDataset], earlier: Collection[str], who: str
+    ) -> tuple[str, ...]:
+        """The identities for a new model's card. It starts from `who`, which was trained on `earlier`."""
+        for split in ("val", "test"):
+            if split not in splits:
+                self.require_unseen(earlier, split, who)
+        videos = [self.content_ids(split) for split in splits] + [extra.content_ids("train") for extra in extras]
+        return tuple(sorted(set(earlier).union(*(identities.values() for identities in videos))))
+
+    def require_disjoint(self, extra: PreparedDataset, name: str) -> None:
+        held_out = {identity for split in ("val", "test") for identity in self.content_ids(split).values()}
+        if shared := [video for video, identity in extra.content_ids("train").items() if identity in held_out]:
+            raise UserError(f"The dataset {name} would train on {shared[0]}, which the main dataset holds out.")
+
+    def save(self, folder: Path) -> None:
+        keys = {video: entry.name for video, entry in self.entries.items()}
+        self.dataset.save(folder)
+        (folder / STORE_KEYS).write_text(json.dumps(keys, indent=2))
+
+    @classmethod
+    def load(cls, folder: Path, store: StoragePath) -> PreparedDataset:
+        keys = json.loads((folder / STORE_KEYS).read_text())
+        return cls(Dataset.load(folder), {video: store / key for video, key in keys.items()})

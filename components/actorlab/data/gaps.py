@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from actorlab.core.errors import Problem
 from actorlab.data.dataset import Dataset
-from actorlab.data.tables import BOX_TABLES, keyframe_numbers
+from actorlab.data.tables import BOX_TABLES, keyframe_indices
 from actorlab.video.timeline import Gap, GapCause, Timeline
 
 FIX = "replace the file with a whole copy, if there is one. Until then, `prepare` and `predict` use its sound parts."
@@ -19,7 +19,7 @@ class DatasetGaps:
     rows: list[int]  # the positions of those keyframes in their table
 
     @classmethod
-    def of(cls, dataset: Dataset, timelines: Mapping[str, Timeline | None]) -> DatasetGaps:
+    def from_dataset(cls, dataset: Dataset, timelines: Mapping[str, Timeline | None]) -> DatasetGaps:
         """`timelines` has None for a video that was not decoded."""
         gapped = {video: timeline for video, timeline in timelines.items() if timeline and timeline.gaps}
         keyframes = dataset.keyframes.reset_index(drop=True)
@@ -36,15 +36,15 @@ class DatasetGaps:
         """Why each gap is left out, in the form of a manifest's `left_out`."""
         return {f"{video} {gap.span}": _reason(gap, count) for (video, gap), count in self.keyframes.items()}
 
-    def removed(self) -> Dataset:
+    def dataset_without_gaps(self) -> Dataset:
         """The dataset without those keyframes, and without any video that had no others."""
         if not self.rows:
             return self.dataset
         lost = self.dataset.keyframes.iloc[self.rows]
         tables = {name: getattr(self.dataset, name) for name in ("keyframes", "partial", *BOX_TABLES)}
-        kept = replace(self.dataset, **{name: rows[keyframe_numbers(lost, rows) < 0] for name, rows in tables.items()})
+        kept = replace(self.dataset, **{name: rows[keyframe_indices(lost, rows) < 0] for name, rows in tables.items()})
         emptied = sorted(set(lost.video) - set(kept.keyframes.video))
-        return kept.leaving_out(dict.fromkeys(emptied, "it has no sound picture at any of its keyframes"))
+        return kept.without_videos(dict.fromkeys(emptied, "it has no sound picture at any of its keyframes"))
 
     def problems(self, any_damage: bool) -> Iterator[Problem]:
         """The gaps that hold keyframes and, with `any_damage`, every other that is not a pause in the recording."""

@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 
 from actorlab.data.dataset import Dataset
-from actorlab.data.name_lists import flatten, multi_hot
-from actorlab.data.tables import keyframe_numbers
+from actorlab.data.tables import flatten_names, keyframe_indices, multi_hot
 
 UNASSIGNED = "unassigned"
 SPLITS = ("train", "val", "test", UNASSIGNED)
@@ -17,7 +16,7 @@ CROWD_STEPS = (0, 1, 2, 3, 5, 10, 20, 50, 100)
 
 
 @dataclass(frozen=True)
-class Profile:
+class DatasetProfile:
     videos: int
     keyframes: int
     boxes: int
@@ -32,17 +31,17 @@ class Profile:
     left_out: dict[str, str]
 
     @classmethod
-    def of(cls, dataset: Dataset) -> Profile:
+    def from_dataset(cls, dataset: Dataset) -> DatasetProfile:
         """The tables must have their columns, but need not be sound."""
         videos, boxes = dataset.videos.drop_duplicates("video").set_index("video"), dataset.boxes
         sides = videos.split.fillna(UNASSIGNED)
         video_of = videos.index.get_indexer(boxes.video)
-        positions, actions = flatten(boxes.actions)
+        positions, actions = flatten_names(boxes.actions)
         by_split = {}
         for split in (split for split in SPLITS if (sides == split).any()):
             counts = actions[np.append(sides == split, False)[video_of[positions]]].value_counts()
             by_split[split] = {name: int(counts.get(name, 0)) for name in dataset.classes}
-        keyframe_of = keyframe_numbers(dataset.keyframes, boxes).to_numpy()
+        keyframe_of = keyframe_indices(dataset.keyframes, boxes).to_numpy()
         crowds = np.bincount(keyframe_of[keyframe_of >= 0], minlength=len(dataset.keyframes))
         group_sides = dataset.videos.groupby("group").split.nunique()
         return cls(
@@ -50,7 +49,7 @@ class Profile:
             keyframes=len(dataset.keyframes),
             boxes=len(boxes),
             ignore_regions=len(dataset.ignored),
-            classes=dataset.instances(),
+            classes=dataset.class_counts(),
             classes_by_split=by_split,
             missing_from_split={split: [name for name, n in row.items() if not n] for split, row in by_split.items()},
             without_negatives=_without_negatives(dataset),
@@ -60,7 +59,7 @@ class Profile:
             left_out=dataset.manifest.left_out,
         )
 
-    def cautions(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """What is no error, but bears on any figure from this data."""
         notes = left_out_notes(self.left_out)
         notes += [

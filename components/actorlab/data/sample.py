@@ -57,7 +57,7 @@ def generate_sample(folder: Path, train_videos: int = 96, test_videos: int = 24)
             name = f"{split}-{number:02}"
             path = f"videos/{name}.mkv"
             frames, people = _film(rng)
-            save_exactly(frames, folder / path)
+            write_lossless_video(frames, folder / path)
             videos.append((name, path, WIDTH, HEIGHT, f"{split}-park-{number // 2}", split, CLASSES))
             keyframes += [(name, second + 0.5) for second in range(SECONDS)]
             boxes += [(name, *person) for person in people]
@@ -140,7 +140,7 @@ def random_colour(rng: random.Random, low: int, high: int) -> Colour:
     return tuple(rng.randrange(low, high) for _ in range(3))
 
 
-def save_exactly(frames: list[np.ndarray], path: Path) -> None:
+def write_lossless_video(frames: list[np.ndarray], path: Path) -> None:
     """Lossless, with no colour conversion, version string or random id."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w", options={"fflags": "+bitexact"}) as container:

@@ -8,21 +8,30 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from actorlab.core.errors import ROWS_SHOWN, UserError
+from actorlab.core.errors import MAX_ROWS_SHOWN, UserError
 from actorlab.core.section import Section, fingerprint
 from actorlab.data.dataset import Dataset
-from actorlab.data.name_lists import flatten, multi_hot
 from actorlab.data.profile import left_out_notes
+from actorlab.data.tables import flatten_names, multi_hot
 
 Split = Literal["train", "val", "test"]
 
 
 class DataSettings(Section):
-    dataset: str | None = Field(None, description="A folder under data/; null takes the only dataset there")
-    validation: float = Field(0.15, gt=0, lt=1, description="Share of training groups held out, if none was imported")
-    split_by: Literal["group", "video"] = Field("group", description="What stays on one side of that split")
-    skip_bad_videos: bool = Field(False, description="Leave out missing and unreadable videos; reports name them")
-    split_seed: int = Field(0, description="Draws another validation split; `seed` does not")
+    dataset: str | None = Field(
+        None, description="The dataset's folder under `data/`. `null` uses the only dataset there."
+    )
+    validation: float = Field(
+        0.15,
+        gt=0,
+        lt=1,
+        description="The fraction of training groups to hold out, if no validation split was imported.",
+    )
+    split_by: Literal["group", "video"] = Field(
+        "group", description="Whether whole groups or single videos are held out for validation."
+    )
+    skip_bad_videos: bool = Field(False, description="Leave out missing and unreadable videos. The reports name them.")
+    split_seed: int = Field(0, description="The seed of the validation split, which `seed` does not change.")
 
 
 def assign_splits(dataset: Dataset, settings: DataSettings) -> Dataset:
@@ -45,7 +54,7 @@ def assign_splits(dataset: Dataset, settings: DataSettings) -> Dataset:
     return replace(dataset, videos=videos)
 
 
-def with_copies_grouped(dataset: Dataset, contents: Mapping[str, str]) -> Dataset:
+def group_duplicate_videos(dataset: Dataset, contents: Mapping[str, str]) -> Dataset:
     """Put each copy of a video that has no group into its original's, so that our split keeps the two together.
 
     `contents` has a name for the bytes of each video.
@@ -59,7 +68,7 @@ def with_copies_grouped(dataset: Dataset, contents: Mapping[str, str]) -> Datase
     return replace(dataset, videos=videos.assign(group=group))
 
 
-def without_leaks(dataset: Dataset, contents: Mapping[str, str]) -> Dataset:
+def drop_leaked_videos(dataset: Dataset, contents: Mapping[str, str]) -> Dataset:
     """Leave out the copies of a video that are on other sides of the split than the one that is kept.
 
     That is a test video, so that a published split stays whole; or else the first imported, so that none moves.
@@ -70,9 +79,9 @@ def without_leaks(dataset: Dataset, contents: Mapping[str, str]) -> Dataset:
     reasons = {
         video: f"it is the same file as the {side} video {other}" for video, own, other, side in pairs if own != side
     }
-    kept = dataset.leaving_out(reasons)
+    kept = dataset.without_videos(reasons)
     if emptied := set(videos.split) - set(kept.videos.split):
-        notes = " ".join(left_out_notes(reasons)[:ROWS_SHOWN])
+        notes = " ".join(left_out_notes(reasons)[:MAX_ROWS_SHOWN])
         raise UserError(f"Every {min(emptied)} video is a copy of one in another split. Import other videos. {notes}")
     return kept
 
@@ -114,7 +123,7 @@ def _held_out(origins: pd.DataFrame, settings: DataSettings) -> list[str]:
     unit_of, units = pd.factorize(origins.unit, sort=True)
     draws = np.array([int(fingerprint(settings.split_seed, unit)[:8], 16) / 16**8 for unit in units])
     # The last column is a class that every video has, so that neither side is empty.
-    names = sorted(flatten(origins.classes)[1].categories)
+    names = sorted(flatten_names(origins.classes)[1].categories)
     in_video = np.pad(multi_hot(origins.classes, names), ((0, 0), (0, 1)), constant_values=True)
     has = np.zeros((len(units), len(names) + 1), bool)
     held_out, decided = draws < settings.validation, np.zeros(len(units), bool)

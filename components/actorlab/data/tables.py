@@ -1,9 +1,45 @@
-"""The columns of a dataset's tables."""
+"""Columns whose cells are lists of class names, handled without a Python loop over the rows."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from actorlab.data.name_lists import NAMES
+NAMES = pa.list_(pa.string())
+
+
+def flatten_names(lists: pd.Series) -> tuple[np.ndarray, pd.Categorical]:
+    """Every name in the column, with the position of its row."""
+    column = pa.array(lists, NAMES, from_pandas=True)
+    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    return pc.list_parent_indices(column).to_numpy(), column.flatten().dictionary_encode().to_pandas().array
+
+
+def gather_names(rows: np.ndarray, classes: np.ndarray, names: Sequence[str], missing: np.ndarray) -> pd.Series:
+    """The column in which each of `rows` has one of `classes`, once each and in order; null where `missing`."""
+    rows, classes = np.divmod(np.sort(pd.unique(rows.astype(np.int64) * len(names) + classes)), max(1, len(names)))
+    offsets = np.append(0, np.cumsum(np.bincount(rows, minlength=len(missing)))).astype(np.int32)
+    column = pa.ListArray.from_arrays(offsets, pa.array(names, pa.string()).take(classes), mask=pa.array(missing))
+    return pd.Series(column, dtype=pd.ArrowDtype(NAMES))
+
+
+def from_multi_hot(matrix: np.ndarray, classes: Sequence[str], missing: np.ndarray | None = None) -> pd.Series:
+    rows, numbers = np.nonzero(matrix)
+    return gather_names(rows, numbers, classes, np.zeros(len(matrix), bool) if missing is None else missing)
+
+
+def multi_hot(lists: pd.Series, classes: Sequence[str]) -> np.ndarray:
+    """(rows, classes): which row has which. Other names are passed over."""
+    rows, names = flatten_names(lists)
+    numbers = names.set_categories(classes).codes
+    matrix = np.zeros((len(lists), len(classes)), bool)
+    matrix[rows[numbers >= 0], numbers[numbers >= 0]] = True
+    return matrix
+
+
+# JOINED: The columns of a dataset's tables.
 
 KEYFRAME = ["video", "seconds"]
 BOX = ["x1", "y1", "x2", "y2"]
@@ -56,16 +92,24 @@ def to_table(name: str, rows: pd.DataFrame) -> pa.Table:
     return pa.table(columns, schema=SCHEMAS[name])
 
 
-def stacked(name: str, *parts: pd.DataFrame) -> pd.DataFrame:
+def concat_rows(name: str, *parts: pd.DataFrame) -> pd.DataFrame:
     """The rows of all the parts, in the named table's types."""
     return to_frame(pa.concat_tables([to_table(name, part) for part in parts]))
 
 
-def empty(name: str) -> pd.DataFrame:
+def empty_table(name: str) -> pd.DataFrame:
     return to_frame(SCHEMAS[name].empty_table())
 
 
-def keyframe_numbers(keyframes: pd.DataFrame, rows: pd.DataFrame) -> pd.Series:
+def keyframe_indices(keyframes: pd.DataFrame, rows: pd.DataFrame) -> pd.Series:
     """For each row, the position of its keyframe in `keyframes`, or -1."""
     numbered = keyframes[KEYFRAME].assign(number=range(len(keyframes))).drop_duplicates(KEYFRAME)
     return rows[KEYFRAME].merge(numbered, "left", KEYFRAME).number.fillna(-1).astype(int).set_axis(rows.index)
+
+
+FORMULA_START = r"^(?=[=+\-@\t\r])"
+
+
+def escape_formulas(names: pd.Series) -> pd.Series:
+    """Puts an apostrophe in front of each name that needs one. Our own readers take it off again."""
+    return names.astype(str).str.replace(FORMULA_START, "'", regex=True)

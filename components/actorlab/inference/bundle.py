@@ -6,18 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
+from actorlab.core.artifacts import read_card
 from actorlab.core.section import Section
-from actorlab.evaluation.outcomes import UNFITTED_THRESHOLD
-from actorlab.models.action.card import CARD
-from actorlab.models.action.rescoring.rescorer import Rescorer
-from actorlab.models.action.saved import ActionModel, copy_model
-from actorlab.models.detection.ensemble import ENSEMBLE_CARD, Ensemble, EnsembleCard, Seat
-from actorlab.models.detection.hub import HubDetector
-from actorlab.models.detection.saved import DETECTOR_CARD
-from actorlab.models.weights import read_card
-from actorlab.video.ingest import StoreSettings
+from actorlab.evaluation.predictions import DEFAULT_THRESHOLD
+from actorlab.models.action.card import MODEL_CARD_FILE
+from actorlab.models.action.model import ActionModel, copy_model
+from actorlab.models.action.rescoring import Rescorer
+from actorlab.models.detection.detector import DETECTOR_CARD, HubDetector
+from actorlab.models.detection.ensemble import ENSEMBLE_CARD, Ensemble, EnsembleCard, MemberConfig
+from actorlab.video.store import StoreSettings
 
-DETECTOR, RESCORING, CLASSES_CARD = "detector", "rescoring", "classes.json"
+DETECTOR_FOLDER, RESCORING_FOLDER, CLASSES_CARD = "detector", "rescoring", "classes.json"
 STOCK_DETECTOR, STOCK_THRESHOLD = "facebook/detr-resnet-50", 0.8
 
 log = logging.getLogger(__name__)
@@ -40,9 +39,9 @@ def make_bundle(
     if action_model:
         copy_model(action_model, bundle)
     if rescorer and rescorer.settings.rules:
-        rescorer.save(bundle / RESCORING)
+        rescorer.save(bundle / RESCORING_FOLDER)
     if ensemble:
-        ensemble.save(bundle / DETECTOR)
+        ensemble.save(bundle / DETECTOR_FOLDER)
     if classes:
         (bundle / CLASSES_CARD).write_text(classes.model_dump_json(indent=2), encoding="utf-8")
 
@@ -59,17 +58,17 @@ class Bundle:
     def load(cls, folder: Path) -> Bundle:
         """`folder` is a bundle, or a trained action model or detector. It may then go away."""
         ensemble = None
-        if carries_detector(folder):
-            ensemble = Ensemble.load(folder / DETECTOR)
+        if has_detector(folder):
+            ensemble = Ensemble.load(folder / DETECTOR_FOLDER)
         elif (folder / DETECTOR_CARD).exists():
-            ensemble = Ensemble.of_one(folder)
-        model = ActionModel.load(folder) if (folder / CARD).exists() or not ensemble else None
-        classes, unfitted = (list(model.card.classes), UNFITTED_THRESHOLD) if model else (["person"], 0.0)
+            ensemble = Ensemble.from_member(folder)
+        model = ActionModel.load(folder) if (folder / MODEL_CARD_FILE).exists() or not ensemble else None
+        classes, unfitted = (list(model.card.classes), DEFAULT_THRESHOLD) if model else (["person"], 0.0)
         card = read_card(ClassesCard, folder / CLASSES_CARD) if (folder / CLASSES_CARD).exists() else ClassesCard()
         return cls(
             model,
             ensemble,
-            Rescorer.load(folder / RESCORING, classes) if (folder / RESCORING).exists() else None,
+            Rescorer.load(folder / RESCORING_FOLDER, classes) if (folder / RESCORING_FOLDER).exists() else None,
             {name: card.thresholds.get(name, unfitted) for name in classes},
             {name: card.ids.get(name) for name in classes},
         )
@@ -95,12 +94,12 @@ class Bundle:
         return trained.card.store or StoreSettings()
 
 
-def carries_detector(folder: Path) -> bool:
-    return (folder / DETECTOR / ENSEMBLE_CARD).exists()
+def has_detector(folder: Path) -> bool:
+    return (folder / DETECTOR_FOLDER / ENSEMBLE_CARD).exists()
 
 
-def stock_ensemble() -> Ensemble:
+def default_ensemble() -> Ensemble:
     """For a model that carries no detector."""
     log.info("This model carries no detector; using %s.", STOCK_DETECTOR)
-    card = EnsembleCard(members={"stock": Seat()}, threshold=STOCK_THRESHOLD)
+    card = EnsembleCard(members={"stock": MemberConfig()}, threshold=STOCK_THRESHOLD)
     return Ensemble(card, {"stock": HubDetector(STOCK_DETECTOR)})

@@ -10,18 +10,20 @@ import numpy as np
 import pandas as pd
 
 from actorlab.core.atomic import scratch_folder
-from actorlab.core.places import Place, on_disk
-from actorlab.core.spread import Spread
+from actorlab.core.executor import Executor
+from actorlab.core.paths import StoragePath, cached_copy
 from actorlab.inference.predictor import Predictor
-from actorlab.video.layout import files_of
+from actorlab.video.store import entry_files
 
 TIMED_KEYFRAMES = 50
 
 
-Run = tuple[Place, np.ndarray]  # a video in the store, and the times of its keyframes
+Run = tuple[StoragePath, np.ndarray]  # a video in the store, and the times of its keyframes
 
 
-def keyframe_milliseconds(model: Place, keyframes: pd.DataFrame, entries: Mapping[str, Place], spread: Spread) -> float:
+def measure_latency_ms(
+    model: StoragePath, keyframes: pd.DataFrame, entries: Mapping[str, StoragePath], spread: Executor
+) -> float:
     """The mean, from stored video to actions, over a sample of these keyframes. One worker is timed."""
     sample = keyframes.sample(min(len(keyframes), TIMED_KEYFRAMES), random_state=0)
     runs = [(entries[video], seconds.to_numpy()) for video, seconds in sample.groupby("video").seconds]
@@ -31,26 +33,26 @@ def keyframe_milliseconds(model: Place, keyframes: pd.DataFrame, entries: Mappin
 
 @dataclass(frozen=True)
 class _Timing:
-    model: Place
+    model: StoragePath
 
     def size(self, runs: list[Run]) -> int:
         return sum(len(seconds) for _, seconds in runs)
 
-    def reads(self, runs: list[Run]) -> list[Place]:
+    def reads(self, runs: list[Run]) -> list[StoragePath]:
         return []  # fetching would share the cores with what is timed
 
     def __call__(self, runs: list[Run]) -> float:
-        with on_disk(self.model) as folder:
+        with cached_copy(self.model) as folder:
             predictor = Predictor(folder)
         _seconds_over(predictor, *runs[0])  # the first call sets up kernels
         return sum(_seconds_over(predictor, *run) for run in runs)
 
 
-def _seconds_over(predictor: Predictor, entry: Place, keyframes: np.ndarray) -> float:
+def _seconds_over(predictor: Predictor, entry: StoragePath, keyframes: np.ndarray) -> float:
     """Without the time that it takes to fetch the video."""
     with scratch_folder() as store, ExitStack() as held:
-        for file in files_of(entry):
-            Path(store, file.name).symlink_to(held.enter_context(on_disk(file)).absolute())
+        for file in entry_files(entry):
+            Path(store, file.name).symlink_to(held.enter_context(cached_copy(file)).absolute())
         began = time.perf_counter()
         predictor.predict(Path(store, entry.name), keyframes=keyframes)
         return time.perf_counter() - began

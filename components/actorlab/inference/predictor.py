@@ -13,20 +13,18 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from actorlab.core.errors import UserError
-from actorlab.data.geometry import FURTHEST_REACH, is_sound, measure
+from actorlab.data.geometry import MAX_COORDINATE, is_valid_box, measure_boxes
 from actorlab.data.tables import BOX
 from actorlab.inference import keyframes as timing
-from actorlab.inference.bundle import Bundle, stock_ensemble
-from actorlab.inference.moments import Moment, as_table
-from actorlab.inference.segments import SEGMENT_COLUMNS, segments_of
-from actorlab.inference.tracks import Tracker
-from actorlab.models.action.streaming import clip_times, streamed_chances
-from actorlab.models.action.windows import best_first
+from actorlab.inference.bundle import Bundle, default_ensemble
+from actorlab.inference.keyframes import FrameBuffer, StoredFrameBuffer, open_frame_buffer
+from actorlab.inference.predictions import SEGMENT_COLUMNS, KeyframePrediction, Tracker, predictions_table, segments_of
+from actorlab.models.action.feature_bank import sort_detections
+from actorlab.models.action.streaming import clip_frame_offsets, stream_probabilities
 from actorlab.models.detection.ensemble import Ensemble
-from actorlab.video.ingest import is_stored
-from actorlab.video.media import Media, UnreadableVideo, printable
-from actorlab.video.reels import Reel, StoredReel, open_reel
-from actorlab.video.timeline import TOLERANCE, Gap, gaps_between
+from actorlab.video.media import Media, UnreadableVideo, printable_name
+from actorlab.video.store import is_stored
+from actorlab.video.timeline import TIME_TOLERANCE, Gap, gaps_between
 
 log = logging.getLogger(__name__)
 
@@ -61,13 +59,15 @@ class Predictor:
         keyframes: ArrayLike | None = None,
     ) -> pd.DataFrame:
         """A row for each person and action. The arguments are those of `stream`."""
-        return as_table(printable(Path(video).stem), self.stream(video, interval, boxes, keyframes), self.classes)
+        return predictions_table(
+            printable_name(Path(video).stem), self.stream(video, interval, boxes, keyframes), self.classes
+        )
 
     def segments(self, video: str | Path, interval: float = 1.0) -> pd.DataFrame:
         """Who did what, from when to when."""
-        return self.as_segments(printable(Path(video).stem), self.stream(video, interval))
+        return self.as_segments(printable_name(Path(video).stem), self.stream(video, interval))
 
-    def as_segments(self, name: str, moments: Iterable[Moment]) -> pd.DataFrame:
+    def as_segments(self, name: str, moments: Iterable[KeyframePrediction]) -> pd.DataFrame:
         rows = [(name, *segment) for segment in segments_of(moments, self.classes)]
         return pd.DataFrame(rows, columns=SEGMENT_COLUMNS).sort_values(["start", "track"], ignore_index=True)
 
@@ -79,7 +79,7 @@ class Predictor:
         keyframes: ArrayLike | None = None,
         name: str | None = None,
         on_gap: Callable[[Gap], object] | None = None,
-    ) -> Iterator[Moment]:
+    ) -> Iterator[KeyframePrediction]:
         """Each keyframe in turn, in constant memory: one every `interval` seconds, or those at the times `keyframes`.
 
         `video` is a source file, or an entry of the clip store. `boxes`, with the columns seconds, x1, y1, x2 and y2,
@@ -93,12 +93,12 @@ class Predictor:
         boxes = None if boxes is None else checked_boxes(boxes)
         times = _given_times(boxes, keyframes)
         if model and times is None:
-            model.card.require_context(interval > 1, "the interval must be at most 1 second")
+            model.card.require_dense_keyframes(interval > 1, "the interval must be at most 1 second")
         is_entry = media.path.suffix in ("", ".mp4") and is_stored(media.path.with_suffix(""))
         with (
-            nullcontext(StoredReel(media.path.with_suffix(""), media.start))
+            nullcontext(StoredFrameBuffer(media.path.with_suffix(""), media.start))
             if is_entry
-            else open_reel(media, self.bundle.store.max_short_side) as reel
+            else open_frame_buffer(media, self.bundle.store.max_short_side) as reel
         ):
             planned = (
                 timing.every(interval, reel.start, reel.gaps)
@@ -106,17 +106,20 @@ class Predictor:
                 else timing.at(times, interval, reel.start)
             )
             lots = timing.wound_to(
-                reel, planned, clip_times(model) if model else np.zeros(1), 0 if times is None else TOLERANCE
+                reel,
+                planned,
+                clip_frame_offsets(model) if model else np.zeros(1),
+                0 if times is None else TIME_TOLERANCE,
             )
             stretches = (self._look_at(reel, lot, name or name_for_rules(media.path), boxes) for lot in lots)
             tracker = Tracker(reel.width / reel.height, reel.gaps)
             if model:
-                scored = streamed_chances(model, reel, stretches)
+                scored = stream_probabilities(model, reel, stretches)
             else:
                 scored = ((one, np.ones((len(one.people), 1))) for one in stretches)
             for stretch, chances in scored:
                 yield from self._moments(stretch, chances, tracker)
-            if times is not None and (times >= reel.duration + TOLERANCE).any():
+            if times is not None and (times >= reel.duration + TIME_TOLERANCE).any():
                 raise UnreadableVideo(
                     media.path, f"it lasts {reel.duration:g} s, but has keyframes until {times[-1]:g} s"
                 )
@@ -124,23 +127,25 @@ class Predictor:
                 if on_gap:
                     on_gap(gap)
                 else:
-                    log.warning(gap_note(printable(str(media.path)), gap))
+                    log.warning(gap_note(printable_name(str(media.path)), gap))
 
     @cached_property
     def _ensemble(self) -> Ensemble:
-        return self.bundle.ensemble or stock_ensemble()
+        return self.bundle.ensemble or default_ensemble()
 
-    def _look_at(self, reel: Reel, keyframes: list[timing.Keyframe], name: str, boxes: pd.DataFrame | None) -> _Stretch:
+    def _look_at(
+        self, reel: FrameBuffer, keyframes: list[timing.Keyframe], name: str, boxes: pd.DataFrame | None
+    ) -> _Stretch:
         _, seconds, ends = np.array(keyframes).T
         if boxes is None:
-            people = self._ensemble.people(reel, seconds)
+            people = self._ensemble.detect(reel, seconds)
         else:
             people = boxes.loc[boxes.seconds.isin(seconds), ["seconds", *BOX]].assign(score=1.0)
-        people, rescorer = best_first(people.assign(video=name)).reset_index(drop=True), self.bundle.rescorer
+        people, rescorer = sort_detections(people.assign(video=name)).reset_index(drop=True), self.bundle.rescorer
         evidence = rescorer.evidence(people, lambda _: reel, quiet=True) if rescorer else []
         return _Stretch(keyframes, np.column_stack([*map(reel.frame_numbers, (seconds, ends))]), people, evidence)
 
-    def _moments(self, stretch: _Stretch, chances: np.ndarray, tracker: Tracker) -> Iterator[Moment]:
+    def _moments(self, stretch: _Stretch, chances: np.ndarray, tracker: Tracker) -> Iterator[KeyframePrediction]:
         if self.bundle.rescorer:
             chances = self.bundle.rescorer.apply(chances, stretch.evidence)
         people = stretch.people
@@ -149,7 +154,7 @@ class Predictor:
         for (start, seconds, end), frames in zip(stretch.keyframes, stretch.frames.tolist(), strict=True):
             here = times == seconds
             tracks = tracker.link(seconds, boxes[here])
-            yield Moment(seconds, start, end, tuple(frames), boxes[here], tracks, scores[here], doing[here])
+            yield KeyframePrediction(seconds, start, end, tuple(frames), boxes[here], tracks, scores[here], doing[here])
 
 
 def gap_note(video: str, gap: Gap) -> str:
@@ -157,7 +162,7 @@ def gap_note(video: str, gap: Gap) -> str:
 
 
 def name_for_rules(path: Path) -> str:
-    return printable(os.path.abspath(path.with_suffix("")))  # noqa: PTH100  # a link keeps its own name
+    return printable_name(os.path.abspath(path.with_suffix("")))  # noqa: PTH100  # a link keeps its own name
 
 
 def checked_boxes(boxes: pd.DataFrame) -> pd.DataFrame:
@@ -168,10 +173,13 @@ def checked_boxes(boxes: pd.DataFrame) -> pd.DataFrame:
     for is_bad, fault in (
         (~np.isfinite(numbers[BOX]).all(axis=1), "have a corner that is not a number"),
         (
-            measure(numbers)["reach"] > FURTHEST_REACH,
+            measure_boxes(numbers)["max_coordinate"] > MAX_COORDINATE,
             "are not in fractions of the picture. Divide corners in pixels by the picture's width and height",
         ),
-        (~is_sound(numbers), "are empty, inverted or wholly outside the picture. Give x1 < x2 and y1 < y2, not a size"),
+        (
+            ~is_valid_box(numbers),
+            "are empty, inverted or wholly outside the picture. Give x1 < x2 and y1 < y2, not a size",
+        ),
     ):
         if is_bad.any():
             seconds, *corners = boxes.loc[np.asarray(is_bad), ["seconds", *BOX]].iloc[0]

@@ -1,27 +1,25 @@
 """Weight files: getting released ones, and storing our own."""
 
-import hashlib
-import json
 import logging
-from functools import lru_cache
+import pickle
+from collections import OrderedDict
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import requests
 import torch
-from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
-from torch import nn
+from torch import Tensor, nn
 
-from actorlab.core.atomic import replacing
-from actorlab.core.errors import UserError, require_format
+from actorlab.core.atomic import atomic_write
+from actorlab.core.errors import UserError
 from actorlab.core.section import Section, fingerprint
-from actorlab.models.legacy_torch import load_legacy
 
-Tensors = dict[str, torch.Tensor]
-WEIGHTS = "model.safetensors"
+StateDict = dict[str, torch.Tensor]
+WEIGHTS_FILE = "model.safetensors"
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +41,7 @@ STAND_INS: list[Any] = [
 ]
 
 
-def fetch(address: str, root: Path) -> Path:
+def fetch_weights(address: str, root: Path) -> Path:
     """A path from `root`, or a URL, which is downloaded once into torch's cache."""
     if urlsplit(address).scheme not in ("http", "https"):
         path = root / Path(address).expanduser()
@@ -55,7 +53,7 @@ def fetch(address: str, root: Path) -> Path:
     if not path.is_file():
         log.info("Downloading %s.", address)
         try:
-            with requests.get(address, stream=True, timeout=30) as response, replacing(path) as draft:
+            with requests.get(address, stream=True, timeout=30) as response, atomic_write(path) as draft:
                 response.raise_for_status()
                 if response.headers.get("Content-Type", "").startswith("text/html"):
                     raise requests.RequestException("the answer is a web page")
@@ -82,12 +80,12 @@ def _start_of(path: Path) -> bytes:
         return file.read(32)
 
 
-def read_torch_file(path: Path) -> Tensors:
+def read_state_dict(path: Path) -> StateDict:
     """The state dict in a checkpoint."""
     return read_torch_checkpoint(path)[0]
 
 
-def read_torch_checkpoint(path: Path) -> tuple[Tensors, dict[str, Any]]:
+def read_torch_checkpoint(path: Path) -> tuple[StateDict, dict[str, Any]]:
     """The state dict, and the entries around it. No code that the file carries is run."""
     try:
         with torch.serialization.safe_globals(STAND_INS):
@@ -101,7 +99,7 @@ def read_torch_checkpoint(path: Path) -> tuple[Tensors, dict[str, Any]]:
     return {str(name).removeprefix("module."): tensor for name, tensor in content.items()}, entries
 
 
-def differing(first: Tensors, second: Tensors) -> set[str]:
+def mismatched_keys(first: StateDict, second: StateDict) -> set[str]:
     """The names that only one of them has, or whose shapes differ."""
     shapes = [{(name, tensor.shape) for name, tensor in tensors.items()} for tensors in (first, second)]
     return {name for name, _ in shapes[0] ^ shapes[1]}
@@ -110,38 +108,88 @@ def differing(first: Tensors, second: Tensors) -> set[str]:
 def save_model(network: nn.Module, card: Section, card_name: str, folder: Path) -> None:
     # Cloned, because under ZeRO the parameters are views of one flat tensor.
     weights = {name: tensor.cpu().contiguous().clone() for name, tensor in network.state_dict().items()}
-    with replacing(folder) as draft:
+    with atomic_write(folder) as draft:
         draft.mkdir()
-        (draft / WEIGHTS).write_bytes(save(weights))
+        (draft / WEIGHTS_FILE).write_bytes(save(weights))
         (draft / card_name).write_text(card.model_dump_json(indent=2), encoding="utf-8")
 
 
-def read_weights(folder: Path) -> Tensors:
+def read_weights(folder: Path) -> StateDict:
     try:
-        return load_file(folder / WEIGHTS)
+        return load_file(folder / WEIGHTS_FILE)
     except (OSError, SafetensorError) as error:
-        raise UserError(f"{folder / WEIGHTS} is missing or damaged: {error}") from error
+        raise UserError(f"{folder / WEIGHTS_FILE} is missing or damaged: {error}") from error
 
 
-def read_card[Card: Section](kind: type[Card], path: Path) -> Card:
-    """`kind` has a `format_version`, whose default is the one that this release reads."""
-    try:
-        fields = json.loads(path.read_bytes())
-        require_format(fields.get("format_version"), kind.model_fields["format_version"].default, path.parent)
-        return kind.model_validate(fields)
-    except (json.JSONDecodeError, UnicodeDecodeError, AttributeError, ValidationError) as error:
-        raise UserError(f"{path} is not a valid card: {error}") from error
+# JOINED: Reading torch's file format from before version 1.6, without running any code that a file carries.
+# JOINED:
+# JOINED: Most released weights are that old, and `torch.load(weights_only=True)` refuses them. A file is five pickles: three of
+# JOINED: header, the content, and the keys of its storages. Then comes each storage, as a count and its raw elements.
+
+STORAGE_TYPES = {
+    "DoubleStorage": torch.float64,
+    "FloatStorage": torch.float32,
+    "HalfStorage": torch.float16,
+    "BFloat16Storage": torch.bfloat16,
+    "LongStorage": torch.int64,
+    "IntStorage": torch.int32,
+    "ShortStorage": torch.int16,
+    "CharStorage": torch.int8,
+    "ByteStorage": torch.uint8,
+    "BoolStorage": torch.bool,
+}
 
 
-def content_hash(path: Path) -> str:
-    """Of a file, or of the files directly in a model's folder but for notes."""
-    files = [path]
-    if path.is_dir():
-        files = sorted(file for file in path.iterdir() if file.is_file() and file.suffix not in (".txt", ".md"))
-    return fingerprint([_file_hash(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
-
-
-@lru_cache
-def _file_hash(path: Path, *_signs_of_change: int) -> str:
+def load_legacy(path: Path) -> Any:
+    """Plain data and tensors, on the CPU. Any other object becomes an empty placeholder."""
+    storages: dict[str, Tensor] = {}
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        magic, _, system, content, keys = [_TensorUnpickler(file, storages).load() for _ in range(5)]
+        if magic != torch.serialization.MAGIC_NUMBER or not system["little_endian"] or set(keys) != set(storages):
+            raise pickle.UnpicklingError("it is not a whole little-endian torch file")
+        for key in keys:
+            storage = storages[key]
+            count = int.from_bytes(file.read(8), "little")
+            if count != len(storage) or file.readinto(storage.view(torch.uint8).numpy().data) != storage.nbytes:
+                raise pickle.UnpicklingError("a tensor is cut short")
+    return content
+
+
+class _Placeholder:
+    """Takes, and drops, whatever a pickle gives to an object."""
+
+    def __init__(self, *_: object) -> None: ...
+
+    def __setstate__(self, _: object) -> None: ...
+
+    def __setitem__(self, *_: object) -> None: ...
+
+    def extend(self, _: object) -> None: ...
+
+
+class _TensorUnpickler(pickle.Unpickler):
+    """Nothing that the file names is imported. Tensors are views of storages that are filled afterwards."""
+
+    def __init__(self, file: BufferedReader, storages: dict[str, Tensor]) -> None:
+        super().__init__(file, encoding="latin1")
+        self._storages = storages
+
+    def find_class(self, module: str, name: str) -> Any:
+        match module, name:
+            case "collections", "OrderedDict":
+                return OrderedDict
+            case "torch._utils", "_rebuild_tensor_v2":
+                return lambda storage, offset, size, stride, *_: Tensor.as_strided(storage, size, stride, offset)
+            case "torch._utils", "_rebuild_parameter":
+                return lambda tensor, *_: tensor
+            case "torch" | "torch.cuda", _ if name in STORAGE_TYPES:
+                return STORAGE_TYPES[name]
+        return _Placeholder
+
+    def persistent_load(self, saved: Any) -> Tensor:
+        kind, dtype, key, _device, count, view = saved
+        if kind != "storage" or view is not None:
+            raise pickle.UnpicklingError("it holds more than plain tensors")
+        if key not in self._storages:
+            self._storages[key] = torch.empty(count, dtype=dtype)
+        return self._storages[key]

@@ -7,14 +7,13 @@ from typing import NamedTuple
 from rich.console import Console
 from rich.table import Column, Table
 
-from actorlab.evaluation.answers import Slices
 from actorlab.evaluation.comparison import Comparison
-from actorlab.evaluation.diagnosis import Diagnosis
-from actorlab.reports.charts import precision_curve
-from actorlab.reports.pages import write_page
+from actorlab.evaluation.error_analysis import ErrorAnalysis
+from actorlab.evaluation.predictions import Slices
+from actorlab.reports.pages import precision_curve, write_page
 
 
-class Row(NamedTuple):
+class ComparisonRow(NamedTuple):
     name: str
     a: float
     b: float
@@ -29,20 +28,22 @@ class Row(NamedTuple):
         return self.margin is not None and abs(self.gain) > self.margin
 
 
-def tables_of(comparison: Comparison) -> dict[str, list[Row]]:
+def comparison_tables(comparison: Comparison) -> dict[str, list[ComparisonRow]]:
     a, b, margins = comparison.first, comparison.second, comparison.margins()
-    classes = [Row(name, a.scores.per_class[name], b.scores.per_class[name], margins[name]) for name in margins]
-    lost = [Diagnosis(one).losses() for one in (a, b)]
+    classes = [
+        ComparisonRow(name, a.metrics.per_class[name], b.metrics.per_class[name], margins[name]) for name in margins
+    ]
+    lost = [ErrorAnalysis(one).losses() for one in (a, b)]
     return {
-        "Overall": [Row("Frame-mAP", a.scores.map, b.scores.map, comparison.margin())],
+        "Overall": [ComparisonRow("Frame-mAP", a.metrics.map, b.metrics.map, comparison.margin())],
         "By class": sorted(classes, key=lambda row: -row.gain),
         "By box size": _rows(a.by_size(), b.by_size()),
         "By number of actors": _rows(a.by_crowd(), b.by_crowd()),
-        "Lost to": [Row(kind.replace("_", " "), lost[0][kind], lost[1][kind]) for kind in lost[0]],
+        "Lost to": [ComparisonRow(kind.replace("_", " "), lost[0][kind], lost[1][kind]) for kind in lost[0]],
     }
 
 
-def print_comparison(tables: dict[str, list[Row]]) -> None:
+def print_comparison(tables: dict[str, list[ComparisonRow]]) -> None:
     table = Table(Column("", overflow="fold"), *(Column(name, justify="right") for name in ("A", "B", "B - A", "95%")))
     for title, rows in tables.items():
         table.add_row(title, style="bold")
@@ -53,15 +54,19 @@ def print_comparison(tables: dict[str, list[Row]]) -> None:
     Console(markup=False, emoji=False, highlight=False).print(table)
 
 
-def write_comparison(
-    folder: Path, comparison: Comparison, tables: dict[str, list[Row]], facts: dict[str, str], cautions: list[str]
+def write_comparison_report(
+    folder: Path,
+    comparison: Comparison,
+    tables: dict[str, list[ComparisonRow]],
+    facts: dict[str, str],
+    cautions: list[str],
 ) -> None:
     """`facts` name the two models, under A and B, and say how they were scored."""
     figures = {title: [row._asdict() for row in rows] for title, rows in tables.items()}
     curves = {
         row.name: [
-            ("A", precision_curve(comparison.first.outcomes, row.name)),
-            ("B", precision_curve(comparison.second.outcomes, row.name)),
+            ("A", precision_curve(comparison.first.matches, row.name)),
+            ("B", precision_curve(comparison.second.matches, row.name)),
         ]
         for row in tables["By class"]
     }
@@ -70,5 +75,5 @@ def write_comparison(
     write_page(folder, "comparison.html", tables=tables, curves=curves, facts=facts, cautions=cautions)
 
 
-def _rows(first: Slices, second: Slices) -> list[Row]:
-    return [Row(name, first[name]["map"], second[name]["map"]) for name in first]
+def _rows(first: Slices, second: Slices) -> list[ComparisonRow]:
+    return [ComparisonRow(name, first[name]["map"], second[name]["map"]) for name in first]

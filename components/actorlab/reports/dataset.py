@@ -6,8 +6,8 @@ import pandas as pd
 from rich.console import Console
 from rich.table import Column, Table
 
-from actorlab.data.prepared import Prepared
-from actorlab.data.profile import Profile
+from actorlab.data.dataset import PreparedDataset
+from actorlab.data.profile import DatasetProfile
 from actorlab.data.tables import KEYFRAME
 from actorlab.reports.drawing import spread_over_videos, thumbnail
 from actorlab.reports.pages import write_page
@@ -15,7 +15,7 @@ from actorlab.reports.pages import write_page
 EXAMPLES, THUMBNAIL = 4, 400
 
 
-def print_profile(profile: Profile) -> None:
+def print_profile(profile: DatasetProfile) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     counts = ("videos", "keyframes", "boxes", "ignore_regions")
     console.print(", ".join(f"{getattr(profile, name):,} {name.replace('_', ' ')}" for name in counts))
@@ -28,10 +28,10 @@ def print_profile(profile: Profile) -> None:
         for row in next(iter(columns.values()), {}):
             table.add_row(row, *(f"{column[row]:,}" for column in columns.values()))
         console.print("", table, sep="\n")
-    console.print("", *profile.cautions(), sep="\n", soft_wrap=True)
+    console.print("", *profile.warnings(), sep="\n", soft_wrap=True)
 
 
-def write_dataset_page(folder: Path, prepared: Prepared, profile: Profile) -> None:
+def write_dataset_report(folder: Path, prepared: PreparedDataset, profile: DatasetProfile) -> None:
     """The pictures are never of the test split."""
     dataset = prepared.dataset
     dataset = dataset.of_videos(dataset.videos.video[dataset.videos.split != "test"])
@@ -39,10 +39,10 @@ def write_dataset_page(folder: Path, prepared: Prepared, profile: Profile) -> No
     sheets = {name: _contact_sheet(prepared, dataset.boxes[rows]) for name, rows in chosen.items()}
     folder.mkdir()
     summary = prepared.dataset.summary()
-    write_page(folder, "dataset.html", summary=summary, profile=profile, cautions=profile.cautions(), sheets=sheets)
+    write_page(folder, "dataset.html", summary=summary, profile=profile, cautions=profile.warnings(), sheets=sheets)
 
 
-def _contact_sheet(prepared: Prepared, people: pd.DataFrame) -> list[tuple[str, str]]:
+def _contact_sheet(prepared: PreparedDataset, people: pd.DataFrame) -> list[tuple[str, str]]:
     """Captions and JPEGs of a few keyframes."""
     keyframes = people[KEYFRAME].sample(min(len(people), 200), random_state=0).drop_duplicates()
     examples = []

@@ -8,13 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from actorlab.core.places import Place
+from actorlab.core.paths import StoragePath
 from actorlab.data.profile import left_out_notes
 from actorlab.data.tables import KEYFRAME
-from actorlab.evaluation.detections import Assessment
-from actorlab.reports.charts import points
+from actorlab.evaluation.detections import DetectionMetrics
 from actorlab.reports.drawing import spread_over_videos, thumbnail
-from actorlab.reports.pages import write_page
+from actorlab.reports.pages import svg_points, write_page
 
 WORST_FRAMES, PICTURE_SIDE = 4, 640
 COLOURS = {"found": "lime", "missed": "red", "false": "yellow", "ignored": "white"}
@@ -26,13 +25,17 @@ class Entry(NamedTuple):
 
 
 def write_detection_report(
-    folder: Path, fusion: Assessment, members: Mapping[str, Assessment], entries: Mapping[str, Place], split: str
+    folder: Path,
+    fusion: DetectionMetrics,
+    members: Mapping[str, DetectionMetrics],
+    entries: Mapping[str, StoragePath],
+    split: str,
 ) -> None:
-    truth = fusion.verdict.truth
+    truth = fusion.matches.truth
     method = {"protocol": "crowdhuman", "split": split, "keyframes": len(truth.keyframes), "people": len(truth.boxes)}
-    metrics = fusion.figures | method | {"members": {name: one.figures for name, one in members.items()}}
+    metrics = fusion.details | method | {"members": {name: one.details for name, one in members.items()}}
     shown = {"All, fused": fusion, **members} if len(members) > 1 else members
-    detectors = {name: Entry(one.figures, _worst_frames(one, entries)) for name, one in shown.items()}
+    detectors = {name: Entry(one.details, _worst_frames(one, entries)) for name, one in shown.items()}
     folder.mkdir()
     (folder / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
     cautions = left_out_notes(truth.manifest.left_out)
@@ -44,17 +47,17 @@ def write_detection_report(
     write_page(folder, "detection.html", **lines, detectors=detectors, colours=COLOURS, cautions=cautions, **metrics)
 
 
-def _curves(assessment: Assessment) -> tuple[str, str]:
+def _curves(assessment: DetectionMetrics) -> tuple[str, str]:
     """Precision by recall; and the miss rate by false positives per picture, from 0.01 to 10 on a log scale."""
-    curve = assessment.verdict.curve()
+    curve = assessment.matches.curve()
     false_alarms = (np.log10(curve.fppi.clip(0.01)) + 2) / 3
     shown = curve.fppi <= 10
-    return points(curve.recall, 1 - curve.precision), points(false_alarms[shown], curve.recall[shown])
+    return svg_points(curve.recall, 1 - curve.precision), svg_points(false_alarms[shown], curve.recall[shown])
 
 
-def _worst_frames(assessment: Assessment, entries: Mapping[str, Place]) -> list[tuple[str, str]]:
+def _worst_frames(assessment: DetectionMetrics, entries: Mapping[str, StoragePath]) -> list[tuple[str, str]]:
     """Those with the most people missed and invented."""
-    verdict, truth = assessment.verdict, assessment.verdict.truth
+    verdict, truth = assessment.matches, assessment.matches.truth
     kept = verdict.detections[verdict.detections.counted & (verdict.detections.score > assessment.threshold)]
     missed, false = truth.boxes[verdict.found_at <= assessment.threshold], kept[~kept.right]
     kinds = {"ignored": truth.ignored, "found": kept[kept.right], "false": false, "missed": missed}

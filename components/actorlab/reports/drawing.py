@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 from PIL import Image, ImageDraw
 
-from actorlab.core.places import Place
+from actorlab.core.paths import StoragePath
 from actorlab.data.geometry import intersection
 from actorlab.data.tables import BOX, KEYFRAME
-from actorlab.video.crops import WHOLE
-from actorlab.video.reader import open_stored
+from actorlab.video.clips import FULL_FRAME
+from actorlab.video.store import open_stored
 
 COLOURS = ("yellow", "cyan", "violet", "lime", "orange", "white")
 SURROUNDINGS = 2.5  # a close-up is this many times the size of its box
@@ -49,19 +49,21 @@ def draw_boxes(
     return image
 
 
-def thumbnail(entry: Place, seconds: float, people: pd.DataFrame, longest_side: int, focus: np.ndarray = WHOLE) -> str:
+def thumbnail(
+    entry: StoragePath, seconds: float, people: pd.DataFrame, longest_side: int, focus: np.ndarray = FULL_FRAME
+) -> str:
     """A stored frame with these boxes on it, each in its `colour` if it has one, as a JPEG in base64.
 
     It closes in on the box `focus`, if that is small.
     """
-    image = Image.fromarray(next(open_stored(entry).pictures([seconds])))
+    image = Image.fromarray(next(open_stored(entry).rgb_frames([seconds])))
     extent = float(np.clip(SURROUNDINGS * (focus[2:] - focus[:2]).max(), 0.1, 1))
     corner = ((focus[:2] + focus[2:] - extent) / 2).clip(0, 1 - extent)
     width, height = (max(1, round(side * longest_side / max(image.size))) for side in image.size)
     window = np.concatenate([corner, (corner + extent).clip(0, 1)]) * np.tile(image.size, 2)
     boxes = (people[BOX].to_numpy(float) - np.tile(corner, 2)) / extent
     colours = np.array(people.get("colour", list(islice(cycle(COLOURS), len(people)))))
-    shown = intersection(boxes, WHOLE) > 0
+    shown = intersection(boxes, FULL_FRAME) > 0
     jpeg = io.BytesIO()
     draw_boxes(image.resize((width, height), box=tuple(window)), boxes[shown], colours[shown]).save(
         jpeg, "JPEG", subsampling=0

@@ -6,15 +6,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from actorlab.core.places import Place
+from actorlab.core.paths import StoragePath
 from actorlab.data.profile import left_out_notes
 from actorlab.data.tables import BOX, KEYFRAME
-from actorlab.evaluation.answers import Answers
-from actorlab.evaluation.bootstrap import Bootstrap
-from actorlab.evaluation.diagnosis import Diagnosis
-from actorlab.reports.charts import precision_curve
+from actorlab.evaluation.comparison import Bootstrap
+from actorlab.evaluation.error_analysis import ErrorAnalysis
+from actorlab.evaluation.predictions import Predictions
 from actorlab.reports.drawing import spread_over_videos, thumbnail
-from actorlab.reports.pages import write_page
+from actorlab.reports.pages import precision_curve, write_page
 
 EXAMPLES, PICTURE_SIDE = 4, 400
 CAPTIONS = {
@@ -25,11 +24,15 @@ CAPTIONS = {
 }
 
 
-def write_report(
-    folder: Path, answers: Answers, bootstrap: Bootstrap, method: dict[str, object], entries: Mapping[str, Place]
+def write_evaluation_report(
+    folder: Path,
+    answers: Predictions,
+    bootstrap: Bootstrap,
+    method: dict[str, object],
+    entries: Mapping[str, StoragePath],
 ) -> None:
     """`method` says how the figures were made: the protocol, the split, the boxes and the model."""
-    scores, outcomes, diagnosis = answers.scores, answers.outcomes, Diagnosis(answers)
+    scores, outcomes, diagnosis = answers.metrics, answers.matches, ErrorAnalysis(answers)
     resampled, left_out = outcomes.reweighted(bootstrap.weights), answers.truth.manifest.left_out
     thresholds = outcomes.thresholds() if method["split"] == "val" else {}
     metrics = scores.as_json() | method
@@ -79,7 +82,7 @@ def _interval(ap: float, margin: float | None) -> list[float] | None:
 
 
 def _pictures(
-    mistakes: pd.DataFrame, caption: str, truth: pd.DataFrame, entries: Mapping[str, Place]
+    mistakes: pd.DataFrame, caption: str, truth: pd.DataFrame, entries: Mapping[str, StoragePath]
 ) -> list[tuple[str, str]]:
     """Captions and JPEGs, with the mistake in red among the true boxes."""
     worst, pictures = mistakes.drop_duplicates(KEYFRAME), []

@@ -14,20 +14,22 @@ from matplotlib.patches import Rectangle
 from pydantic import JsonValue
 
 from actorlab.reports.pages import write_page
-from actorlab.tuning.ledger import Ledger, Trial
-from actorlab.tuning.settings import WHOLE, Axis, Range, SweepSettings, spelled
+from actorlab.tuning.settings import FULL_PROGRESS, SearchAxis, SearchRange, SweepSettings, format_point
+from actorlab.tuning.trial_store import Trial, TrialStore
 
 BANDS = 4  # into which the heat map cuts a range
-NO_AXIS: Axis = [""]
+NO_AXIS: SearchAxis = [""]
 STYLE = {"text.parse_math": False, "font.size": 10, "axes.spines.top": False, "axes.spines.right": False}
 BLUE, ORANGE, GREY = "#3b7dd8", "#e8710a", "#777777"
 
 
-def write_sweep_report(folder: Path, settings: SweepSettings, ledger: Ledger, score_name: str, cost_unit: str) -> None:
+def write_sweep_report(
+    folder: Path, settings: SweepSettings, ledger: TrialStore, score_name: str, cost_unit: str
+) -> None:
     winner, pictures = ledger.winner, {}
     assert winner
-    ranked = sorted(ledger.trials.values(), key=lambda trial: (trial is winner, trial.merit), reverse=True)
-    scored = [trial for trial in ranked if trial.is_settled]
+    ranked = sorted(ledger.trials.values(), key=lambda trial: (trial is winner, trial.objective), reverse=True)
+    scored = [trial for trial in ranked if trial.has_result]
     folder.mkdir()
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
         figures = {name: Figure((5.6, 4), 160, layout="constrained") for name in ("heat-map", "cost")}
@@ -37,7 +39,7 @@ def write_sweep_report(folder: Path, settings: SweepSettings, ledger: Ledger, sc
             figure.savefig(folder / f"{name}.png")
             pictures[name] = base64.b64encode((folder / f"{name}.png").read_bytes()).decode()
     values = {trial.name: [_label(value) for value in trial.point.values()] for trial in ranked}
-    facts = {"winner": winner, "best": spelled(winner.point), "score_name": score_name, "settings": settings}
+    facts = {"winner": winner, "best": format_point(winner.point), "score_name": score_name, "settings": settings}
     write_page(folder, "sweep.html", trials=ranked, values=values, pictures=pictures, cautions=[], **facts)
 
 
@@ -55,7 +57,7 @@ def _heat_map(axes: Axes, settings: SweepSettings, trials: list[Trial], score_na
         words, ink = f"{trial.latest.score:.3f}", "white" if scores[y, x] > (low + high) / 2 else "black"
         if trial.status == "stopped":
             axes.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, hatch="//", facecolor="#f4f4f4", edgecolor="#dddddd"))
-            words, ink = f"{words}\nstopped at {trial.latest.progress / WHOLE:.0%}", "#555555"
+            words, ink = f"{words}\nstopped at {trial.latest.progress / FULL_PROGRESS:.0%}", "#555555"
         if trial is trials[0]:
             outline = Rectangle(
                 (x - 0.5, y - 0.5), 1, 1, fill=False, edgecolor=ORANGE, linewidth=3, zorder=3, clip_on=False
@@ -86,19 +88,19 @@ def _cost(axes: Axes, trials: list[Trial], score_name: str, cost_unit: str) -> N
     axes.legend()
 
 
-def _edges(axis: Range) -> np.ndarray:
+def _edges(axis: SearchRange) -> np.ndarray:
     span = axis.low, axis.high, BANDS + 1
     return np.geomspace(*span) if axis.log else np.linspace(*span)
 
 
-def _labels(axis: Axis) -> list[str]:
-    if isinstance(axis, Range):
+def _labels(axis: SearchAxis) -> list[str]:
+    if isinstance(axis, SearchRange):
         return [f"{low:.3g} to {high:.3g}" for low, high in pairwise(_edges(axis))]
     return [_label(value) for value in axis]
 
 
-def _band(axis: Axis, value: JsonValue) -> int:
-    if isinstance(axis, Range):
+def _band(axis: SearchAxis, value: JsonValue) -> int:
+    if isinstance(axis, SearchRange):
         assert isinstance(value, int | float)
         return int(np.searchsorted(_edges(axis)[1:-1], value))
     return axis.index(value)

@@ -2,10 +2,10 @@
 
 import os
 
-from actorlab.core.garbage import collect_rarely
+from actorlab.core.garbage import reduce_gc_overhead
 
 if "RAY_RAYLET_PID" in os.environ:  # one of Ray's workers
-    collect_rarely()
+    reduce_gc_overhead()
 
 # These libraries decide whether to phone home when they are imported.
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")

@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from actorlab.core.errors import UserError
-from actorlab.models.action.saved import runs_own_code
+from actorlab.models.action.model import has_custom_code
 
 
 @contextmanager
 def located(model: str | Path, trust_code: bool = False) -> Iterator[Path]:
     """Yield a model's folder as it is, or a registered version's. `register` has checked a version's code."""
     if str(model).startswith("models:/"):
-        from actorlab.runtime.registry import downloaded  # here, so that a folder needs no MLflow
+        from actorlab.runtime.mlflow.registry import downloaded  # here, so that a folder needs no MLflow
 
         with downloaded(str(model)) as bundle:
             yield bundle
@@ -23,5 +23,5 @@ def located(model: str | Path, trust_code: bool = False) -> Iterator[Path]:
 
 def require_trusted(folder: Path, trust_code: bool) -> None:
     """A custom backbone is Python code, which runs when its model is built. This checks every folder a user names."""
-    if not trust_code and runs_own_code(folder):
+    if not trust_code and has_custom_code(folder):
         raise UserError(f"{folder} has a custom backbone. To let its code run, pass --trust-code or trust_code=True.")

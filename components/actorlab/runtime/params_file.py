@@ -10,10 +10,10 @@ from ruamel.yaml.comments import CommentedBase, CommentedMap, CommentedSeq
 from ruamel.yaml.tokens import CommentToken
 
 from actorlab.config.settings import load_settings, section_of
-from actorlab.core.atomic import replacing
+from actorlab.core.atomic import atomic_write
 from actorlab.core.errors import UserError
-from actorlab.runtime.locks import locked
-from actorlab.tuning.settings import as_arguments, spelled
+from actorlab.runtime.layout import locked
+from actorlab.tuning.settings import as_arguments, format_point
 
 
 def write_params(path: Path, values: Mapping[str, Any]) -> None:
@@ -42,11 +42,11 @@ def _rewrite(path: Path, values: Mapping[str, Any]) -> None:
             section.ca.items[last] = [None, None, CommentToken(text, inner[0].start_mark), None]
         section[last] = _on_one_line(value)
         _new_keys_first(tree, key, known)
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         with draft.open("w", encoding="utf-8", newline="\r\n" if b"\r\n" in content else "\n") as file:
             yaml.dump(tree, file)
         if load_settings(draft) != load_settings(path, as_arguments(values)):
-            raise UserError(f"{path} shares values by anchors, so set these by hand: {spelled(values)}")
+            raise UserError(f"{path} shares values by anchors, so set these by hand: {format_point(values)}")
 
 
 def _known_parts(tree: Any, key: str) -> int:

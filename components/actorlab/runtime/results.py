@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from actorlab.core.atomic import replacing
-from actorlab.core.places import Remote
+from actorlab.core.atomic import atomic_write
+from actorlab.core.paths import RemotePath
 
 KEY_FILE = "made-from.txt"
 
@@ -25,15 +25,15 @@ def date(folder: Path, seconds: float) -> None:
     os.utime(folder / KEY_FILE, (seconds, seconds))
 
 
-def publish(folder: Path, place: Remote) -> None:
+def publish(folder: Path, place: RemotePath) -> None:
     place.upload(folder)
-    date(folder, place.written_at() or 0)  # by the storage's clock, so that it is never older than its own copy
+    date(folder, place.modified_time() or 0)  # by the storage's clock, so that it is never older than its own copy
 
 
-def fetch_if_newer(place: Remote, destination: Path, than: Path | None) -> Path | None:
-    if (written_at := place.written_at()) is None or (than and written_at <= made_at(than)):
+def fetch_if_newer(place: RemotePath, destination: Path, than: Path | None) -> Path | None:
+    if (written_at := place.modified_time()) is None or (than and written_at <= made_at(than)):
         return None
-    with replacing(destination) as draft:
+    with atomic_write(destination) as draft:
         place.download(draft)
         date(draft, written_at)
     return destination

@@ -13,14 +13,14 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
-from actorlab.core.atomic import replacing, scratch_folder
+from actorlab.core.atomic import atomic_write, scratch_folder
 from actorlab.core.errors import UserError
-from actorlab.core.places import Remote
-from actorlab.runtime.addresses import NAME_STORAGE, storage
-from actorlab.runtime.locks import locked
+from actorlab.core.paths import RemotePath
+from actorlab.runtime.dvc.data import DataVersion, tracked_hash
+from actorlab.runtime.environment import SET_STORAGE_HINT, shared_storage
+from actorlab.runtime.layout import DATA, EXTERNAL, SHIPPED, locked
 from actorlab.runtime.results import date
 from actorlab.runtime.stages import READ_LATER
-from actorlab.runtime.versioning import DATA, EXTERNAL, SHIPPED, DataVersion, tracked_hash
 from actorlab.video.media import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
 
 log = logging.getLogger(__name__)
@@ -28,30 +28,30 @@ log = logging.getLogger(__name__)
 
 def pull_inputs(root: Path) -> None:
     """Give a job's folder the labels that data.dvc names, and the results that dvc.lock names."""
-    from actorlab.runtime.storage.dvc_remote import NO_REMOTE, DvcRemote
+    from actorlab.runtime.dvc.remote import NO_REMOTE, DvcRemote
 
-    if storage() is None:
-        raise UserError(f"A job with --working-dir has a folder that does not last. {NAME_STORAGE}")
+    if shared_storage() is None:
+        raise UserError(f"A job with --working-dir has a folder that does not last. {SET_STORAGE_HINT}")
     with locked(root, "inputs"):  # Ray gives jobs with the same files the same folder
         if (root / SHIPPED).exists():
             return
-        if (remote := DvcRemote.of(root)) is None:
+        if (remote := DvcRemote.from_workspace(root)) is None:
             raise UserError(NO_REMOTE)
-        remote.place.require_access()
-        if (data_hash := tracked_hash(root)) is None or (files := remote.listing(data_hash)) is None:
-            raise UserError(f"The data is not in {remote.place}. Run `dvc add data` and `dvc push`.")
+        remote.require_access()
+        if (data_hash := tracked_hash(root)) is None or (files := remote.list_files(data_hash)) is None:
+            raise UserError(f"The data is not in {remote}. Run `dvc add data` and `dvc push`.")
         remote.pull({name: md5 for name, md5 in files.items() if not _is_footage(Path(name))}, root / DATA)
         for output, folder_hash in _locked_outputs(root):
-            if (listing := remote.listing(folder_hash)) is None:
+            if (listing := remote.list_files(folder_hash)) is None:
                 log.warning("dvc.lock names a version of %s that `dvc push` has not sent.", output)
                 continue
-            with replacing(root / output) as draft:
+            with atomic_write(root / output) as draft:
                 remote.pull(listing, draft)
                 date(draft, 0)  # so that a later job's result counts as the newer
         _note(root, data_hash, files)
 
 
-def pack(root: Path, data: DataVersion, destination: Remote) -> None:
+def pack(root: Path, data: DataVersion, destination: RemotePath) -> None:
     """The code, the labels and the stages' results."""
     names = {str(path.relative_to(root / DATA)): md5 for path, md5 in data.files.items()}
     labels = [root / DATA / name for name in names if not _is_footage(Path(name))]
@@ -67,7 +67,7 @@ def pack(root: Path, data: DataVersion, destination: Remote) -> None:
 
 
 @cache
-def unpacked(packed: Remote) -> Path:
+def unpacked(packed: RemotePath) -> Path:
     scratch = tempfile.mkdtemp(prefix="actorlab-")
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     packed.download(root := Path(scratch, "workspace"))
@@ -94,5 +94,5 @@ def _locked_outputs(root: Path) -> Iterator[tuple[str, str]]:
 
 
 def _note(root: Path, data_hash: str, files: dict[str, str]) -> None:
-    with replacing(root / SHIPPED) as draft:
+    with atomic_write(root / SHIPPED) as draft:
         draft.write_text(json.dumps({"hash": data_hash, "files": files}))

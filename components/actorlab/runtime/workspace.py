@@ -9,32 +9,32 @@ from pathlib import Path
 from typing import Any
 
 from actorlab.config.settings import Settings, read_params, settings_from
-from actorlab.core.atomic import replacing
+from actorlab.core.artifacts import content_hash
+from actorlab.core.atomic import atomic_write
 from actorlab.core.errors import UserError
-from actorlab.core.places import Place, Remote
+from actorlab.core.paths import RemotePath, StoragePath
 from actorlab.core.section import fingerprint
 from actorlab.data.dataset import MANIFEST
-from actorlab.models.action.backbones.custom import workspace_code
-from actorlab.models.detection.lineup import Lineup
-from actorlab.models.weights import content_hash
-from actorlab.runtime.addresses import job_has_own_folder, storage
-from actorlab.runtime.locating import require_trusted
-from actorlab.runtime.locks import locked
-from actorlab.runtime.results import fetch_if_newer, is_made_from, made_at, mark, publish
-from actorlab.runtime.shipping import pack, pull_inputs, unpacked
-from actorlab.runtime.spreading import spread_on_cluster
-from actorlab.runtime.stages import READ_LATER, TRAIN_ACTION, TRAIN_DETECTOR, Stage
-from actorlab.runtime.versioning import (
+from actorlab.models.action.backbones.custom import read_backbone_code
+from actorlab.models.detection.proposals import ProposalSources
+from actorlab.runtime.dvc.data import DataVersion
+from actorlab.runtime.environment import job_has_working_dir, shared_storage
+from actorlab.runtime.layout import (
     CACHE,
     DATA,
     EXTERNAL,
     STORE,
-    DataVersion,
     code_version,
     find_workspace,
+    locked,
     note_code_version,
     source_hash,
 )
+from actorlab.runtime.locating import require_trusted
+from actorlab.runtime.ray.executor import map_on_cluster
+from actorlab.runtime.results import fetch_if_newer, is_made_from, made_at, mark, publish
+from actorlab.runtime.shipping import pack, pull_inputs, unpacked
+from actorlab.runtime.stages import READ_LATER, TRAIN_ACTION, TRAIN_DETECTOR, Stage
 
 FEATURE_CODE = "video", "models"
 NAMES_OF_FILES = ".start_from", ".model", ".file", "backbone.name"
@@ -50,23 +50,23 @@ class Workspace:
             raise UserError(f"{Path.cwd()} is not in a workspace. Make one with `actorlab init DIR`, and go there.")
         note_code_version(root)
         # Read once, so that editing the file does not change a flow that is running.
-        self._open(root, storage(), read_params(root / "params.yaml"), tuple(overrides or ()))
-        if job_has_own_folder():
+        self._open(root, shared_storage(), read_params(root / "params.yaml"), tuple(overrides or ()))
+        if job_has_working_dir():
             pull_inputs(root)
 
     def _open(
         self,
         root: Path,
-        shared: Remote | None,
+        shared: RemotePath | None,
         params: dict[str, Any],
         overrides: tuple[str, ...],
-        packed: Remote | None = None,
+        packed: RemotePath | None = None,
     ) -> None:
         self.root, self.storage, self._packed = root, shared, packed
         self._params, self._overrides = params, overrides
         self.settings = settings_from(params, overrides)
-        self.kept: Place = self.storage or root / CACHE  # what is costly to make, and is named by its content
-        self.store: Place = self.kept / STORE.name
+        self.kept: StoragePath = self.storage or root / CACHE  # what is costly to make, and is named by its content
+        self.store: StoragePath = self.kept / STORE.name
         self.features = self.kept / "features" / source_hash(*FEATURE_CODE)
         self.detections = self.kept / "proposals" / source_hash(*FEATURE_CODE)
         self.chances = self.kept / "chances" / source_hash(*FEATURE_CODE)
@@ -82,9 +82,9 @@ class Workspace:
             vars(other).pop(decided_by_settings, None)
         return other
 
-    def let_travel(self, scratch: Place) -> None:
+    def let_travel(self, scratch: StoragePath) -> None:
         """From now on it can be pickled to a node that does not share its disk, with the results that it has now."""
-        if isinstance(scratch, Remote):
+        if isinstance(scratch, RemotePath):
             self._packed = scratch / f"workspace-{uuid.uuid4().hex}"
             pack(self.root, self.data_version, self._packed)
 
@@ -141,10 +141,10 @@ class Workspace:
         return latest
 
     @cached_property
-    def lineup(self) -> Lineup:
+    def lineup(self) -> ProposalSources:
         """The members whose boxes `propose` fuses."""
         settings, trained = self.settings.propose, {}
-        wanted = settings.roll(self.settings.detector.members).keys() & self.settings.detector.members
+        wanted = settings.active_members(self.settings.detector.members).keys() & self.settings.detector.members
         if wanted and settings.boxes == "detector":
             folder = self.find(TRAIN_DETECTOR)
             if folder is None:
@@ -153,7 +153,7 @@ class Workspace:
                     "Run `dvc repro` or `actorlab train-detector`, which reuses the members that have not changed."
                 )
             trained = {name: folder / name for name in wanted}
-        return Lineup.of(settings, trained, self.root, self.detections, spread_on_cluster)
+        return ProposalSources.from_settings(settings, trained, self.root, self.detections, map_on_cluster)
 
     def model_folder(self, trust_code: bool = False) -> Path:
         """The folder that `model` names, or else the training for these settings. Only that one's code is trusted."""
@@ -185,7 +185,7 @@ class Workspace:
     @contextmanager
     def writing(self, stage: Stage, destination: Path) -> Iterator[Path]:
         """Yield a folder to make, which becomes this stage's result."""
-        with replacing(destination) as draft:
+        with atomic_write(destination) as draft:
             yield draft
             mark(draft, self.key(stage))
             if self.storage and stage in READ_LATER:
@@ -196,7 +196,7 @@ class Workspace:
         sections = stage.sections_for(self.settings.trains_on_proposals)
         own = {key: value for key, value in self.settings.flat().items() if key.partition(".")[0] in sections}
         named = [self.root / value for key, value in own.items() if value and key.endswith(NAMES_OF_FILES)]
-        backbone = workspace_code(own.get("action.backbone.name", ""), self.root)
+        backbone = read_backbone_code(own.get("action.backbone.name", ""), self.root)
         files = [content_hash(path) for path in named if path.exists()]
         return f"results/{stage.name}-{fingerprint(self.key(stage), code_version(), backbone, files)}"
 
@@ -221,7 +221,7 @@ class Workspace:
         return {self.root / DATA / name: fingerprint(hashes) for name, hashes in files.items()}
 
 
-def _arrived(packed: Remote, shared: Remote, params: dict[str, Any], overrides: tuple[str, ...]) -> Workspace:
+def _arrived(packed: RemotePath, shared: RemotePath, params: dict[str, Any], overrides: tuple[str, ...]) -> Workspace:
     workspace = object.__new__(Workspace)
     workspace._open(unpacked(packed), shared, params, overrides, packed)
     return workspace

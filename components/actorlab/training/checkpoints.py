@@ -17,8 +17,8 @@ from deepspeed.utils.tensor_fragment import fragment_address
 from safetensors.torch import load_file, save_file
 
 from actorlab.core.atomic import scratch_folder
-from actorlab.core.errors import UserError, require_format
-from actorlab.core.places import Place, as_it_is_now, remove, writing
+from actorlab.core.errors import UserError, check_format_version
+from actorlab.core.paths import StoragePath, fresh_copy, remove_tree, staged_write
 from actorlab.training.engine import Engine
 from actorlab.training.settings import LATEST_CHECKPOINT
 
@@ -39,40 +39,40 @@ class Position:
 class Checkpoints:
     """A folder that holds the latest whole checkpoint, and the best model so far."""
 
-    def __init__(self, folder: Place, task_state: dict[str, torch.Tensor]) -> None:
+    def __init__(self, folder: StoragePath, task_state: dict[str, torch.Tensor]) -> None:
         self._folder, self._task_state = folder, task_state
 
-    def model_folder(self, step: int) -> Place:
+    def model_folder(self, step: int) -> StoragePath:
         return self._folder / f"model-{step}"
 
     def save(self, engine: Engine, position: Position) -> None:
         """Every worker calls this. The checkpoint counts only once all of them have written their part."""
         state, rank = self._folder / f"state-{position.step}", dist.get_rank()
-        with writing(state / f"worker-{rank}") as draft:  # apart, as the workers may share no disk
+        with staged_write(state / f"worker-{rank}") as draft:  # apart, as the workers may share no disk
             (draft / ENGINE_STATE).mkdir(parents=True)
             engine.save_checkpoint(draft, tag=ENGINE_STATE, save_latest=False)
             if rank == 0 and self._task_state:
                 save_file(self._task_state, draft / ENGINE_STATE / TASK_STATE)
         dist.barrier()
         if rank == 0:
-            with writing(self._folder / LATEST_CHECKPOINT) as draft:
+            with staged_write(self._folder / LATEST_CHECKPOINT) as draft:
                 draft.write_text(
                     json.dumps({"format_version": FORMAT_VERSION, "workers": dist.get_world_size(), **asdict(position)})
                 )
-            everything: list[Place] = [*self._folder.iterdir()]
+            everything: list[StoragePath] = [*self._folder.iterdir()]
             for old in everything:
                 if old.name.startswith(("state-", "model-")) and old not in (
                     state,
                     self.model_folder(position.best_step),
                 ):
-                    remove(old)
+                    remove_tree(old)
         dist.barrier()
 
     def restore(self, engine: Engine) -> Position:
         if not (self._folder / LATEST_CHECKPOINT).exists():
             return Position()
         fields = json.loads((self._folder / LATEST_CHECKPOINT).read_bytes())
-        require_format(fields.pop("format_version"), FORMAT_VERSION, self._folder)
+        check_format_version(fields.pop("format_version"), FORMAT_VERSION, self._folder)
         workers, position = fields.pop("workers"), Position(**fields)
         if workers != dist.get_world_size() and engine.zero_optimization():
             raise UserError(
@@ -96,7 +96,7 @@ class Checkpoints:
         """One folder with what these workers wrote."""
         with scratch_folder() as scratch, ExitStack() as copies:
             for rank in ranks:
-                part = copies.enter_context(as_it_is_now(self._folder / f"state-{step}" / f"worker-{rank}"))
+                part = copies.enter_context(fresh_copy(self._folder / f"state-{step}" / f"worker-{rank}"))
                 for file in (part / ENGINE_STATE).iterdir():
                     (scratch / file.name).symlink_to(file.absolute())
             # DeepSpeed wants every worker's shard to be there, but reads only its own.

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,13 +15,13 @@ import torch.distributed as dist
 from deepspeed import DeepSpeedEngine as Engine
 from torch import nn
 
-from actorlab.core.hardware import Hardware
+from actorlab.training.hardware import Hardware
 from actorlab.training.sampling import Sampler
 from actorlab.training.settings import TrainSettings
 
 
 @contextmanager
-def running_engine(
+def deepspeed_engine(
     model: nn.Module, lr_scale: Callable[[str], float], settings: TrainSettings, sampler: Sampler, hardware: Hardware
 ) -> Iterator[Engine]:
     """The process group must exist already."""
@@ -88,3 +89,17 @@ def _optimizer(model: nn.Module, lr_scale: Callable[[str], float], settings: Tra
     if settings.optimizer == "sgd":
         return torch.optim.SGD(groups, settings.lr, momentum=0.9, nesterov=True, fused=True)
     return torch.optim.AdamW(groups, settings.lr, fused=True)
+
+
+# JOINED: The learning rate, as a function of the step alone, so that there is no state to save.
+
+
+def learning_rate(settings: TrainSettings, step: int) -> float:
+    """Steps count from 0."""
+    if step < settings.warmup_steps:
+        risen = (step + 1) / settings.warmup_steps
+        return settings.lr * (settings.warmup_from + (1 - settings.warmup_from) * risen)
+    if settings.schedule == "steps":
+        return settings.lr * 0.1 ** sum(step >= drop for drop in settings.drop_at)
+    done = (step - settings.warmup_steps) / (settings.steps - settings.warmup_steps)
+    return settings.lr * (1 + math.cos(math.pi * done)) / 2

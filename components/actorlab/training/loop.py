@@ -10,20 +10,17 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from actorlab.core.hardware import Hardware
-from actorlab.core.places import Place, writing
+from actorlab.core.paths import StoragePath, staged_write
 from actorlab.training.checkpoints import Checkpoints, Position
-from actorlab.training.divergence import divergence
-from actorlab.training.engine import Engine, running_engine, set_learning_rate, whole_model
-from actorlab.training.estimate import Estimate
-from actorlab.training.meter import Meter
+from actorlab.training.engine import Engine, deepspeed_engine, learning_rate, set_learning_rate, whole_model
+from actorlab.training.hardware import Hardware
 from actorlab.training.micro_batch import choose_micro_batch
+from actorlab.training.monitoring import Estimate, Meter, divergence
 from actorlab.training.sampling import Sampler
-from actorlab.training.schedule import learning_rate
 from actorlab.training.settings import TrainSettings
-from actorlab.training.task import MICRO_BATCH, SECONDS_LEFT, Reporter, Task
-from actorlab.video.crops import Cutter
-from actorlab.video.loaders import cutter_with
+from actorlab.training.task import MICRO_BATCH, SECONDS_LEFT, Reporter, TrainTask
+from actorlab.video.clips import Cropper
+from actorlab.video.loaders import get_cropper
 
 
 class MicroBatch(NamedTuple):
@@ -33,14 +30,14 @@ class MicroBatch(NamedTuple):
 
 
 def train(
-    task: Task[Any],
+    task: TrainTask[Any],
     settings: TrainSettings,
     seed: int,
-    folder: Place,
+    folder: StoragePath,
     reporter: Reporter,
     until: int | None = None,
     halvings: int = 0,
-) -> Place:
+) -> StoragePath:
     """Train, going on from the checkpoint in `folder` if there is one. Returns the best model's folder.
 
     It pauses after `until` steps, if that is short of the end, and then returns the model as it is there.
@@ -49,15 +46,15 @@ def train(
     rank, until = dist.get_rank(), until or settings.steps
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))  # DeepSpeed's choice; Ray's can differ
-    hardware = Hardware.find(settings.precision, settings.loaders)
-    cutter_with(hardware.loaders)  # their server starts while the model is built
+    hardware = Hardware.detect(settings.precision, settings.loaders)
+    get_cropper(hardware.loaders)  # their server starts while the model is built
     micro_batch = choose_micro_batch(task, settings, hardware, halvings)
     sampler = Sampler(task.pool, settings.batch, micro_batch, dist.get_world_size(), seed)
     torch.manual_seed(seed)
     model = task.build_model()
-    torch.backends.cudnn.benchmark = compiled = task.tune(model, hardware)
+    torch.backends.cudnn.benchmark = compiled = task.maybe_compile(model, hardware)
 
-    with running_engine(model, task.lr_scale, settings, sampler, hardware) as engine:
+    with deepspeed_engine(model, task.lr_scale, settings, sampler, hardware) as engine:
         checkpoints = Checkpoints(folder, task.state())
         position = checkpoints.restore(engine)
         micro_batches = _micro_batches(task, sampler, hardware, range(position.step, until))
@@ -101,16 +98,16 @@ def train(
         return folder / "paused"
 
 
-def _micro_batches(task: Task[Any], sampler: Sampler, hardware: Hardware, steps: range) -> Iterator[MicroBatch]:
+def _micro_batches(task: TrainTask[Any], sampler: Sampler, hardware: Hardware, steps: range) -> Iterator[MicroBatch]:
     """This worker's, on its device. The sampler stays on this thread, as it keeps its latest epochs."""
 
-    def load(chosen: tuple[int, np.ndarray, np.ndarray], cutter: Cutter) -> MicroBatch:
+    def load(chosen: tuple[int, np.ndarray, np.ndarray], cropper: Cropper) -> MicroBatch:
         step, mine, everyone = chosen
         # Workers must keep in step, so one with nothing to do runs a sample that counts for nothing.
-        batch = task.load(mine if len(mine) else everyone[:1], [sampler.seed, step], cutter, everyone)
-        units = int(task.pool.units[mine].sum())
+        batch = task.load(mine if len(mine) else everyone[:1], [sampler.seed, step], cropper, everyone)
+        units = int(task.pool.loss_terms[mine].sum())
         # DeepSpeed averages over workers and passes, which would favour those with few units.
-        weight = sampler.workers * sampler.passes / int(task.pool.units[everyone].sum())
+        weight = sampler.workers * sampler.passes / int(task.pool.loss_terms[everyone].sum())
         return MicroBatch(batch, units, weight if units else 0.0)
 
     passes = (
@@ -118,11 +115,11 @@ def _micro_batches(task: Task[Any], sampler: Sampler, hardware: Hardware, steps:
         for step in steps
         for forward_pass in range(sampler.passes)
     )
-    return hardware.copied_ahead(hardware.prefetch(load, passes, sampler.micro_batch))
+    return hardware.prefetch_to_device(hardware.prefetch(load, passes, sampler.micro_batch))
 
 
 def _validate(
-    task: Task[Any], engine: Engine, hardware: Hardware, position: Position, checkpoints: Checkpoints
+    task: TrainTask[Any], engine: Engine, hardware: Hardware, position: Position, checkpoints: Checkpoints
 ) -> dict[str, float]:
     """Score the model, and keep it if it is the best so far. With no score, the latest is the best."""
     model = whole_model(engine, task.build_model)
@@ -134,7 +131,7 @@ def _validate(
     return {} if score is None else {f"train/val_{task.score_name}": score}
 
 
-def _save(task: Task[Any], model: nn.Module, place: Place) -> None:
+def _save(task: TrainTask[Any], model: nn.Module, place: StoragePath) -> None:
     if dist.get_rank() == 0:
-        with writing(place) as draft:
+        with staged_write(place) as draft:
             task.save(model, draft)

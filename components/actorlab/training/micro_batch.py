@@ -13,21 +13,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from actorlab.core.errors import UserError
-from actorlab.core.hardware import Hardware, moved
+from actorlab.training.hardware import Hardware, to_device
 from actorlab.training.settings import TrainSettings
-from actorlab.training.task import Task
+from actorlab.training.task import TrainTask
 
 # The rest is left to kernels' workspaces, batches that wait, and on a CPU the other processes.
 USABLE_MEMORY = {"cuda": 0.85, "cpu": 0.5}
 OUT_OF_MEMORY = re.compile("DefaultCPUAllocator|out of memory|_ALLOC_FAILED|_ALLOCATION_FAILED")
-TOO_LARGE = (
+OUT_OF_MEMORY_MESSAGE = (
     "The training runs out of memory even with one sample at a time. Lower `clip.size`, `clip.frames` or "
     "`action.max_people` (for a detector, `pictures.short_sides`), or set `action.backbone.checkpointing`, "
     "`zero` or `offload`."
 )
 
 
-def choose_micro_batch(task: Task[Any], settings: TrainSettings, hardware: Hardware, halvings: int = 0) -> int:
+def choose_micro_batch(task: TrainTask[Any], settings: TrainSettings, hardware: Hardware, halvings: int = 0) -> int:
     """The settings' own, or the largest that fits; halved for each time that the training has run out of memory.
 
     Every worker calls this, and gets the same answer.
@@ -41,7 +41,7 @@ def choose_micro_batch(task: Task[Any], settings: TrainSettings, hardware: Hardw
     size = math.ceil(share / math.ceil(share / size))  # the passes of a step are made even
     for _ in range(halvings):
         if size == 1:
-            raise UserError(TOO_LARGE)
+            raise UserError(OUT_OF_MEMORY_MESSAGE)
         size = math.ceil(size / 2)
     return size
 
@@ -51,9 +51,9 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(OUT_OF_MEMORY.search(str(error)))
 
 
-def _samples_that_fit(task: Task[Any], settings: TrainSettings, hardware: Hardware) -> int:
+def _samples_that_fit(task: TrainTask[Any], settings: TrainSettings, hardware: Hardware) -> int:
     """From one pass over the largest sample. Trying larger batches until one fails would kill a process on a CPU."""
-    usable = hardware.memory() * USABLE_MEMORY[hardware.device.type]
+    usable = hardware.usable_memory() * USABLE_MEMORY[hardware.device.type]
     model = task.build_model()
     weights, gradients = _bytes(model.parameters()), _bytes(one for one in model.parameters() if one.requires_grad)
     try:
@@ -61,7 +61,7 @@ def _samples_that_fit(task: Task[Any], settings: TrainSettings, hardware: Hardwa
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise UserError(TOO_LARGE) from error
+        raise UserError(OUT_OF_MEMORY_MESSAGE) from error
     state = gradients * (2 if settings.optimizer == "adamw" else 1)
     if settings.zero:  # it shares out the optimiser's state, with another copy of the weights
         on_host = settings.offload and hardware.device.type == "cuda"
@@ -69,11 +69,11 @@ def _samples_that_fit(task: Task[Any], settings: TrainSettings, hardware: Hardwa
     return int((usable - weights - 2 * gradients - state) // per_sample)  # gradients are copied to be reduced
 
 
-def activation_bytes(task: Task[Any], model: nn.Module, hardware: Hardware) -> int:
+def activation_bytes(task: TrainTask[Any], model: nn.Module, hardware: Hardware) -> int:
     """The most memory that a forward and backward pass over the task's largest sample takes, beside the model's."""
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
-    sample = moved(task.largest_sample(), hardware.device)
+    sample = to_device(task.largest_sample(), hardware.device)
     gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
     with _PeakMemory([*model.state_dict().values(), *gradients]) as memory:
         with hardware.autocast():

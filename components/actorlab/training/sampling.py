@@ -7,10 +7,10 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Pool:
+class SamplePool:
     """A task's samples. Each array has an entry for every one."""
 
-    units: np.ndarray  # how many terms it adds to the loss, which is averaged over those of the global batch
+    loss_terms: np.ndarray  # how many terms it adds to the loss, which is averaged over those of the global batch
     weights: np.ndarray | None = None  # how often it is drawn, relative to the others; None: once an epoch
     groups: np.ndarray | None = None  # with weights: a batch is drawn from one group where it can be
 
@@ -19,7 +19,7 @@ class Pool:
 class Sampler:
     """Shuffled epochs, cut into global batches that depend on the seed and the step alone."""
 
-    pool: Pool
+    pool: SamplePool
     batch: int
     micro_batch: int
     workers: int
@@ -45,7 +45,7 @@ class Sampler:
 
     @property
     def _epoch_length(self) -> int:
-        count = len(self.pool.units)
+        count = len(self.pool.loss_terms)
         return count if self.pool.weights is None else math.ceil(count / self.batch) * self.batch
 
     def _samples(self, first: int, count: int) -> np.ndarray:
@@ -60,7 +60,7 @@ class Sampler:
         return self._recent[epoch]
 
     def _draw(self, rng: np.random.Generator) -> np.ndarray:
-        order = rng.permutation(len(self.pool.units))
+        order = rng.permutation(len(self.pool.loss_terms))
         if self.pool.weights is None:
             return order
         # Evenly spaced picks give each sample its due to within one, where independent draws would skip many.

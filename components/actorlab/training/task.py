@@ -8,33 +8,37 @@ import numpy as np
 import torch
 from torch import nn
 
-from actorlab.core.hardware import Hardware
-from actorlab.core.places import Place
-from actorlab.training.sampling import Pool
-from actorlab.video.crops import Cutter, cut_here
+from actorlab.core.paths import StoragePath
+from actorlab.training.hardware import Hardware
+from actorlab.training.sampling import SamplePool
+from actorlab.video.clips import Cropper, crop_in_process
 
 # Reported once, after the first steps.
 SECONDS_LEFT, MICRO_BATCH = "speed/expected_seconds", "train/micro_batch"
 
 
-class Task[Batch](Protocol):
+class TrainTask[Batch](Protocol):
     """A model with its samples, loss and validation. It is pickled to each worker."""
 
-    pool: Pool
+    pool: SamplePool
     unit: str  # what the loss is averaged over, such as "boxes"
     score_name: str  # of what `validate` returns
     max_micro_batch: int | None = None  # if something other than memory limits it
 
     def build_model(self) -> nn.Module: ...
 
-    def tune(self, model: nn.Module, hardware: Hardware) -> bool:
+    def maybe_compile(self, model: nn.Module, hardware: Hardware) -> bool:
         """Hand the parts that train on a few fixed shapes to `torch.compile`, and say whether there are any."""
         return False
 
     def lr_scale(self, parameter_name: str) -> float: ...
 
     def load(
-        self, samples: np.ndarray, seed: list[int], cutter: Cutter = cut_here, global_batch: np.ndarray | None = None
+        self,
+        samples: np.ndarray,
+        seed: list[int],
+        cropper: Cropper = crop_in_process,
+        global_batch: np.ndarray | None = None,
     ) -> Batch:
         """Read and augment. Several threads may call this at once.
 
@@ -47,7 +51,7 @@ class Task[Batch](Protocol):
     def describe(self, samples: np.ndarray) -> list[str]:
         """Where a user can find each."""
 
-    def reads(self, samples: np.ndarray) -> list[Place]:
+    def files_needed(self, samples: np.ndarray) -> list[StoragePath]:
         """The files that loading them needs, in the order of their first use."""
 
     def summed_loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 
-def gflops(work: Callable[[], object]) -> float:
+def count_gflops(work: Callable[[], object]) -> float:
     """Of its convolutions, matrix products and attention. A multiply and an add are two."""
     attention = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention}  # torch counts only the GPU's
     with FlopCounterMode(display=False, custom_mapping=attention) as counter:

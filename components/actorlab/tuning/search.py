@@ -1,4 +1,7 @@
-"""Which settings to try next. That follows from the trials so far alone, so a search has no state to lose."""
+"""ASHA, as Li et al. (2020) give it: a trial stops at each look, and goes on only once it is among the best there.
+
+Ray's own scheduler decides at once, by the few trials before, and so lets many more of the early ones go on.
+"""
 
 import random
 from collections.abc import Collection, Iterator
@@ -8,13 +11,36 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from pydantic import JsonValue
 
-from actorlab.tuning.ledger import Trial
-from actorlab.tuning.settings import Axis, Point, Range, SweepSettings
+from actorlab.tuning.settings import SearchAxis, SearchPoint, SearchRange, SweepSettings
+from actorlab.tuning.trial_store import Trial
+
+
+def next_trial(settings: SweepSettings, trials: Collection[Trial], seed: int) -> Trial | None:
+    """The one to train to its next look. None if that depends on those that are running, or if the sweep is over."""
+    if trial := _promoted(settings, trials, at_least=0):
+        return trial
+    if (point := next_point(settings, trials, seed)) is not None:
+        return Trial(number=len(trials), point=point)
+    # However few reached a look, the best goes on, so that there is a winner.
+    return None if any(trial.status == "running" for trial in trials) else _promoted(settings, trials, at_least=1)
+
+
+def _promoted(settings: SweepSettings, trials: Collection[Trial], at_least: int) -> Trial | None:
+    for look in reversed(range(len(settings.rungs) - 1)):
+        there = [trial for trial in trials if len(trial.readings) > look and trial.status != "failed"]
+        there.sort(key=lambda trial: -trial.readings[look].score)
+        for trial in there[: max(at_least, len(there) // settings.reduction)]:
+            if trial.status == "stopped" and len(trial.readings) == look + 1:
+                return trial
+    return None
+
+
+# JOINED: Which settings to try next. That follows from the trials so far alone, so a search has no state to lose.
 
 ASKS = 50  # a small space runs out of points that are new
 
 
-def next_point(settings: SweepSettings, trials: Collection[Trial], seed: int) -> Point | None:
+def next_point(settings: SweepSettings, trials: Collection[Trial], seed: int) -> SearchPoint | None:
     """None when the search is over."""
     if settings.search != "grid" and len(trials) >= settings.trials:
         return None
@@ -23,14 +49,14 @@ def next_point(settings: SweepSettings, trials: Collection[Trial], seed: int) ->
     return next((point for point in candidates if point not in tried), None)
 
 
-def _grid(settings: SweepSettings, seed: int) -> Iterator[Point]:
+def _grid(settings: SweepSettings, seed: int) -> Iterator[SearchPoint]:
     """Shuffled: ASHA ranks a trial among those so far, so it would stop few in a grid that gets better and better."""
-    rows = list(product(*map(settings.samples, settings.space)))
+    rows = list(product(*map(settings.values_of, settings.space)))
     random.Random(seed).shuffle(rows)
     return (dict(zip(settings.space, row, strict=True)) for row in rows)
 
 
-def _suggestions(settings: SweepSettings, trials: Collection[Trial], seed: int) -> Iterator[Point]:
+def _suggestions(settings: SweepSettings, trials: Collection[Trial], seed: int) -> Iterator[SearchPoint]:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     space, draw = settings.space, random.Random(f"{seed} {len(trials)}").getrandbits(32)
     distributions = {key: _distribution(axis) for key, axis in space.items()}
@@ -39,27 +65,29 @@ def _suggestions(settings: SweepSettings, trials: Collection[Trial], seed: int) 
         samplers.insert(0, optuna.samplers.TPESampler(n_startup_trials=max(3, settings.trials // 3), seed=draw))
     for sampler in samplers:
         study = optuna.create_study(sampler=sampler, direction="maximize")
-        for trial in (trial for trial in trials if trial.is_settled):
+        for trial in (trial for trial in trials if trial.has_result):
             params = {key: _encoded(space[key], value) for key, value in trial.point.items()}
-            study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=trial.merit))
+            study.add_trial(
+                optuna.trial.create_trial(params=params, distributions=distributions, value=trial.objective)
+            )
         for _ in range(ASKS):
             yield {key: _decoded(space[key], value) for key, value in study.ask(distributions).params.items()}
 
 
-def _distribution(axis: Axis) -> BaseDistribution:
+def _distribution(axis: SearchAxis) -> BaseDistribution:
     """A choice goes by its position, because Optuna takes no list or section as a value."""
-    if not isinstance(axis, Range):
+    if not isinstance(axis, SearchRange):
         return CategoricalDistribution(range(len(axis)))
     if axis.is_whole:
         return IntDistribution(int(axis.low), int(axis.high), axis.log)
     return FloatDistribution(axis.low, axis.high, axis.log)
 
 
-def _encoded(axis: Axis, value: JsonValue) -> JsonValue:
-    return value if isinstance(axis, Range) else axis.index(value)
+def _encoded(axis: SearchAxis, value: JsonValue) -> JsonValue:
+    return value if isinstance(axis, SearchRange) else axis.index(value)
 
 
-def _decoded(axis: Axis, value: float) -> JsonValue:
-    if not isinstance(axis, Range):
+def _decoded(axis: SearchAxis, value: float) -> JsonValue:
+    if not isinstance(axis, SearchRange):
         return axis[int(value)]
     return value if axis.is_whole else min(max(float(f"{value:.4g}"), axis.low), axis.high)  # short, for params.yaml

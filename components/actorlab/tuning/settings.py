@@ -9,19 +9,19 @@ from pydantic import Discriminator, Field, JsonValue, Tag, field_validator, mode
 
 from actorlab.core.section import Section
 
-Point = dict[str, JsonValue]  # a value for each setting of the space
-WHOLE = 1000  # a training's progress is told in thousandths, so that trials of any length can be ranked
+SearchPoint = dict[str, JsonValue]  # a value for each setting of the space
+FULL_PROGRESS = 1000  # a training's progress is told in thousandths, so that trials of any length can be ranked
 
 
 def as_arguments(values: Mapping[str, Any]) -> list[str]:
     return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items()]
 
 
-def spelled(point: Mapping[str, Any]) -> str:
+def format_point(point: Mapping[str, Any]) -> str:
     return " ".join(as_arguments(point))
 
 
-class Range(Section):
+class SearchRange(Section):
     """Whole numbers if both ends are written as such."""
 
     low: int | float
@@ -39,23 +39,40 @@ class Range(Section):
         return isinstance(self.low, int) and isinstance(self.high, int)
 
 
-Axis = Annotated[
-    Annotated[list[JsonValue], Field(min_length=1), Tag("values")] | Annotated[Range, Tag("range")],
-    Discriminator(lambda axis: "range" if isinstance(axis, Mapping | Range) else "values"),
+SearchAxis = Annotated[
+    Annotated[list[JsonValue], Field(min_length=1), Tag("values")] | Annotated[SearchRange, Tag("range")],
+    Discriminator(lambda axis: "range" if isinstance(axis, Mapping | SearchRange) else "values"),
 ]
 
 
 class SweepSettings(Section):
-    space: dict[str, Axis] = Field(
+    space: dict[str, SearchAxis] = Field(
         {"clip.expand": [1.0, 1.5, 2.0, 2.5], "clip.size": [112, 160, 192, 224]},
         min_length=1,
-        description="Each setting's values, or its range as `{low: 0.001, high: 0.1, log: true}`",
+        description="The settings to search, each with a list of values or a range such as `{low: 0.001, high: 0.1, "
+        "log: true}`.",
     )
-    search: Literal["grid", "random", "optuna"] = Field("grid", description="`grid`, `random` or `optuna`")
-    trials: int = Field(16, ge=1, description="How many `random` and `optuna` run; a grid runs whole")
-    first_look: float = Field(0.1, ge=0.001, le=1, description="The share of its steps at which a trial may first stop")
-    reduction: int = Field(4, ge=2, description="One trial in this many goes on, for this many times as long")
-    member: str | None = Field(None, description="The detector that a sweep of `detector.*` trains; null: the first")
+    search: Literal["grid", "random", "optuna"] = Field(
+        "grid", description="The search algorithm. `optuna` is Optuna's TPE sampler."
+    )
+    trials: int = Field(
+        16, ge=1, description="The number of trials for `random` and `optuna`. A grid tries every combination."
+    )
+    first_look: float = Field(
+        0.1,
+        ge=0.001,
+        le=1,
+        description="ASHA's first rung: the fraction of its steps after which a trial may first be stopped.",
+    )
+    reduction: int = Field(
+        4,
+        ge=2,
+        description="ASHA's reduction factor: one trial in this many goes on from each rung, to this many times the "
+        "steps.",
+    )
+    member: str | None = Field(
+        None, description="The detector that a sweep of `detector.*` settings trains. `null` uses the first."
+    )
 
     @field_validator("space", mode="before")
     @classmethod
@@ -65,31 +82,36 @@ class SweepSettings(Section):
             return space
         axes: dict[str, Any] = {}
         for key, axis in space.items():
-            nested = isinstance(axis, Mapping) and not axis.keys() & Range.model_fields.keys()
+            nested = isinstance(axis, Mapping) and not axis.keys() & SearchRange.model_fields.keys()
             axes |= {f"{key}.{rest}": one for rest, one in cls._by_dotted_keys(axis).items()} if nested else {key: axis}
         return axes
 
     @model_validator(mode="after")
     def _a_grid_has_values(self) -> Self:
-        if self.search == "grid" and (ranges := [key for key, axis in self.space.items() if isinstance(axis, Range)]):
+        if self.search == "grid" and (
+            ranges := [key for key, axis in self.space.items() if isinstance(axis, SearchRange)]
+        ):
             raise ValueError(f"a grid needs a list of values for {ranges[0]}; a range needs `search: random` or optuna")
         return self
 
     @property
-    def looks(self) -> list[int]:
+    def rungs(self) -> list[int]:
         """The progress at which a trial is scored."""
-        first = round(self.first_look * WHOLE)
-        return [*(look for power in range(10) if (look := first * self.reduction**power) < WHOLE), WHOLE]
+        first = round(self.first_look * FULL_PROGRESS)
+        return [
+            *(look for power in range(10) if (look := first * self.reduction**power) < FULL_PROGRESS),
+            FULL_PROGRESS,
+        ]
 
     @property
-    def most_trials(self) -> int:
-        return math.prod(len(self.samples(key)) for key in self.space) if self.search == "grid" else self.trials
+    def max_trials(self) -> int:
+        return math.prod(len(self.values_of(key)) for key in self.space) if self.search == "grid" else self.trials
 
-    def samples(self, key: str) -> list[JsonValue]:
+    def values_of(self, key: str) -> list[JsonValue]:
         """A setting's values, or the ends of its range."""
         axis = self.space[key]
-        return [axis.low, axis.high] if isinstance(axis, Range) else axis
+        return [axis.low, axis.high] if isinstance(axis, SearchRange) else axis
 
     @property
-    def origin(self) -> Point:
-        return {key: self.samples(key)[0] for key in self.space}
+    def first_point(self) -> SearchPoint:
+        return {key: self.values_of(key)[0] for key in self.space}

@@ -1,16 +1,17 @@
 """The one preprocessing path: what the model sees of a keyframe, in training and after it."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import cv2
 import numpy as np
 from pydantic import BeforeValidator, Field
 
 from actorlab.core.section import Section
-from actorlab.video.crops import Cut, even, expand, mirrored, scaled_size
-from actorlab.video.reader import Video
+from actorlab.video.store import VideoReader
 
-LONGEST_SIDE = 2.5  # of a whole frame, in short sides
+MAX_ASPECT_RATIO = 2.5  # of a whole frame, in short sides
 
 
 def _listed(value: object) -> object:
@@ -20,7 +21,7 @@ def _listed(value: object) -> object:
 Sizes = Annotated[tuple[Annotated[int, Field(ge=8, multiple_of=2)], ...], BeforeValidator(_listed), Field(min_length=1)]
 
 
-class Look(NamedTuple):
+class ViewSpec(NamedTuple):
     """One way of seeing a clip. `seed` decides the rest of the augmentation, and None is no augmentation."""
 
     size: int
@@ -29,18 +30,38 @@ class Look(NamedTuple):
 
 
 class ClipSettings(Section):
-    frames: int = Field(16, ge=1, description="Frames in a clip; the keyframe is number frames // 2")
-    stride: int = Field(4, ge=0, description="Distance between them, in ticks of `fps`; 0 repeats the keyframe")
-    fps: float = Field(30, gt=0, description="The clock of `stride`, whatever each video's own rate is")
-    size: Sizes = Field((224,), description="Side of a crop, or short side of a whole frame; each step draws one")
-    test_size: Sizes | None = Field(None, description="After training; scores are averaged. null: the largest `size`")
-    expand: float = Field(1.5, ge=1, description="Boxes grow by up to this in training, and by this after it")
-    jitter: float = Field(0, ge=0, lt=0.5, description="Training moves each edge by up to this share of the box")
-    test_growth: tuple[float, float] = Field((1, 1), description="Further factors of width and height after training")
-    scene_zoom: float = Field(1.43, ge=1, description="Training zooms into the scene by up to this")
-    flip: bool = Field(True, description="Mirror half of the training clips")
-    test_flip: bool = Field(False, description="After training, average each clip's scores with its mirror image's")
-    flip_swaps: tuple[tuple[str, str], ...] = Field((), description="Pairs of classes that a mirror exchanges")
+    frames: int = Field(16, ge=1, description="The number of frames in a clip. The keyframe is at index `frames // 2`.")
+    stride: int = Field(
+        4, ge=0, description="The distance between a clip's frames, counted in frames at `fps`. 0 repeats the keyframe."
+    )
+    fps: float = Field(
+        30, gt=0, description="The frame rate at which `stride` is counted, whatever each video's own rate is."
+    )
+    size: Sizes = Field(
+        (224,), description="The side of a crop, or the short side of a whole frame. Each training step draws one."
+    )
+    test_size: Sizes | None = Field(
+        None, description="The sizes used at test time, whose scores are averaged. `null` uses the largest `size`."
+    )
+    expand: float = Field(
+        1.5,
+        ge=1,
+        description="Boxes are enlarged by up to this factor in training, and by exactly this factor at test time.",
+    )
+    jitter: float = Field(
+        0, ge=0, lt=0.5, description="Training moves each edge of a box by up to this fraction of the box's size."
+    )
+    test_growth: tuple[float, float] = Field(
+        (1, 1), description="Further factors on a box's width and height at test time."
+    )
+    scene_zoom: float = Field(1.43, ge=1, description="Training zooms into the scene by up to this factor.")
+    flip: bool = Field(True, description="Flip half of the training clips horizontally.")
+    test_flip: bool = Field(
+        False, description="At test time, average each clip's scores with those of its horizontal flip."
+    )
+    flip_swaps: tuple[tuple[str, str], ...] = Field(
+        (), description="Pairs of classes that a horizontal flip exchanges."
+    )
 
     def times(self, keyframe: float, own_slow_frames: int = 0) -> np.ndarray:
         """AlphAction's slow path has a frame of its own amid each run of `own_slow_frames` frames. Those come last."""
@@ -48,28 +69,28 @@ class ClipSettings(Section):
         slow = steps.reshape(-1, own_slow_frames).mean(axis=1) if own_slow_frames else steps[:0]
         return keyframe + np.append(steps, slow) * self.stride / self.fps
 
-    def test_looks(self) -> list[Look]:
+    def test_views(self) -> list[ViewSpec]:
         flips = (False, True) if self.test_flip else (False,)
-        return [Look(size, flip) for size in self.test_size or [max(self.size)] for flip in flips]
+        return [ViewSpec(size, flip) for size in self.test_size or [max(self.size)] for flip in flips]
 
 
 @dataclass(frozen=True)
-class View:
+class CropParams:
     """The rectangles of one look at one keyframe. The people and the scene share the flip."""
 
-    look: Look
+    view: ViewSpec
     people: np.ndarray
     scene_zoom: float = 1.0
     scene_shift: tuple[float, float] = (0.5, 0.5)
 
     @classmethod
-    def of(cls, settings: ClipSettings, look: Look, people: np.ndarray) -> View:
-        if look.seed is None:
-            return cls(look, expand(people, settings.expand * np.array(settings.test_growth)))
-        rng = np.random.default_rng(look.seed)
+    def for_view(cls, settings: ClipSettings, view: ViewSpec, people: np.ndarray) -> CropParams:
+        if view.seed is None:
+            return cls(view, expand_boxes(people, settings.expand * np.array(settings.test_growth)))
+        rng = np.random.default_rng(view.seed)
         moves = rng.uniform(-settings.jitter, settings.jitter, people.shape) * np.tile(people[:, 2:] - people[:, :2], 2)
-        grown = expand(people + moves, rng.uniform(1, settings.expand, (len(people), 1)))
-        return cls(look, grown, rng.uniform(1, settings.scene_zoom), (rng.random(), rng.random()))
+        grown = expand_boxes(people + moves, rng.uniform(1, settings.expand, (len(people), 1)))
+        return cls(view, grown, rng.uniform(1, settings.scene_zoom), (rng.random(), rng.random()))
 
     def scene_box(self, width: int, height: int) -> np.ndarray:
         """A square: with no zoom or shift, the largest one in the centre."""
@@ -77,16 +98,123 @@ class View:
         corner = (1 - extent) * self.scene_shift
         return np.concatenate([corner, corner + extent])
 
-    def crops(self, into: list[np.ndarray], video: Video, times: np.ndarray) -> Cut:
+    def crop_request(self, into: list[np.ndarray], video: VideoReader, times: np.ndarray) -> CropRequest:
         """A crop of each person and then, if there is one more to fill, of the scene."""
         boxes = np.vstack([self.people, self.scene_box(video.width, video.height)])
-        return Cut(into, video, times, boxes[: len(into)], self.look.flip)
+        return CropRequest(into, video, times, boxes[: len(into)], self.view.flip)
 
-    def frame_size(self, video: Video) -> tuple[int, int]:
+    def frame_size(self, video: VideoReader) -> tuple[int, int]:
         """The width and height at which whole frames are seen."""
-        return even(scaled_size(video.width, video.height, self.look.size, LONGEST_SIDE * self.look.size))
+        return round_to_even(scaled_size(video.width, video.height, self.view.size, MAX_ASPECT_RATIO * self.view.size))
 
-    def people_in_frame(self, video: Video) -> np.ndarray:
+    def people_in_frame(self, video: VideoReader) -> np.ndarray:
         """Their boxes, in the pixels of those frames."""
-        boxes = mirrored(self.people) if self.look.flip else self.people
+        boxes = flip_boxes(self.people) if self.view.flip else self.people
         return boxes.clip(0, 1) * np.tile(self.frame_size(video), 2)
+
+
+# JOINED: Cutting rectangles out of a run of frames.
+
+FULL_FRAME = np.array([0.0, 0.0, 1.0, 1.0])
+BILINEAR = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+
+
+class CropRequest(NamedTuple):
+    """The arguments of `crop_clip_into`: crops to fill from one clip, in this process or by a loader."""
+
+    crops: list[np.ndarray]
+    video: VideoReader
+    seconds: np.ndarray
+    boxes: np.ndarray
+    flip: bool
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.crops[0].shape[2], self.crops[0].shape[1]
+
+
+type Cropper = Callable[[Sequence[CropRequest]], None]
+
+
+def crop_in_process(cuts: Sequence[CropRequest]) -> None:
+    for one in cuts:
+        crop_clip_into(*one)
+
+
+def expand_boxes(boxes: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """Scale each (x1, y1, x2, y2) box about its centre. `factors` broadcasts to (boxes, width and height)."""
+    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+    reach = (boxes[:, 2:] - boxes[:, :2]) / 2 * factors
+    return np.hstack([centres - reach, centres + reach])
+
+
+def flip_boxes(boxes: np.ndarray) -> np.ndarray:
+    return boxes[:, [2, 1, 0, 3]] * (-1, 1, -1, 1) + (1, 0, 1, 0)
+
+
+def scaled_size(width: int, height: int, short_side: float, max_long_side: float) -> np.ndarray:
+    """The width and height that keep the picture's shape."""
+    sides = np.array([width, height])
+    return sides * min(short_side / sides.min(), max_long_side / sides.max())
+
+
+def round_to_even(size: np.ndarray) -> tuple[int, int]:
+    width, height = (2 * max(1, round(side / 2)) for side in size.tolist())
+    return width, height
+
+
+def to_pixel_boxes(boxes: np.ndarray, width: int, height: int) -> np.ndarray:
+    """Fractional boxes as rectangles inside the picture, widened to even pixels so that chroma lines up."""
+    half_size = np.array([width, height]) / 2
+    limit = np.ceil(half_size)
+    corners = np.round(boxes * np.tile(half_size, 2), 6)  # so that float error cannot add two pixels
+    start = np.clip(np.floor(corners[:, :2]), 0, limit - 1)
+    end = np.clip(np.ceil(corners[:, 2:]), start + 1, limit)
+    return 2 * np.hstack([start, end]).astype(int)
+
+
+def crop_clip(
+    video: VideoReader, seconds: np.ndarray, boxes: np.ndarray, size: tuple[int, int], flip: bool
+) -> np.ndarray:
+    """Crop each box from the frames shown at `seconds`, as uint8 RGB of (boxes, frames, height, width, 3).
+
+    `size` is the crops' width and height, both even.
+    """
+    crops = np.empty((len(boxes), len(seconds), size[1], size[0], 3), np.uint8)
+    crop_clip_into(list(crops), video, seconds, boxes, flip)
+    return crops
+
+
+def crop_clip_into(
+    crops: list[np.ndarray], video: VideoReader, seconds: np.ndarray, boxes: np.ndarray, flip: bool
+) -> None:
+    """Fill each box's (frames, height, width, 3), which may be its place in a batch.
+
+    Frames are decoded once for all boxes. Turning whole frames into RGB would cost as much as
+    decoding them, so the planes are cropped and resized first.
+    """
+    frames, height, width, _ = crops[0].shape
+    rectangles = to_pixel_boxes(boxes, video.width, video.height)
+    luma, chroma = (_samplings(rectangles // step, width // step, height // step, flip) for step in (1, 2))
+    # The crops of a box are stacked into one tall I420 picture, to be converted in one call.
+    stacked = np.empty((len(crops), 6, frames * height * width // 4), np.uint8)
+    resized = [
+        part.reshape(len(crops), frames, height // step, width // step, copy=False)
+        for part, step in zip(np.split(stacked, [4, 5], axis=1), (1, 2, 2), strict=True)
+    ]
+    for i, planes in video.planes(seconds):
+        for plane, samplings, targets in zip(planes, (luma, chroma, chroma), resized, strict=True):
+            for (window, matrix), target in zip(samplings, targets[:, i], strict=True):
+                cv2.warpAffine(plane[window], matrix, target.shape[::-1], target, BILINEAR, cv2.BORDER_REPLICATE)
+    for picture, crop in zip(stacked, crops, strict=True):
+        cv2.cvtColor(picture.reshape(-1, width), cv2.COLOR_YUV2RGB_I420, dst=crop.reshape(-1, width, 3, copy=False))
+
+
+def _samplings(rectangles: np.ndarray, width: int, height: int, flip: bool) -> list[tuple[Any, np.ndarray]]:
+    """Each one's window, and where in it a crop's pixels lie: as `cv2.resize` has them, in half of its time."""
+    samplings = []
+    for x1, y1, x2, y2 in rectangles.tolist():
+        across, down = (x2 - x1) / width, (y2 - y1) / height
+        columns = [-across, 0, x2 - x1 - (across + 1) / 2] if flip else [across, 0, (across - 1) / 2]
+        samplings.append((np.s_[y1:y2, x1:x2], np.array([columns, [0, down, (down - 1) / 2]])))
+    return samplings

@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 import av
 from av.video.frame import PictureType
 
-from actorlab.video.media import PictureTooLarge
+from actorlab.video.media import FrameTooLarge
 
 # These decoders pass over errors unless they are told to stop at them. The others mark the frames that they patch,
 # and would also stop at the malformed metadata that some cameras put in sound video.
@@ -100,7 +100,7 @@ class Decoder:
 
     def _require_small(self, pixels: int) -> None:
         if self._max_pixels is not None and pixels > self._max_pixels:
-            raise PictureTooLarge(pixels)
+            raise FrameTooLarge(pixels)
 
     def _drain(self) -> None:
         """Take the frames that the decoder still has, and make it forget them."""

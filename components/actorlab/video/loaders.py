@@ -23,17 +23,17 @@ from types import ModuleType
 import cv2
 import numpy as np
 
-from actorlab.video.crops import Cut, Cutter, cut, cut_here
-from actorlab.video.reader import OrderedVideo, forget_kept_frames
+from actorlab.video.clips import Cropper, CropRequest, crop_clip, crop_in_process
+from actorlab.video.store import SequentialVideo, clear_frame_cache
 
 _starting = threading.Lock()
 
 
 @cache
-def cutter_with(loaders: int) -> Cutter:
+def get_cropper(loaders: int) -> Cropper:
     """Cuts clips in this many loader processes. They start when first needed, and last as long as this process."""
     cv2.setNumThreads(1)  # crops are too small to gain from threads
-    return _Pool(loaders).cut if loaders else cut_here
+    return _Pool(loaders).cut if loaders else crop_in_process
 
 
 class _Pool:
@@ -45,14 +45,14 @@ class _Pool:
         forkserver.ensure_running()
         self._threads, self._of_thread = ThreadPoolExecutor(loaders, "loader"), threading.local()
 
-    def cut(self, cuts: Sequence[Cut]) -> None:
-        jobs: list[list[Cut]] = []
+    def cut(self, cuts: Sequence[CropRequest]) -> None:
+        jobs: list[list[CropRequest]] = []
         for video, run in groupby(cuts, lambda one: one.video):
             clips = list(run)  # in order of time they share frames, so one loader takes all of them
-            jobs += [clips] if isinstance(video, OrderedVideo) else [[one] for one in clips]
+            jobs += [clips] if isinstance(video, SequentialVideo) else [[one] for one in clips]
         list(self._threads.map(self._run, jobs))
 
-    def _run(self, cuts: list[Cut]) -> None:
+    def _run(self, cuts: list[CropRequest]) -> None:
         loader = vars(self._of_thread).pop("loader", None) or _Loader()
         try:
             failure = loader.fill(cuts)
@@ -73,7 +73,7 @@ class _Loader:
         # At exit Python waits for our thread before it ends the loader, which may be waiting for S3.
         threading._register_atexit(process.terminate)  # type: ignore[attr-defined]
 
-    def fill(self, cuts: list[Cut]) -> Exception | None:
+    def fill(self, cuts: list[CropRequest]) -> Exception | None:
         """Returns what the loader raised, if anything."""
         self._connection.send([(one.video, one.seconds, one.boxes, one.size, one.flip) for one in cuts])
         if failure := self._connection.recv():
@@ -106,9 +106,9 @@ def _serve(connection: Connection) -> None:
 
 
 def _cut_all(job: list[tuple]) -> list[np.ndarray]:
-    if not isinstance(job[0][0], OrderedVideo):
-        forget_kept_frames()  # the validation that needed them is over
-    return [cut(*arguments) for arguments in job]
+    if not isinstance(job[0][0], SequentialVideo):
+        clear_frame_cache()  # the validation that needed them is over
+    return [crop_clip(*arguments) for arguments in job]
 
 
 def _exit_with_parent() -> None:

@@ -26,7 +26,7 @@ class Media:
     fps: float | None = None  # of a folder of frames
     start: float | None = None
     end: float | None = None
-    max_pixels: float | None = None  # a video with a larger frame raises `PictureTooLarge` at that frame
+    max_pixels: float | None = None  # a video with a larger frame raises `FrameTooLarge` at that frame
 
     @property
     def is_still(self) -> bool:
@@ -40,12 +40,12 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_EXTENSIONS and not path.name.startswith(".")
 
 
-def printable(name: str) -> str:
+def printable_name(name: str) -> str:
     """A file's name need not be UTF-8, and a table's cells must be."""
     return os.fsencode(name).decode(errors="backslashreplace").replace("\\x", "%")
 
 
-class PictureTooLarge(UserError):
+class FrameTooLarge(UserError):
     def __init__(self, pixels: int) -> None:
         super().__init__(f"A frame has {pixels:,} pixels, which is over the limit.")
         self.pixels = pixels

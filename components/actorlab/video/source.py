@@ -1,21 +1,104 @@
-"""Users' video files, read in order with PyAV."""
+"""Image files as a video."""
 
 import math
+import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, dropwhile, islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import av
+import numpy as np
 from av.container import InputContainer
+from PIL import Image, ImageOps
 
-from actorlab.video.clock import NEIGHBOURS, Clock
 from actorlab.video.decoding import Decoded, Decoder
 from actorlab.video.media import Media, UnreadableVideo
-from actorlab.video.stills import ImageSource
-from actorlab.video.timeline import TOLERANCE, Timeline
+from actorlab.video.timeline import NEIGHBOURS, TIME_TOLERANCE, Gap, GapCause, Timeline, TimelineBuilder
+
+
+class ImageSource:
+    """A folder of numbered frames, or a still image, which is shown for one second."""
+
+    pixel_aspect = 1.0
+
+    def __init__(self, media: Media) -> None:
+        if not media.is_still and not media.fps:
+            raise UnreadableVideo(media.path, "it is a folder of frames, which needs their rate: import with --fps")
+        files = {0: media.path} if media.is_still else numbered_frames(media)
+        numbers, fps = list(files) or [0], 1.0 if media.is_still else media.fps or 1.0
+        self._files = list(files.values())
+        # When each picture appears, and then when the last one ends.
+        self._times = (np.array([*numbers, numbers[-1] + frame_step(numbers)]) - first_frame_number(numbers)) / fps
+        self.starts: list[float] = []
+        self.gaps: list[Gap] = []
+
+    def frames(self) -> Iterator[av.VideoFrame]:
+        """The pictures that can be read. The others leave gaps."""
+        unreadable = 0
+        for (start, end), path in zip(pairwise(self._times.round(6).tolist()), self._files, strict=False):
+            self.starts.append(start)
+            try:
+                picture = _load(path)
+            except UnreadableVideo:
+                if (unreadable := unreadable + 1) == len(self._files):
+                    raise
+                since = self.gaps.pop().start if self.gaps and self.gaps[-1].end == start else start
+                self.gaps.append(Gap(since, end, GapCause.DAMAGED))
+            else:
+                yield av.VideoFrame.from_ndarray(picture, format="rgb24")
+
+    def timeline(self) -> Timeline:
+        return Timeline(np.round(self.starts, 6), float(self._times[len(self.starts)].round(6)), tuple(self.gaps))
+
+    def skip_to_end(self) -> float:
+        for last in self._files[1:][-1:]:
+            _load(last)
+        return float(self._times[-1])
+
+
+def _load(path: Path) -> np.ndarray:
+    try:
+        with Image.open(path) as image:
+            upright = ImageOps.exif_transpose(image)
+            if upright.mode.startswith("I;16"):  # Pillow would clip these to white
+                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+            return np.asarray(upright.convert("RGB"))
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UnreadableVideo(path, f"it is damaged, cut short or not an image ({error})") from error
+
+
+def numbered_frames(media: Media) -> dict[int, Path]:
+    """A folder's pictures in order, by the last number in each name. They are every frame, or every nth."""
+    numbered = []
+    for path in media.files():
+        digits = re.findall(r"\d+", path.stem)
+        if not digits:
+            raise UnreadableVideo(media.path, f"{path.name} has no frame number")
+        numbered.append((int(digits[-1]), path))
+    numbered.sort()
+    step = min((following - number for (number, _), (following, _) in pairwise(numbered)), default=1)
+    for (number, path), (following, next_path) in pairwise(numbered):
+        # One picture a second of 29.97 is sometimes 29 frames after the last, and sometimes 30.
+        if not 0 < following - number <= step + (step > 1):
+            raise UnreadableVideo(media.path, f"its frames are not evenly spaced: {next_path.name} follows {path.name}")
+    return dict(numbered)
+
+
+def frame_step(numbers: Sequence[int]) -> int:
+    """1 if a folder holds every frame, or n if it holds every nth."""
+    return round((numbers[-1] - numbers[0]) / (len(numbers) - 1)) if len(numbers) > 1 else 1
+
+
+def first_frame_number(numbers: Sequence[int]) -> int:
+    """The number of the frame at 0 s. Every nth frame keeps its number in the whole video, from 0 or from 1."""
+    step = frame_step(numbers)
+    return numbers[0] if step == 1 else int(numbers[0] % step == 1)
+
+
+# JOINED: Users' video files, read in order with PyAV.
 
 # Playlists are left out on purpose: they would open whatever other files they name.
 CONTAINERS = (
@@ -42,7 +125,7 @@ class VideoSource:
         # The player's clock starts with the earliest stream, which may be the sound.
         origin = (container.start_time or 0) / av.time_base
         self._first_start = max(0.0, (stream.start_time or 0) * self._tick - origin)
-        self._clock = Clock(container.format.name, origin, self._first_start)
+        self._clock = TimelineBuilder(container.format.name, origin, self._first_start)
         self.starts, self.gaps = self._clock.starts, self._clock.gaps  # both grow as frames are read
         entries = stream.index_entries
         self._is_cut_short = bool(len(entries)) and entries[len(entries) - 1].pos >= media.path.stat().st_size
@@ -160,7 +243,7 @@ def open_source(media: Media) -> Iterator[tuple[Source, av.VideoFrame, Iterator[
         raise UnreadableVideo(path, f"it is damaged, cut short or not a video ({error.strerror})") from error
 
 
-class Shown(NamedTuple):
+class DisplayedFrame(NamedTuple):
     number: int
     # The first frame also stands for all time before it, the last for all time after, and others for half of a gap.
     since: float
@@ -168,7 +251,7 @@ class Shown(NamedTuple):
     frame: av.VideoFrame
 
 
-def shown_frames(media: Media, source: Source, frames: Iterator[av.VideoFrame]) -> Iterator[Shown]:
+def displayed_frames(media: Media, source: Source, frames: Iterator[av.VideoFrame]) -> Iterator[DisplayedFrame]:
     """Of all the source's `frames`, those that are shown from `media.start` to `media.end`."""
     start, end, since = media.start or 0, math.inf if media.end is None else media.end, -math.inf
     numbered = ((len(source.starts) - 1, frame) for frame in frames)
@@ -177,11 +260,11 @@ def shown_frames(media: Media, source: Source, frames: Iterator[av.VideoFrame]) 
         until = math.inf if following is None else round(source.starts[-1], 6)
         if source.gaps and source.gaps[-1].end == until:
             until = source.gaps[-1].middle
-        if following is None or until > end + TOLERANCE:
-            yield Shown(number, since, math.inf, frame)
+        if following is None or until > end + TIME_TOLERANCE:
+            yield DisplayedFrame(number, since, math.inf, frame)
             return
-        if until > start + TOLERANCE:
-            yield Shown(number, since, until, frame)
+        if until > start + TIME_TOLERANCE:
+            yield DisplayedFrame(number, since, until, frame)
             since = until
 
 

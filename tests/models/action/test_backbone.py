@@ -3,10 +3,10 @@ import timm
 import torch
 
 from actorlab.core.errors import UserError
-from actorlab.models.action.backbones.building import build_backbone
-from actorlab.models.action.backbones.contract import BackboneSettings, Blueprint
+from actorlab.models.action.backbones.base import BackboneSettings, BackboneSpec
+from actorlab.models.action.backbones.build import build_backbone
 from actorlab.models.action.backbones.inflated import InflatedResNet
-from actorlab.models.action.backbones.layers import InflatedConv
+from actorlab.models.action.backbones.resnet3d import InflatedConv
 
 
 def image_features(model, clips):
@@ -72,7 +72,7 @@ def test_bf16_gradients_at_any_clip_length(span, frames):
 
 
 def test_what_trains():
-    backbone = build_backbone(BackboneSettings(name="resnet18", frozen_stages=3), Blueprint(), 4, None)
+    backbone = build_backbone(BackboneSettings(name="resnet18", frozen_stages=3), BackboneSpec(), 4, None)
     trained = [name for name, parameter in backbone.resnet.named_parameters() if parameter.requires_grad]
     assert {name.split(".")[0] for name in trained} == {"layer3", "layer4"}
     assert not any("norm" in name for name in trained)

@@ -5,8 +5,8 @@ from tiny import action_task, save_random_image_model
 
 import actorlab
 from actorlab.core.errors import UserError
-from actorlab.models.action.backbones.building import build_backbone, find_blueprint
-from actorlab.models.action.backbones.contract import BackboneSettings
+from actorlab.models.action.backbones.base import BackboneSettings
+from actorlab.models.action.backbones.build import build_backbone, resolve_backbone_spec
 
 OWN = {
     "__init__.py": "",
@@ -37,7 +37,7 @@ def clips(frames=4, height=32, width=48):
 def built(root, frames=4, **fields):
     settings = BackboneSettings(**fields)
     torch.manual_seed(0)
-    return build_backbone(settings, find_blueprint(settings, root), frames, root)
+    return build_backbone(settings, resolve_backbone_spec(settings, root), frames, root)
 
 
 def normalised(clip):

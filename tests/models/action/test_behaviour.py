@@ -5,13 +5,12 @@ import pandas as pd
 import pytest
 from tiny import action_task, fit, with_bank
 
-from actorlab.data.dataset import Dataset, Manifest
-from actorlab.data.prepared import Prepared
-from actorlab.data.sample import HEIGHT, WIDTH, save_exactly
+from actorlab.data.dataset import Dataset, Manifest, PreparedDataset
+from actorlab.data.sample import HEIGHT, WIDTH, write_lossless_video
 from actorlab.data.tables import BOX, KEYFRAME
-from actorlab.models.action.exam import Exam
-from actorlab.models.detection.sources import true_people
-from actorlab.video.ingest import StoreSettings, ingest
+from actorlab.models.action.evaluator import ActionEvaluator
+from actorlab.models.detection.sources import ground_truth_boxes
+from actorlab.video.store import StoreSettings, ingest
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("process_group")]
 
@@ -41,7 +40,7 @@ def squares(tmp_path_factory):
                 actions = np.compress([night, together, was_red, rare, True], CLASSES).tolist()
                 boxes.append((name, second + 0.5, left / WIDTH, 64 / HEIGHT, (left + 32) / WIDTH, 96 / HEIGHT, actions))
             frames += [picture] * 10
-        save_exactly(frames, folder / f"videos/{name}.mkv")
+        write_lossless_video(frames, folder / f"videos/{name}.mkv")
         videos.append((name, f"videos/{name}.mkv", WIDTH, HEIGHT, "train" if number < 56 else "val", CLASSES))
     people = pd.DataFrame(boxes, columns=[*KEYFRAME, *BOX, "actions"])
     table = pd.DataFrame(videos, columns=["video", "path", "width", "height", "split", "labelled"])
@@ -50,13 +49,15 @@ def squares(tmp_path_factory):
     dataset = Dataset.load(folder)
     for video, media in dataset.media(folder).items():
         ingest(media, folder / "store" / video, StoreSettings())
-    return Prepared(dataset, {video: folder / "store" / video for video in dataset.videos.video})
+    return PreparedDataset(dataset, {video: folder / "store" / video for video in dataset.videos.video})
 
 
 def per_class(squares, model):
     truth = squares.dataset.of_split("val")
-    exam = Exam(truth, list(CLASSES), "ava-uncapped", model.card.classes, true_people(truth), squares.entries)
-    return exam.answers(exam.chances(model))[0].scores.per_class
+    exam = ActionEvaluator(
+        truth, list(CLASSES), "ava-uncapped", model.card.classes, ground_truth_boxes(truth), squares.entries
+    )
+    return exam.predictions(exam.probabilities(model))[0].metrics.per_class
 
 
 @pytest.fixture(scope="module")

@@ -11,16 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import action_task
 
-from actorlab.models.action.bank import StoredBank, bank_people
-from actorlab.models.action.batches import Keyframes, Pick, PixelReader, Seating
-from actorlab.models.action.context import BankReading, BankSettings
-from actorlab.models.action.interaction import Interaction, InteractionSettings
-from actorlab.models.action.memory import Memory
-from actorlab.models.action.saved import ActionModel
-from actorlab.models.action.scoring import Scorer
-from actorlab.models.action.windows import Windows
-from actorlab.models.detection.sources import true_people
-from actorlab.video.clips import Look
+from actorlab.models.action.batches import ActorIndex, ClipSample, KeyframeIndex, PixelReader
+from actorlab.models.action.feature_bank import Memory, StoredFeatureBank, Windows, select_bank_boxes
+from actorlab.models.action.heads.context import BankReading, BankSettings
+from actorlab.models.action.heads.interaction import Interaction, InteractionSettings
+from actorlab.models.action.model import ActionModel, Scorer
+from actorlab.models.detection.sources import ground_truth_boxes
+from actorlab.video.clips import ViewSpec
 
 
 def people(*rows):
@@ -28,7 +25,7 @@ def people(*rows):
 
 
 def seating(*counts):
-    return Seating.of([Pick(0, np.arange(count), None) for count in counts])
+    return ActorIndex.of([ClipSample(0, np.arange(count), None) for count in counts])
 
 
 moments = st.lists(
@@ -39,8 +36,8 @@ moments = st.lists(
 @given(moments, moments, st.integers(1, 6))
 def test_windows_with_plain_loops(stored, asked, seconds):
     table = people(*((*moment, 1) for moment in sorted(stored))).groupby(["video", "seconds"]).head(2).reset_index()
-    queries = Keyframes(people(*((*moment, 1) for moment in asked)))
-    rows = Windows(Keyframes(table), 2).around(queries, range(len(queries.counts)), seconds)
+    queries = KeyframeIndex(people(*((*moment, 1) for moment in asked)))
+    rows = Windows(KeyframeIndex(table), 2).around(queries, range(len(queries.counts)), seconds)
     for window, (video, time) in zip(rows, sorted(set(asked)), strict=True):
         for slot, found in enumerate(window):
             gaps = (table.seconds[table.video == video] - (time + slot - seconds // 2)).abs().round(6)
@@ -53,10 +50,10 @@ def test_the_bank_is_one_shared_map_of_each_seconds_best(tmp_path):
     proposals = people(
         ("a", 1, 0.91), ("a", 1, 0.99), ("a", 1, 0.95), ("a", 1.5, 1), ("a", 2, 0.5), ("a", 3, 1), ("b", 2, 1)
     )
-    kept = bank_people(proposals.assign(x1=proposals.score), settings)
+    kept = select_bank_boxes(proposals.assign(x1=proposals.score), settings)
     assert kept[["seconds", "x1"]].to_numpy().tolist() == [[1, 0.99], [1, 0.95], [3, 1], [2, 1]]
-    StoredBank.write(tmp_path, kept, [np.array([[1.0], [2]]), np.array([[3.0], [4]])], 1)
-    bank, asked = StoredBank(tmp_path, settings), Keyframes(people(("a", 2, 1), ("c", 2, 1)))
+    StoredFeatureBank.write(tmp_path, kept, [np.array([[1.0], [2]]), np.array([[3.0], [4]])], 1)
+    bank, asked = StoredFeatureBank(tmp_path, settings), KeyframeIndex(people(("a", 2, 1), ("c", 2, 1)))
     assert bank.read(asked, [0, 1])[..., 0].tolist() == [[0, 0, 1, 2, 0, 0, 3, 0], [0] * 8]
     copy = pickle.loads(pickle.dumps(bank))
     assert (copy.features.filename, copy.features.flags.owndata) == (tmp_path / "features.npy", False)
@@ -81,7 +78,9 @@ def test_a_crowd_in_the_batch_changes_no_other_clip():
 
 @pytest.mark.usefixtures("process_group")
 def test_the_memory_is_written_between_steps_and_weighed_by_the_loss():
-    memory = Memory(Keyframes(people(("a", 0, 1), ("a", 1, 1), ("a", 2, 1))), InteractionSettings(reach=1, people=1), 1)
+    memory = Memory(
+        KeyframeIndex(people(("a", 0, 1), ("a", 1, 1), ("a", 2, 1))), InteractionSettings(reach=1, people=1), 1
+    )
     memory.note(0, torch.tensor([[8.0]]))
     assert not memory.read([1]).any()
     memory.end_step(0.8)
@@ -97,9 +96,11 @@ def test_a_long_video_holds_no_file_open(prepared):
         prepared, "action.interaction={blocks: M, reach: 1, width: 8}", "action.scene=none", "clip.frames=2"
     )
     crowd = people(*(("train-00", number // 8 / 10, 1) for number in range(400)))
-    reader, open_files = PixelReader(Keyframes(crowd), prepared.entries, task.card.sight), []
+    reader, open_files = PixelReader(KeyframeIndex(crowd), prepared.entries, task.card.input_spec), []
     scorer = Scorer(task.card, task.build_model().eval(), task.card.hardware(loaders=1), reader)
-    scorer.chances(np.ones((400, 7), bool), [Look(16)], lambda _: open_files.append(psutil.Process().num_fds()))
+    scorer.probabilities(
+        np.ones((400, 7), bool), [ViewSpec(16)], lambda _: open_files.append(psutil.Process().num_fds())
+    )
     assert max(open_files) < psutil.Process().num_fds() + 40
 
 
@@ -108,9 +109,9 @@ def test_two_passes_keep_videos_apart_and_take_people_in_any_order(prepared):
     network = task.build_model().eval()
     for parameter in network.interaction.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
-    model, everyone = ActionModel(task.card, network, task.card.hardware()), true_people(prepared.dataset)
+    model, everyone = ActionModel(task.card, network, task.card.hardware()), ground_truth_boxes(prepared.dataset)
     everyone = everyone.assign(score=np.linspace(1, 0.5, len(everyone)))
-    together, one = model.chances(everyone, prepared.entries), everyone[everyone.video == "train-02"][::-1]
-    assert model.chances(one, prepared.entries) == pytest.approx(together[one.index], abs=1e-5)
+    together, one = model.probabilities(everyone, prepared.entries), everyone[everyone.video == "train-02"][::-1]
+    assert model.probabilities(one, prepared.entries) == pytest.approx(together[one.index], abs=1e-5)
     last = one[one.seconds == 5.5]
-    assert np.abs(model.chances(last, prepared.entries) - together[last.index]).max() > 1e-3
+    assert np.abs(model.probabilities(last, prepared.entries) - together[last.index]).max() > 1e-3

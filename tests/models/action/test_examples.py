@@ -8,17 +8,16 @@ import torch
 from tiny import Recorder, action_task, sample_settings
 
 from actorlab.core.errors import UserError
-from actorlab.data.classes import renamed
-from actorlab.data.prepared import Prepared
-from actorlab.models.action import features
-from actorlab.models.action.balancing import balanced, imbalance
-from actorlab.models.action.batches import Keyframes, Pick, PixelReader
-from actorlab.models.action.exam import Exam
-from actorlab.models.action.examples import Examples
-from actorlab.models.action.saved import ActionModel
-from actorlab.models.detection.sources import true_people
+from actorlab.data.classes import rename_classes
+from actorlab.data.dataset import PreparedDataset
+from actorlab.models.action import feature_cache as features
+from actorlab.models.action.batches import ClipSample, KeyframeIndex, PixelReader
+from actorlab.models.action.evaluator import ActionEvaluator
+from actorlab.models.action.model import ActionModel
+from actorlab.models.action.train_set import ActionTrainSet, balanced, imbalance
+from actorlab.models.detection.sources import ground_truth_boxes
 from actorlab.training.loop import train
-from actorlab.video.clips import ClipSettings, Look, View
+from actorlab.video.clips import ClipSettings, CropParams, ViewSpec
 
 FROZEN = "action.backbone.frozen_stages=all"
 
@@ -38,7 +37,7 @@ def test_a_ratio_out_of_reach_is_approached_without_starving_the_rest():
 
 
 def test_detected_boxes_take_their_actions_by_overlap(prepared):
-    dataset = prepared.dataset.at(prepared.dataset.keyframes[:1])
+    dataset = prepared.dataset.at_keyframes(prepared.dataset.keyframes[:1])
     boxes = dataset.boxes[:2].assign(x1=[0.1, 0.5], x2=[0.2, 0.6], y1=0.1, y2=0.5)
     dataset = replace(
         dataset, boxes=boxes.assign(actions=boxes.actions.mask(boxes.x1 > 0.3)), ignored=boxes[:1].assign(x1=0.8, x2=1)
@@ -46,40 +45,43 @@ def test_detected_boxes_take_their_actions_by_overlap(prepared):
     # On someone; beside them; on someone whose actions are unknown; ignored; and unsure.
     lefts = np.array([0.12, 0.15, 0.5, 0.85, 0.1])
     proposals = boxes.iloc[[0] * 5].assign(x1=lefts, x2=lefts + 0.1, score=[0.9, 0.9, 0.9, 0.9, 0.8])
-    examples = Examples.of(
-        Prepared(dataset, prepared.entries), sample_settings("train.detected=0.9").train, {}, proposals
+    examples = ActionTrainSet.of(
+        PreparedDataset(dataset, prepared.entries), sample_settings("train.detected=0.9").train, {}, proposals
     )
     assert examples.people.x1.tolist() == [0.1, 0.12, 0.15]
     assert examples.actions.tolist() == [*dataset.action_matrix()[[0, 0]].tolist(), [False] * 7]
 
 
 def test_interaction_sees_each_person_once(prepared):
-    found = true_people(prepared.dataset).assign(x2=lambda boxes: boxes.x2 + 0.001)
+    found = ground_truth_boxes(prepared.dataset).assign(x2=lambda boxes: boxes.x2 + 0.001)
     task, _ = action_task(prepared, "action.interaction={blocks: P, width: 8}", "train.detected=0.5", proposals=found)
-    assert task.pool.units.tolist() == action_task(prepared)[0].pool.units.tolist()
-    assert task.load(np.arange(24), [0]).inputs.seating.counts.tolist() == task.pool.units.tolist()
+    assert task.pool.loss_terms.tolist() == action_task(prepared)[0].pool.loss_terms.tolist()
+    assert task.load(np.arange(24), [0]).inputs.seating.counts.tolist() == task.pool.loss_terms.tolist()
 
 
 def test_a_single_label_model_learns_that_a_false_box_does_nothing(prepared):
     motions = prepared.dataset.of_classes(prepared.dataset.classes[:4])
-    single = Prepared(
+    single = PreparedDataset(
         replace(motions, manifest=motions.manifest.model_copy(update={"multi_label": False})), prepared.entries
     )
-    false = true_people(motions)[:1].assign(y1=0.0, y2=0.05)
+    false = ground_truth_boxes(motions)[:1].assign(y1=0.0, y2=0.05)
     task, _ = action_task(single, "train.detected=0.5", "train.batch_of=boxes", proposals=false)
-    batch = task.load(np.array([len(task.pool.units) - 1]), [0])
+    batch = task.load(np.array([len(task.pool.loss_terms) - 1]), [0])
     assert batch.actions.tolist() == [[False] * 4 + [True]]
     model = ActionModel(task.card, task.build_model().eval(), task.card.hardware())
-    assert model.chances(false, prepared.entries).sum() == pytest.approx(0.8, abs=0.1)
+    assert model.probabilities(false, prepared.entries).sum() == pytest.approx(0.8, abs=0.1)
 
 
 def test_an_extra_dataset_teaches_only_the_classes_that_it_shares(prepared):
-    other = renamed(prepared.dataset.of_videos(["train-00"]), {"jump": "hop"})
-    extras, settings = {"more": Prepared(other, prepared.entries)}, sample_settings("train.extra_data={more: 2}").train
-    examples = Examples.of(prepared, settings, extras, None)
+    other = rename_classes(prepared.dataset.of_videos(["train-00"]), {"jump": "hop"})
+    extras, settings = (
+        {"more": PreparedDataset(other, prepared.entries)},
+        sample_settings("train.extra_data={more: 2}").train,
+    )
+    examples = ActionTrainSet.of(prepared, settings, extras, None)
     theirs = examples.people.source == 1
     assert examples.labelled[theirs].all(axis=0).tolist() == [name != "jump" for name in prepared.dataset.classes]
-    keyframes = Keyframes(examples.people)
+    keyframes = KeyframeIndex(examples.people)
     weights = examples.pool(keyframes, settings, 16).weights
     assert (len(weights), weights[np.unique(keyframes.keyframe_of[theirs])].sum() / weights.sum()) == (
         30,
@@ -90,48 +92,53 @@ def test_an_extra_dataset_teaches_only_the_classes_that_it_shares(prepared):
 def test_a_class_that_no_training_video_is_labelled_for_is_refused(prepared):
     dataset = prepared.dataset.with_manifest(classes=prepared.dataset.manifest.classes | {"fly": None})
     with pytest.raises(UserError, match=r"No training video is labelled for \['fly'\]"):
-        Examples.of(Prepared(dataset, prepared.entries), sample_settings().train, {}, None)
+        ActionTrainSet.of(PreparedDataset(dataset, prepared.entries), sample_settings().train, {}, None)
 
 
 @pytest.mark.usefixtures("process_group")
 def test_a_final_training_uses_validation_and_keeps_its_last_weights(prepared, tmp_path):
     task, settings = action_task(prepared, "train.final=true", "train.steps=4", "train.validate_every=2")
-    assert len(task.pool.units) == 6 * 6
+    assert len(task.pool.loss_terms) == 6 * 6
     assert train(task, settings, 0, tmp_path, reports := Recorder()).name == "model-4"
     assert "train/val_map" not in reports[4]
-    task.card.require_fair_test(prepared, task.card.store, "test")
+    task.card.require_valid_evaluation(prepared, task.card.store, "test")
     with pytest.raises(UserError, match="trained on 2 of the val videos"):
-        task.card.require_fair_test(prepared, task.card.store, "val")
+        task.card.require_valid_evaluation(prepared, task.card.store, "val")
 
 
 def test_jitter_moves_each_edge_by_up_to_its_share():
     boxes = np.tile([0.2, 0.2, 0.4, 0.8], (500, 1))
-    moves = View.of(ClipSettings(expand=1, jitter=0.1), Look(32, seed=(0,)), boxes).people - boxes
+    moves = CropParams.for_view(ClipSettings(expand=1, jitter=0.1), ViewSpec(32, seed=(0,)), boxes).people - boxes
     assert np.abs(moves).max(axis=0) == pytest.approx([0.02, 0.06, 0.02, 0.06], rel=0.02)
 
 
 @pytest.mark.parametrize("flip", [False, True])
 def test_a_roi_frames_what_the_crop_shows(prepared, flip):
     table = prepared.dataset.boxes[:1].assign(x1=0.1, y1=0.2, x2=0.4, y2=0.6)
-    sight, picks = action_task(prepared, "clip.expand=1")[0].card.sight, [Pick(0, np.arange(1), Look(48, flip))]
-    crop = PixelReader(Keyframes(table), prepared.entries, sight).read(picks).clips[0]
-    whole = PixelReader(Keyframes(table), prepared.entries, sight._replace(whole_frames=True))
-    frames = whole.read([picks[0]._replace(look=Look(120, flip))])
+    sight, picks = (
+        action_task(prepared, "clip.expand=1")[0].card.input_spec,
+        [ClipSample(0, np.arange(1), ViewSpec(48, flip))],
+    )
+    crop = PixelReader(KeyframeIndex(table), prepared.entries, sight).read(picks).clips[0]
+    whole = PixelReader(KeyframeIndex(table), prepared.entries, sight._replace(whole_frames=True))
+    frames = whole.read([picks[0]._replace(view=ViewSpec(120, flip))])
     _, x1, y1, x2, y2 = frames.rois[0][0].round().int()
     assert frames.clips[0][0, :, y1:y2, x1:x2].equal(crop)
 
 
 def test_flip_and_scale_testing_averages_the_looks(prepared):
     task, _ = action_task(prepared)
-    network, everyone = task.build_model().eval(), true_people(prepared.dataset)[:4]
+    network, everyone = task.build_model().eval(), ground_truth_boxes(prepared.dataset)[:4]
     network.classifier.bias.data = torch.tensor([9.0, -9, 0, 0, 0, 0, 0])
 
-    def chances(**clip):
+    def probabilities(**clip):
         card = task.card.model_copy(update={"clip": task.card.clip.model_copy(update=clip)})
-        return ActionModel(card, network, card.hardware()).chances(everyone, prepared.entries)
+        return ActionModel(card, network, card.hardware()).probabilities(everyone, prepared.entries)
 
-    assert chances(test_size=(16, 48)) == pytest.approx((chances(test_size=(16,)) + chances(test_size=(48,))) / 2)
-    assert chances(test_flip=True)[:, :2] == pytest.approx(0.5, abs=0.01)  # left in a mirror is right
+    assert probabilities(test_size=(16, 48)) == pytest.approx(
+        (probabilities(test_size=(16,)) + probabilities(test_size=(48,))) / 2
+    )
+    assert probabilities(test_flip=True)[:, :2] == pytest.approx(0.5, abs=0.01)  # left in a mirror is right
 
 
 @pytest.mark.parametrize(
@@ -146,10 +153,10 @@ def test_a_frozen_backbone_runs_once_and_gives_the_same_answers(prepared, tmp_pa
     task, _ = action_task(prepared, FROZEN, *parts, root=tmp_path)
     model, everyone = (
         ActionModel(task.card, task.build_model().eval(), task.card.hardware()),
-        true_people(prepared.dataset)[:30],
+        ground_truth_boxes(prepared.dataset)[:30],
     )
-    live = model.chances(everyone, prepared.entries)
-    assert model.chances(everyone, prepared.entries, kept=tmp_path / "kept") == pytest.approx(live, abs=1e-4)
+    live = model.probabilities(everyone, prepared.entries)
+    assert model.probabilities(everyone, prepared.entries, cache_dir=tmp_path / "kept") == pytest.approx(live, abs=1e-4)
 
     monkeypatch.delattr(features, "_Encoding")
     another_head, _ = action_task(prepared, FROZEN, *parts, "action.hidden=[8]", "train.lr=1", root=tmp_path)
@@ -177,8 +184,8 @@ def test_scoring_fewer_classes_than_the_model_knows(prepared, tmp_path):
     results = []
     for classes in ("null", "two.pbtxt"):
         scored = sample_settings(f"evaluate.classes={classes}").evaluate.scored_classes(truth.classes, tmp_path)
-        exam = Exam(truth, scored, "ava", task.card.classes, true_people(truth), prepared.entries)
-        answers, _ = exam.answers(exam.chances(model))
-        results.append(answers.scores.per_class)
+        exam = ActionEvaluator(truth, scored, "ava", task.card.classes, ground_truth_boxes(truth), prepared.entries)
+        answers, _ = exam.predictions(exam.probabilities(model))
+        results.append(answers.metrics.per_class)
     assert results[1] == {name: results[0][name] for name in ("jump", "stand")}
-    assert answers.by_size() == {"extra small": {"people": len(truth.boxes), "map": answers.scores.map}}
+    assert answers.by_size() == {"extra small": {"people": len(truth.boxes), "map": answers.metrics.map}}

@@ -4,8 +4,8 @@ import pytest
 from tiny import action_task, fit, save_random_image_model, with_bank
 
 import actorlab
-from actorlab.models.detection.sources import true_people
-from actorlab.runtime.scaffold import recipe_names
+from actorlab.models.detection.sources import ground_truth_boxes
+from actorlab.pipeline.scaffold import recipe_names
 
 SMALL = (
     *(
@@ -27,8 +27,10 @@ def test_a_recipe(recipe, prepared, small_sample, tmp_path):
     if recipe.endswith("-cpu"):
         save_random_image_model(tmp_path / "dinov2", "dinov2")
         overrides.append(f"action.backbone.name={tmp_path / 'dinov2'}")
-    small = type(prepared)(prepared.dataset.at(prepared.dataset.keyframes.groupby("video").head(1)), prepared.entries)
-    supplies = {"recipe": recipe, "proposals": true_people(small.dataset)}
+    small = type(prepared)(
+        prepared.dataset.at_keyframes(prepared.dataset.keyframes.groupby("video").head(1)), prepared.entries
+    )
+    supplies = {"recipe": recipe, "proposals": ground_truth_boxes(small.dataset)}
     if recipe == "crcnn-ava":
         fit(*action_task(small, *overrides, "action.bank={}", "action.scene=none", **supplies), tmp_path / "first")
         model = with_bank(small, tmp_path / "first/model", tmp_path, *overrides, **supplies)

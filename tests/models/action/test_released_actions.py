@@ -18,15 +18,14 @@ from tiny import action_task
 
 import actorlab
 from actorlab.core.errors import UserError
-from actorlab.models.action.batches import Batch, Frames, Pick, Seating
+from actorlab.models.action.batches import ActionBatch, ActorIndex, ClipSample, FrameInputs
 from actorlab.models.action.card import ModelCard
-from actorlab.models.action.released.importing import import_weights
-from actorlab.models.action.released.reading import read_released
-from actorlab.models.action.saved import ActionModel
-from actorlab.models.action.settings import ActionSettings
-from actorlab.models.action.starting import Start
-from actorlab.models.weights import read_torch_file
-from benchmarks.twins import with_random_norms
+from actorlab.models.action.converters.convert import convert_checkpoint, import_weights
+from actorlab.models.action.init_checkpoint import InitCheckpoint
+from actorlab.models.action.model import ActionModel
+from actorlab.models.action.network import ActionSettings
+from actorlab.models.weights import read_state_dict
+from benchmarks.reference_models import with_random_norms
 
 CLASSES = ["jump", *(f"action {number}" for number in range(79))]
 BOXES = torch.tensor([[4.0, 6, 40, 60], [30, 2, 78, 50]])
@@ -59,10 +58,12 @@ def our_logits(folder, clip=CLIP, **context):
     """The card alone says which of the clip's frames the model sees."""
     model = ActionModel.load(folder)
     card = model.card
-    frames = (clip.shape[1] // 2 + card.clip.times(0, card.sight.own_slow_frames) * card.clip.fps).round().astype(int)
-    inputs = Frames([clip[:, frames]], [ROIS])
+    frames = (
+        (clip.shape[1] // 2 + card.clip.times(0, card.input_spec.own_slow_frames) * card.clip.fps).round().astype(int)
+    )
+    inputs = FrameInputs([clip[:, frames]], [ROIS])
     with torch.no_grad():
-        return model.network(Batch(inputs, Seating.of([Pick(0, np.arange(2), None)]), **context))[0]
+        return model.network(ActionBatch(inputs, ActorIndex.of([ClipSample(0, np.arange(2), None)]), **context))[0]
 
 
 def same(ours, theirs):
@@ -209,18 +210,20 @@ def test_a_file_that_may_be_either_of_two_networks_is_asked_about(command, tmp_p
     for path, question in ((r101, "Give --frames."), (r50, "Give --aligned or --no-aligned.")):
         result = command("import-weights", path, "--labels", tmp_path / "labels.txt", "--out", tmp_path / "model")
         assert result.code != 0 and question in " ".join(result.err.split())
-    assert read_released(r101, frames=64)[1].clip.frames == 64
-    assert read_released(r101.rename(tmp_path / "ava_16x8.pkl"))[1].clip.frames == 64
-    assert [read_released(r50, aligned=one)[1].action.roi_aligned for one in (False, True)] == [False, True]
-    assert read_released(r50, to_train=True)[1].blueprint.alpha == 4
+    assert convert_checkpoint(r101, frames=64)[1].clip.frames == 64
+    assert convert_checkpoint(r101.rename(tmp_path / "ava_16x8.pkl"))[1].clip.frames == 64
+    assert [convert_checkpoint(r50, aligned=one)[1].action.roi_aligned for one in (False, True)] == [False, True]
+    assert convert_checkpoint(r50, to_train=True)[1].blueprint.alpha == 4
 
 
 @pytest.mark.parametrize(("name", "lateral"), [("own_8x8.pkl", 5), ("file.pkl", 3)])
 def test_alpha_is_asked_for_where_no_published_model_fits(tmp_path, name, lateral):
     path = outline(tmp_path / name, lateral=lateral)
     with pytest.raises(UserError, match=r"no published model\. Give --alpha .*action\.backbone\.alpha"):
-        Start.open(path, ActionSettings(backbone={"kind": "slowfast"}))
-    assert Start.open(path, ActionSettings(backbone={"kind": "slowfast", "alpha": 2})).card.blueprint.alpha == 2
+        InitCheckpoint.open(path, ActionSettings(backbone={"kind": "slowfast"}))
+    assert (
+        InitCheckpoint.open(path, ActionSettings(backbone={"kind": "slowfast", "alpha": 2})).card.blueprint.alpha == 2
+    )
 
 
 @pytest.mark.parametrize(
@@ -235,7 +238,7 @@ def test_alpha_is_asked_for_where_no_published_model_fits(tmp_path, name, latera
 )
 def test_a_saved_configuration_that_cannot_be_followed_is_refused(tmp_path, cfg, message):
     with pytest.raises(UserError, match=message):
-        read_released(outline(tmp_path / "file", cfg=cfg), alpha=4, aligned=False)
+        convert_checkpoint(outline(tmp_path / "file", cfg=cfg), alpha=4, aligned=False)
 
 
 def test_a_model_stored_by_version_0_1_keeps_alpha_4(tmp_path):
@@ -246,9 +249,9 @@ def test_a_model_stored_by_version_0_1_keeps_alpha_4(tmp_path):
     )
     (tmp_path / "model.safetensors").write_bytes(save({}))
     card = ModelCard.load(tmp_path)
-    assert card.clip.times(0, card.sight.own_slow_frames)[8:].tolist() == [-5, 3]
+    assert card.clip.times(0, card.input_spec.own_slow_frames)[8:].tolist() == [-5, 3]
     with pytest.raises(UserError, match="to have alpha=4"):
-        Start.open(tmp_path, ActionSettings(backbone={"kind": "slowfast", "alpha": 8}))
+        InitCheckpoint.open(tmp_path, ActionSettings(backbone={"kind": "slowfast", "alpha": 8}))
 
 
 @pytest.mark.slow
@@ -287,7 +290,7 @@ def test_alphaction_predicts_with_no_training(alphaction, command, tmp_path, sma
 
 @pytest.mark.slow
 def test_hie_starts_from_alphaction(alphaction, prepared):
-    theirs = read_torch_file(alphaction[2])
+    theirs = read_state_dict(alphaction[2])
     parts = "action.backbone={kind: slowfast}", "action.interaction={blocks: PMPM, reach: 1, width: 32}"
     parts += "clip.frames=8", "action.actor=roi", "action.scene=none", "action.hidden=[48, 48]"
     task, _ = action_task(prepared, *parts, start=alphaction[2])
@@ -304,7 +307,7 @@ def test_hie_starts_from_alphaction(alphaction, prepared):
 
 @pytest.mark.slow
 def test_no_tensor_is_skipped_or_invented(alphaction, tmp_path):
-    state = read_torch_file(alphaction[2])
+    state = read_state_dict(alphaction[2])
     missing = {name: one for name, one in state.items() if name != "backbone.slow.res_nl2.res_1.btnk.conv2.bn.bias"}
     for changed, message in (
         (state | {"extra.weight": torch.ones(1)}, "extra"),
@@ -327,7 +330,7 @@ def test_alphactions_own_classes_are_read_past_without_its_code(tmp_path, monkey
         for package in ("alphaction", "alphaction.structures", name):
             patch.setitem(sys.modules, package, module)
         torch.save({"model": {"module.w": torch.ones(1)}, "person_pool": pool}, tmp_path / "file")
-    assert list(read_torch_file(tmp_path / "file")) == ["w"]
+    assert list(read_state_dict(tmp_path / "file")) == ["w"]
 
 
 def test_pretrained_never_falls_back_to_random(prepared):

@@ -6,10 +6,8 @@ import transformers
 from PIL import Image
 
 from actorlab.core.errors import UserError
-from actorlab.models.action.rescoring.ground import read_mask
-from actorlab.models.action.rescoring.rescorer import Rescorer
-from actorlab.models.action.rescoring.rules import RescoreSettings
-from actorlab.video.reader import open_stored
+from actorlab.models.action.rescoring import Rescorer, RescoreSettings, read_mask
+from actorlab.video.store import open_stored
 
 CLASSES = ["climb", "together", "alone"]
 # Two who stand close on the left, one on the right, and someone at the first one's place a second later.

@@ -10,19 +10,17 @@ from tiny import Recorder, detector_task, distance
 
 from actorlab.config.settings import load_settings
 from actorlab.core.errors import UserError
-from actorlab.data.dataset import Dataset, Manifest
-from actorlab.data.prepared import Prepared
+from actorlab.data.dataset import Dataset, Manifest, PreparedDataset
 from actorlab.data.tables import BOX, KEYFRAME
 from actorlab.models.detection.ensemble import Ensemble
 from actorlab.models.detection.pictures import PictureSettings
 from actorlab.models.detection.task import DetectorTask
-from actorlab.runtime.scaffold import RECIPES
+from actorlab.pipeline.scaffold import RECIPES
 from actorlab.training.loop import train
 from actorlab.training.sampling import Sampler
-from actorlab.video.crops import cut_into
-from actorlab.video.ingest import StoreSettings, ingest
+from actorlab.video.clips import crop_clip_into
 from actorlab.video.media import Media
-from actorlab.video.reader import open_stored
+from actorlab.video.store import StoreSettings, ingest, open_stored
 
 WHITE_BOX = np.array([[0.2, 0.5, 0.4, 0.8]])
 MIXED = "detector.extra_data={stills: 3}"
@@ -39,7 +37,7 @@ def stills(tmp_path_factory):
     videos = pd.DataFrame({"video": names, "width": 100, "height": 200, "split": ["train"] * 5 + ["val"]})
     boxes = pd.DataFrame([(name, 0.0, *WHITE_BOX[0]) for name in names], columns=[*KEYFRAME, *BOX])
     dataset = Dataset(Manifest(sources=("coco",), classes={}, multi_label=True), videos, boxes[KEYFRAME], boxes)
-    return Prepared(dataset, dict.fromkeys(names, folder / "entry"))
+    return PreparedDataset(dataset, dict.fromkeys(names, folder / "entry"))
 
 
 @pytest.mark.parametrize("window", [None, 96])
@@ -48,7 +46,7 @@ def test_boxes_follow_the_pixels(stills, window):
     for seed in range(30):
         rng = np.random.default_rng(seed)
         cut, people, ignored = settings.augment(open_stored(stills.entries["a"]), 0, WHITE_BOX, WHITE_BOX[:0], 150, rng)
-        cut_into(*cut)
+        crop_clip_into(*cut)
         picture = cut.crops[0][0]
         assert picture.shape == ((96, 96, 3) if window else (300, 150, 3))
         (box,) = np.vstack([people, ignored]).clip(0, np.tile(picture.shape[1::-1], 2))
@@ -76,7 +74,7 @@ def test_the_micro_batch_changes_nothing_among_pictures_of_several_shapes(prepar
 
 def test_datasets_are_drawn_by_weight_and_batched_by_shape(prepared, stills):
     task, _ = detector_task(prepared, MIXED, extras={"stills": stills})
-    assert len(task.pool.units) == 24 + 5  # the training keyframes alone
+    assert len(task.pool.loss_terms) == 24 + 5  # the training keyframes alone
     batches = np.array([Sampler(task.pool, 4, 4, 1, seed=0).global_batch(step) for step in range(80)])
     assert (batches >= 24).mean() == pytest.approx(0.75, abs=0.02)
     assert np.isin((batches >= 24).sum(axis=1), [0, 4]).mean() >= 7 / 8
@@ -84,7 +82,7 @@ def test_datasets_are_drawn_by_weight_and_batched_by_shape(prepared, stills):
     side = batch.pictures.shape[2] * 3 // 4
     assert batch.pictures.shape == (2, 2 * side, side * 4 // 3, 3)
     assert [len(truth.people) for truth in batch.truths] == [
-        len(prepared.dataset.at(prepared.dataset.keyframes[:1]).boxes),
+        len(prepared.dataset.at_keyframes(prepared.dataset.keyframes[:1]).boxes),
         1,
     ]
     assert {len(task.load(np.array([0]), [0, step]).pictures[0]) for step in range(12)} == {120, 144}
@@ -102,7 +100,7 @@ def test_it_learns_and_another_member_can_start_from_it(prepared, tmp_path):
     task, settings = detector_task(prepared, "detector.train.steps=120")
     best = train(task, settings, 0, tmp_path, reports := Recorder())
     assert reports[120]["train/val_ap"] > 0.7
-    found = Ensemble.of_one(best).people(open_stored(prepared.entries["train-04"]), np.array([0.5]))
+    found = Ensemble.from_member(best).people(open_stored(prepared.entries["train-04"]), np.array([0.5]))
     assert abs(len(found) - len(prepared.dataset.boxes.query("video == 'train-04' and seconds == 0.5"))) <= 1
 
     longer = detector_task(prepared, "detector.network.stages=3", start=best)[0].build_model().state_dict()

@@ -6,10 +6,9 @@ from itertools import permutations
 import pytest
 import torch
 
-from actorlab.models.detection.rcnn.heads import Sets
-from actorlab.models.detection.rcnn.losses import class_loss, emd_loss, without_smoothing
+from actorlab.models.detection.rcnn.heads import SetPredictions, class_loss, emd_loss, without_smoothing
 from actorlab.models.detection.rcnn.rpn import anchor_labels
-from actorlab.models.detection.rcnn.targets import Truth, draw, set_targets
+from actorlab.models.detection.rcnn.targets import PictureLabels, set_targets, subsample_labels
 
 
 def logits_of(*chances):
@@ -17,12 +16,12 @@ def logits_of(*chances):
 
 
 def truth(people=(), ignored=()):
-    return Truth(*(torch.tensor(boxes, dtype=torch.float32).reshape(-1, 4) for boxes in (people, ignored)))
+    return PictureLabels(*(torch.tensor(boxes, dtype=torch.float32).reshape(-1, 4) for boxes in (people, ignored)))
 
 
 def test_emd_by_hand():
     """One person, whom the second prediction fits: the background slot adds no box loss."""
-    sets = Sets(logits_of(0.2, 0.9)[None], torch.tensor([[[9.0, 9, 9, 9], [1.5, 0, 3, 0]]]))
+    sets = SetPredictions(logits_of(0.2, 0.9)[None], torch.tensor([[[9.0, 9, 9, 9], [1.5, 0, 3, 0]]]))
     wanted = torch.tensor([[[1.0, 0, 0, 0], [0, 0, 0, 0]]])
     expected = -math.log(0.9) + 0.5 * 0.5**2 + (3 - 0.5) - math.log(0.8)
     assert emd_loss(sets, torch.tensor([[True, False]]), wanted, kd=0).item() == pytest.approx(expected)
@@ -49,7 +48,7 @@ def test_emd_with_plain_loops(instances, kd):
         min(sum(cost(row, *pair) for pair in enumerate(slots)) for slots in permutations(range(instances)))
         for row in range(30)
     ]
-    assert emd_loss(Sets(logits, deltas), present, wanted, kd).tolist() == pytest.approx(expected, rel=1e-4)
+    assert emd_loss(SetPredictions(logits, deltas), present, wanted, kd).tolist() == pytest.approx(expected, rel=1e-4)
 
 
 def test_kd_leaves_two_classes_apart():
@@ -88,4 +87,4 @@ def test_everyone_in_a_crowd_gets_an_anchor():
 @pytest.mark.parametrize(("people", "background", "expected"), [(50, 50, [8, 8]), (3, 50, [13, 3]), (50, 2, [2, 8])])
 def test_at_most_half_of_the_samples_are_people(people, background, expected):
     labels = torch.tensor([1] * people + [-1] * 40 + [0] * background)
-    assert labels[draw(labels, 16).unique()].bincount().tolist() == expected
+    assert labels[subsample_labels(labels, 16).unique()].bincount().tolist() == expected

@@ -6,7 +6,7 @@ from tiny import sample_settings
 
 from actorlab.core.errors import UserError
 from actorlab.models.detection.rcnn.network import CascadeRCNN
-from actorlab.models.detection.rcnn.targets import Truth
+from actorlab.models.detection.rcnn.targets import PictureLabels
 
 PYRAMID = {"strides": (4, 8, 16, 32), "anchor_sizes": (16, 32, 64, 128, 256)}
 
@@ -22,7 +22,7 @@ def scene(people, ignored=()):
     corners = torch.rand(people, 2, generator=generator) * 70
     picture = torch.randint(256, (1, 90, 122, 3), generator=generator, dtype=torch.uint8)
     boxes = torch.cat([corners, corners + torch.tensor([12, 24])], dim=1)
-    return picture, [Truth(boxes, torch.tensor(ignored, dtype=torch.float32).reshape(-1, 4))]
+    return picture, [PictureLabels(boxes, torch.tensor(ignored, dtype=torch.float32).reshape(-1, 4))]
 
 
 def trains(network, people=3):

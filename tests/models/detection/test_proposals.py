@@ -10,10 +10,9 @@ from actorlab.core.errors import UserError
 from actorlab.data.geometry import iou
 from actorlab.data.tables import BOX, KEYFRAME
 from actorlab.models.detection import sources
-from actorlab.models.detection.hub import HubDetector
-from actorlab.models.detection.lineup import Lineup, ProposeSettings
-from actorlab.models.detection.proposals import Proposer
-from actorlab.video.ingest import StoreSettings
+from actorlab.models.detection.detector import HubDetector
+from actorlab.models.detection.proposals import ProposalSources, Proposer, ProposeSettings
+from actorlab.video.store import StoreSettings
 
 HUB = {"members": {"detr": {"model": "detector"}}, "every": 3, "threshold": 0.5}
 FILE = {"members": {"theirs": {"file": "boxes.csv"}}}
@@ -23,9 +22,9 @@ FILE = {"members": {"theirs": {"file": "boxes.csv"}}}
 def propose(prepared, tmp_path):
     def propose(split="val", data=prepared, **fields):
         settings = ProposeSettings(**fields)
-        return Proposer(data, Lineup.of(settings, {}, tmp_path, tmp_path / "kept"), settings).proposals(
-            split, StoreSettings()
-        )
+        return Proposer(
+            data, ProposalSources.from_settings(settings, {}, tmp_path, tmp_path / "kept"), settings
+        ).proposals(split, StoreSettings())
 
     return propose
 
@@ -40,7 +39,7 @@ def test_each_video_is_detected_once(propose, tmp_path, monkeypatch):
     save_random_detector(tmp_path / "detector")
     first = propose(**HUB, max_people=2)
     assert first.people.groupby(KEYFRAME).size().tolist() == [2] * 4
-    monkeypatch.delattr(sources, "open_finder")
+    monkeypatch.delattr(sources, "load_detector")
     pd.testing.assert_frame_equal(propose(**HUB, max_people=2).people, first.people)
 
 

@@ -13,20 +13,20 @@ from tiny import detector_task
 from torchvision.models.detection import fasterrcnn_resnet50_fpn
 
 from actorlab.core.errors import UserError
-from actorlab.models.detection.rcnn.heads import pool
+from actorlab.models.detection.detector import DETECTOR_CARD, CrowdDetector, DetectorCard, read_detector
+from actorlab.models.detection.rcnn.converters import convert_detector_checkpoint, load_pretrained
+from actorlab.models.detection.rcnn.heads import pool_rois
 from actorlab.models.detection.rcnn.network import CascadeRCNN
-from actorlab.models.detection.rcnn.released import read_released, start_from
 from actorlab.models.detection.rcnn.settings import NetworkSettings
-from actorlab.models.detection.saved import DETECTOR_CARD, CrowdDetector, DetectorCard, read_detector
-from actorlab.models.weights import fetch, read_torch_file, save_model
+from actorlab.models.weights import fetch_weights, read_state_dict, save_model
 
 PICTURE = torch.randint(256, (1, 64, 128, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
 
 
 def loaded(path, **changes):
-    tensors, source = read_released(path)
+    tensors, source = convert_detector_checkpoint(path)
     network = CascadeRCNN(NetworkSettings(**dict(source) | changes), download=False)
-    start_from(network, tensors, source, path)
+    load_pretrained(network, tensors, source, path)
     return network.eval()
 
 
@@ -91,7 +91,9 @@ def test_a_detector_stored_by_version_0_1_keeps_its_pooling(tmp_path):
     del card["network"]["torchvision_geometry"], card["network"]["other_classes"]
     (tmp_path / "old" / DETECTOR_CARD).write_text(json.dumps(card))
     columns = torch.arange(16.0).expand(1, 1, 16, 16)
-    pooled = pool([columns], [torch.tensor([[8.0, 8, 36, 36]])], CrowdDetector.load(tmp_path / "old").network.settings)
+    pooled = pool_rois(
+        [columns], [torch.tensor([[8.0, 8, 36, 36]])], CrowdDetector.load(tmp_path / "old").network.settings
+    )
     assert pooled[0, 0, 0].tolist() == [2, 3, 4, 5, 6, 7, 8]  # without the correction, each would be 0.5 more
 
 
@@ -106,7 +108,7 @@ def test_a_cascade_of_sets_starts_by_saying_what_the_coco_model_says(coco):
     torch.testing.assert_close(network.rpn.head(levels)[0][0], model.rpn.head(theirs)[0][0][:, [1, 2, 2]])
 
     boxes = [torch.tensor([[5.0, 5, 40, 60]])]
-    pooled = pool(levels[:4], boxes, network.settings)
+    pooled = pool_rois(levels[:4], boxes, network.settings)
     torch.testing.assert_close(
         pooled, model.roi_heads.box_roi_pool(dict(zip("0123", levels, strict=False)), boxes, [(64, 128)])
     )
@@ -124,7 +126,7 @@ def test_no_tensor_is_skipped(coco, tmp_path):
         loaded(coco[1], backbone="resnet101")
     with pytest.raises(UserError, match="crowddet_geometry to be False"):
         loaded(coco[1], crowddet_geometry=True, torchvision_geometry=False)
-    state = read_torch_file(coco[1])
+    state = read_state_dict(coco[1])
     voc = {name: one[: len(one) // 91 * 21] for name, one in state.items() if "box_predictor" in name}
     torch.save(state | voc, tmp_path / "voc.pth")
     with pytest.raises(UserError, match="21 classes, and does not say which is the person"):
@@ -146,10 +148,10 @@ def test_files_that_are_not_weights(tmp_path):
     for content, message in ((Trap(), "more than plain data"), ([1], "state dict"), ({"a": torch.ones(1)}, "neither")):
         torch.save(content, tmp_path / "file.pth")
         with pytest.raises(UserError, match=message):
-            read_released(tmp_path / "file.pth")
+            convert_detector_checkpoint(tmp_path / "file.pth")
         torch.save(content, tmp_path / "file.pth", _use_new_zipfile_serialization=False)
         with pytest.raises(UserError, match=r"state dict|neither"):
-            read_released(tmp_path / "file.pth")
+            convert_detector_checkpoint(tmp_path / "file.pth")
     assert not (tmp_path / "ran").exists()
 
 
@@ -164,12 +166,12 @@ def test_torchs_older_format_is_read_whole_or_refused(tmp_path):
         "none": table[:0].int(),
     }
     torch.save({"model": state, "rate": torch.optim.SGD}, path, _use_new_zipfile_serialization=False)
-    torch.testing.assert_close(read_torch_file(path), dict(state), rtol=0, atol=0)
+    torch.testing.assert_close(read_state_dict(path), dict(state), rtol=0, atol=0)
     whole = path.read_bytes()
     for length in range(20, len(whole), 7):
         path.write_bytes(whole[:length])
         with pytest.raises(UserError, match="cut short"):
-            read_torch_file(path)
+            read_state_dict(path)
 
 
 def test_a_download_is_kept_and_a_failure_says_where_to_put_the_file(tmp_path, monkeypatch):
@@ -184,10 +186,10 @@ def test_a_download_is_kept_and_a_failure_says_where_to_put_the_file(tmp_path, m
     with HTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
         Thread(target=server.serve_forever, daemon=True).start()
         site = f"http://127.0.0.1:{server.server_port}"
-        fetch(f"{site}/whole.pth", tmp_path)
+        fetch_weights(f"{site}/whole.pth", tmp_path)
         for name in ("short.pth", "absent.pth"):
             with pytest.raises(UserError, match=f"(?s)Cannot download {site}/{name}.*save it as .*cache.*{name}"):
-                fetch(f"{site}/{name}", tmp_path)
+                fetch_weights(f"{site}/{name}", tmp_path)
         server.shutdown()
-    assert fetch(f"{site}/whole.pth", tmp_path).read_text() == "weights"
+    assert fetch_weights(f"{site}/whole.pth", tmp_path).read_text() == "weights"
     assert [path.name for path in (tmp_path / "cache").rglob("*.pth")] == ["whole.pth"]

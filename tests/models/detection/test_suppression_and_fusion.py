@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torchvision.ops import nms
 
 from actorlab.data.geometry import iou
-from actorlab.models.detection.fusion import fuse, fuse_tables
-from actorlab.models.detection.rcnn.set_nms import set_nms
+from actorlab.models.detection.ensemble import fuse, fuse_tables
+from actorlab.models.detection.rcnn.heads import set_nms
 
 
 def crowd(seed, count):

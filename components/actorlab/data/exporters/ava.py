@@ -8,11 +8,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from actorlab.core.spreadsheet import as_text
 from actorlab.data.classes import class_ids
 from actorlab.data.dataset import Dataset
-from actorlab.data.name_lists import flatten
-from actorlab.data.tables import BOX, KEYFRAME, keyframe_numbers
+from actorlab.data.tables import BOX, KEYFRAME, escape_formulas, flatten_names, keyframe_indices
 
 # Other tools match ids such as -5KQ66BBWC4 letter for letter, and a spreadsheet can call nothing with one.
 YOUTUBE_ID = r"[\w-]+"
@@ -27,17 +25,17 @@ def write(dataset: Dataset, out: Path, name: str, time_offset: float) -> None:
         write_label_map(out / "labels.pbtxt", ids)
 
     boxes = dataset.boxes
-    positions, actions = flatten(boxes.actions)
+    positions, actions = flatten_names(boxes.actions)
     idle = np.flatnonzero(np.bincount(positions, minlength=len(boxes)) == 0)
     numbers = np.array([*ids.values(), NONE])[actions.set_categories(list(ids)).codes]
     rows = boxes.iloc[np.append(positions, idle)].assign(action=np.append(numbers, [NONE] * len(idle)).astype(int))
     rows = rows.assign(track=rows.track.fillna(NONE).astype(int)).sort_index(kind="stable")
-    nobody = dataset.keyframes[keyframe_numbers(boxes, dataset.keyframes) < 0]
+    nobody = dataset.keyframes[keyframe_indices(boxes, dataset.keyframes) < 0]
     with (out / f"{name}.csv").open("w", encoding="utf-8", newline="") as file:
         for table in (rows[[*KEYFRAME, *BOX, "action", "track"]], nobody[KEYFRAME]):
             times = table.seconds + time_offset
-            spelled = times.map({time: spelled_time(time) for time in times.unique()})
-            table = table.assign(video=video_names(table.video), seconds=spelled)
+            spelled = times.map({time: format_timestamp(time) for time in times.unique()})
+            table = table.assign(video=format_video_names(table.video), seconds=spelled)
             table.to_csv(file, header=False, index=False, lineterminator="\n")
 
     unlabelled = boxes.actions.isna().sum() + (~dataset.labelled_matrix(boxes)).any(axis=1).sum()
@@ -50,11 +48,11 @@ def write_label_map(path: Path, ids: Mapping[str, int]) -> None:
     path.write_text("".join(entries), encoding="utf-8")
 
 
-def video_names(videos: pd.Series) -> pd.Series:
-    return videos.where(videos.str.fullmatch(YOUTUBE_ID), as_text(videos))
+def format_video_names(videos: pd.Series) -> pd.Series:
+    return videos.where(videos.str.fullmatch(YOUTUBE_ID), escape_formulas(videos))
 
 
-def spelled_time(seconds: float) -> str:
+def format_timestamp(seconds: float) -> str:
     """Whole seconds as AVA writes them, since most tools read them as integers."""
     seconds = round(float(seconds), 6)
     return f"{int(seconds):04}" if seconds % 1 == 0 else repr(seconds)

@@ -12,11 +12,10 @@ from PIL import Image
 
 from actorlab.data.dataset import Dataset
 from actorlab.data.gaps import DatasetGaps
-from actorlab.data.name_lists import from_multi_hot
 from actorlab.data.profile import left_out_notes
-from actorlab.data.tables import BOX, keyframe_numbers
+from actorlab.data.tables import BOX, from_multi_hot, keyframe_indices
 from actorlab.video.media import Media
-from actorlab.video.reader import StoredVideo
+from actorlab.video.store import StoredVideo
 
 PERSON_ID = 1
 
@@ -26,16 +25,16 @@ log = logging.getLogger(__name__)
 def write(dataset: Dataset, out: Path, name: str, folder: Path, stored: Callable[[Media], StoredVideo]) -> None:
     """`folder` is the dataset's own. A keyframe that has no sound picture is left out."""
     videos = {video: stored(media) for video, media in dataset.media(folder).items() if not media.is_still}
-    gaps = DatasetGaps.of(dataset, {video: one.timeline for video, one in videos.items()})
+    gaps = DatasetGaps.from_dataset(dataset, {video: one.timeline for video, one in videos.items()})
     for note in left_out_notes(gaps.reasons()):
         log.warning(note)
-    dataset = (sound := gaps.removed()).at(sound.keyframes)
+    dataset = (sound := gaps.dataset_without_gaps()).at_keyframes(sound.keyframes)
     images = [{"id": number, **image} for number, image in enumerate(_write_images(dataset, out, folder, videos), 1)]
     labelled = from_multi_hot(dataset.labelled_matrix(dataset.keyframes), dataset.classes).tolist()
     images = [image | {"labelled": list(names)} for image, names in zip(images, labelled, strict=True)]
     regions = pd.concat([dataset.boxes.assign(iscrowd=0), dataset.ignored.assign(iscrowd=1)], ignore_index=True)
     annotations: list[dict[str, object]] = []
-    for row, keyframe in zip(regions.to_dict("records"), keyframe_numbers(dataset.keyframes, regions), strict=True):
+    for row, keyframe in zip(regions.to_dict("records"), keyframe_indices(dataset.keyframes, regions), strict=True):
         image = images[keyframe]
         x1, y1, x2, y2 = (np.array([row[corner] for corner in BOX]) * ([image["width"], image["height"]] * 2)).tolist()
         annotations.append(
@@ -66,7 +65,7 @@ def _write_images(dataset: Dataset, out: Path, folder: Path, videos: Mapping[str
             yield {"file_name": path.as_posix(), **sizes.loc[video].to_dict(), "video": video, "seconds": 0.0}
             continue
         source = videos[video]
-        for time, picture in zip(seconds, source.pictures(seconds), strict=True):
+        for time, picture in zip(seconds, source.rgb_frames(seconds), strict=True):
             file_name = f"{path.as_posix()}_{round(time * 1e6):012}.jpg"
             Image.fromarray(picture).save(out / "images" / file_name, quality=95)
             yield {

@@ -7,30 +7,29 @@ import numpy as np
 from scipy.io import loadmat
 
 from actorlab.core.errors import UserError
-from actorlab.data.importers.frames import place_stills
-from actorlab.data.importers.records import Record, corners_of, to_rows
-from actorlab.data.importers.roles import LabelOptions, choose_roles
-from actorlab.data.labels import Labels
+from actorlab.data.geometry import xywh_to_xyxy
+from actorlab.data.importing.frames import place_stills
+from actorlab.data.importing.labels import BoxRecord, ParsedLabels, records_to_rows
+from actorlab.data.importing.roles import LabelOptions, choose_roles
+from actorlab.data.importing.video_index import VideoIndex, canonical_name
 from actorlab.data.reading.archives import LabelFiles
 from actorlab.data.reading.documents import DOCUMENT_LIMIT, require_size
-from actorlab.data.shelf import Shelf
-from actorlab.data.video_files import bare_name
 
 CLASSES = ("ignore", "pedestrian", "rider", "sitting", "other", "group")
 
 
-def read(files: LabelFiles, shelf: Shelf, asked: LabelOptions) -> Labels:
+def read(files: LabelFiles, video_index: VideoIndex, asked: LabelOptions) -> ParsedLabels:
     """As in the benchmark, pedestrians are the people; riders, sitters, groups and the rest are ignore regions."""
     images = {name: rows for path in files.having(".mat") for name, rows in _load(path).items()}
     boxes = [(name, n, CLASSES[int(row[0])], row) for name, rows in images.items() for n, row in enumerate(rows)]
     counts = dict.fromkeys(CLASSES, 0) | Counter(label for _, _, label, _ in boxes)
     roles = choose_roles(counts, asked, files.source, people=["pedestrian"], regions=CLASSES, are_actions=False)
     records = [
-        Record(name, 0, corners_of(*row[1:5]), f"box {n}", roles.actions_of(label), ignore=label in roles.regions)
+        BoxRecord(name, 0, xywh_to_xyxy(*row[1:5]), f"box {n}", roles.actions_of(label), ignore=label in roles.regions)
         for name, n, label, row in boxes
     ]
-    keyframes, classes = place_stills(images, shelf), dict.fromkeys(roles.classes)
-    return Labels(to_rows(records, "seconds"), keyframes, classes, exclusive=True, signed_sizes=True)
+    keyframes, classes = place_stills(images, video_index), dict.fromkeys(roles.classes)
+    return ParsedLabels(records_to_rows(records, "seconds"), keyframes, classes, exclusive=True, signed_sizes=True)
 
 
 def _load(source: Path) -> dict[str, np.ndarray]:
@@ -39,7 +38,7 @@ def _load(source: Path) -> dict[str, np.ndarray]:
         (cells,) = (value for name, value in loadmat(source, simplify_cells=True).items() if not name.startswith("__"))
         # The file's small integer types would wrap around when a width is added.
         images = {
-            bare_name(cell["im_name"]): np.asarray(cell["bbs"], float).reshape(-1, 10)
+            canonical_name(cell["im_name"]): np.asarray(cell["bbs"], float).reshape(-1, 10)
             for cell in ([cells] if isinstance(cells, dict) else cells)
         }
     except Exception as error:  # a damaged file can raise anything

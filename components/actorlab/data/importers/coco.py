@@ -10,19 +10,25 @@ import numpy as np
 import pandas as pd
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat
 
-from actorlab.core.errors import Problem, UserError, refuse_if_any
-from actorlab.data.importers.attributes import Actions, Options, report_attributes
-from actorlab.data.importers.frames import on_images, place_frames, place_images, split_name
-from actorlab.data.importers.joining import joined
-from actorlab.data.importers.records import Record, corners_of, rotated, to_rows
-from actorlab.data.importers.roles import PERSON, LabelOptions, is_list_of_objects, report_unused
-from actorlab.data.labels import Labels
+from actorlab.core.errors import Problem, UserError, raise_if_problems
+from actorlab.data.geometry import rotated_bounds, xywh_to_xyxy
+from actorlab.data.importing.frames import on_images, place_frames, place_images, split_name
+from actorlab.data.importing.joining import join_exports
+from actorlab.data.importing.labels import BoxRecord, ParsedLabels, records_to_rows
+from actorlab.data.importing.roles import (
+    PERSON,
+    Actions,
+    LabelOptions,
+    Options,
+    is_list_of_objects,
+    report_attributes,
+    report_unused,
+)
+from actorlab.data.importing.video_index import VideoIndex, canonical_name
 from actorlab.data.reading.archives import LabelFiles
 from actorlab.data.reading.documents import parse_json, read_text
-from actorlab.data.shelf import Shelf
-from actorlab.data.video_files import bare_name
 
-Id = int | str
+CocoId = int | str
 IF_CORNERS = (
     "Write each bbox as x, y, width and height. If they are so already, give each its width x height as `area`."
 )
@@ -31,34 +37,36 @@ log = logging.getLogger(__name__)
 
 
 class Image(BaseModel):
-    id: Id
+    id: CocoId
     file_name: str = ""
     width: int = 0
     height: int = 0
     labelled: list[str] | None = None  # ours too
-    video_id: Id | None = None
+    video_id: CocoId | None = None
     frame: int | None = Field(None, validation_alias=AliasChoices("frame_index", "mot_frame_id", "frame_id"))
 
 
 class Video(BaseModel):
-    id: Id
+    id: CocoId
     name: str = Field("", validation_alias=AliasChoices("name", "file_name"))
     fps: PositiveFloat | None = None
 
 
 class Annotation(BaseModel):
-    id: Id = "?"
-    image_id: Id
-    category_id: Id
+    id: CocoId = "?"
+    image_id: CocoId
+    category_id: CocoId
     bbox: tuple[float, float, float, float]
     area: float | None = None
     iscrowd: bool = False
     ignore: bool = False
     num_keypoints: int | None = None
     # Not part of COCO: tracking datasets, CVAT's exports and our own carry them.
-    track_id: Id | None = Field(None, validation_alias=AliasChoices("track_id", "instance_id"))
+    track_id: CocoId | None = Field(None, validation_alias=AliasChoices("track_id", "instance_id"))
     attributes: Any = None
-    action: Id | list[Id] | None = Field(None, validation_alias=AliasChoices("action", "action_id", "action_ids"))
+    action: CocoId | list[CocoId] | None = Field(
+        None, validation_alias=AliasChoices("action", "action_id", "action_ids")
+    )
     actions: list[str] | None = None
 
     @property
@@ -86,11 +94,11 @@ class Annotation(BaseModel):
 
 
 class Category(BaseModel):
-    id: Id
+    id: CocoId
     name: str
 
 
-class Instances(BaseModel):
+class CocoFile(BaseModel):
     images: list[Image]
     annotations: list[Annotation]
     categories: list[Category]
@@ -98,11 +106,11 @@ class Instances(BaseModel):
     actions: list[str] = []
 
     @property
-    def label_of(self) -> dict[Id, str]:
+    def label_of(self) -> dict[CocoId, str]:
         return {category.id: category.name.strip() for category in self.categories}
 
     @property
-    def person_ids(self) -> set[Id]:
+    def person_ids(self) -> set[CocoId]:
         return {number for number, name in self.label_of.items() if PERSON.fullmatch(name)}
 
     def people(self) -> list[Annotation]:
@@ -110,7 +118,7 @@ class Instances(BaseModel):
         return [annotation for annotation in self.annotations if annotation.category_id in wanted]
 
 
-def load_instances(source: Path) -> Instances:
+def load_coco_file(source: Path) -> CocoFile:
     """A file that has the category person."""
     content = _parse(source)
     if not content.person_ids:
@@ -118,8 +126,8 @@ def load_instances(source: Path) -> Instances:
     return content
 
 
-def _parse(source: Path) -> Instances:
-    content = parse_json(read_text(source), Instances, source, "a COCO file of instances")
+def _parse(source: Path) -> CocoFile:
+    content = parse_json(read_text(source), CocoFile, source, "a COCO file of instances")
     images, categories = {image.id for image in content.images}, {category.id for category in content.categories}
     if len(images) < len(content.images):
         raise UserError(f"Two images in {source} have the same id.")
@@ -132,17 +140,21 @@ def _parse(source: Path) -> Instances:
         )
         if value not in known
     ]
-    refuse_if_any(problems, f"{source} contradicts itself.")
+    raise_if_problems(problems, f"{source} contradicts itself.")
     return content
 
 
 def read(
-    files: LabelFiles, shelf: Shelf, asked: LabelOptions, stills: bool = False, first_frame: int | None = None
-) -> Labels:
+    files: LabelFiles,
+    video_index: VideoIndex,
+    asked: LabelOptions,
+    stills: bool = False,
+    first_frame: int | None = None,
+) -> ParsedLabels:
     exports = {path: _parse(path) for path in files.having(".json")}
     meaning, counts = _actions(exports.values(), asked, files.source)
     images = {(path, image.id): image for path, content in exports.items() for image in content.images}
-    places = _place(exports, files, shelf, stills, first_frame).reset_index(drop=True)
+    places = _place(exports, files, video_index, stills, first_frame).reset_index(drop=True)
     places["file"] = [str(path) for path, _ in images]
     row_of = {key: row for row, key in enumerate(images)}
     # Unless the categories are plainly objects, one that we do not know, such as `fallen`, may be a person.
@@ -159,7 +171,7 @@ def read(
                 rows.append(row)
             elif label in doubtful:
                 in_doubt.add(row)
-        tables.append(to_rows(records, "seconds").assign(file=str(path), image=np.array(rows, int)))
+        tables.append(records_to_rows(records, "seconds").assign(file=str(path), image=np.array(rows, int)))
     boxes = pd.concat(tables, ignore_index=True)
     in_doubt -= set(boxes.image)
     skeletons = sum(bool(one.num_keypoints) for content in exports.values() for one in content.annotations)
@@ -169,7 +181,7 @@ def read(
     own_classes = [name for content in exports.values() for name in content.actions]
     own_classes += [name for actions in boxes.actions.dropna() for name in actions] if not own_classes else []
     has_areas = all(one.area_fits_size for content in exports.values() for one in content.annotations)
-    labels = Labels(
+    labels = ParsedLabels(
         boxes,
         keyframes,
         classes=dict.fromkeys(meaning.classes + own_classes),
@@ -180,10 +192,10 @@ def read(
         if_corners="" if has_areas else IF_CORNERS,
     )
     not_categories = labels.classes.keys() - counts.keys()
-    return joined(labels, {str(path): {*one.label_of.values(), *not_categories} for path, one in exports.items()})
+    return join_exports(labels, {str(path): {*one.label_of.values(), *not_categories} for path, one in exports.items()})
 
 
-def _actions(exports: Iterable[Instances], asked: LabelOptions, source: Path) -> tuple[Actions, dict[str, int]]:
+def _actions(exports: Iterable[CocoFile], asked: LabelOptions, source: Path) -> tuple[Actions, dict[str, int]]:
     """What the categories and attributes mean, and how many boxes each category has."""
     counts: Counter[str] = Counter()
     answers: Counter[tuple[str, str, str]] = Counter()
@@ -207,16 +219,16 @@ def _actions(exports: Iterable[Instances], asked: LabelOptions, source: Path) ->
     return meaning, counts
 
 
-def _record(one: Annotation, label: str, meaning: Actions, tracks: dict[object, int]) -> Record:
+def _record(one: Annotation, label: str, meaning: Actions, tracks: dict[object, int]) -> BoxRecord:
     """`tracks` gives numbers to the ids that are names."""
     track = one.by_name.get("track_id") if one.track_id is None else one.track_id
     if track is not None and not isinstance(track, int):
         track = tracks.setdefault(str(track), len(tracks))
     angle = one.by_name.get("rotation")
-    return Record(
+    return BoxRecord(
         "",
         0,
-        rotated(corners_of(*one.bbox), angle if isinstance(angle, int | float) else 0),
+        rotated_bounds(xywh_to_xyxy(*one.bbox), angle if isinstance(angle, int | float) else 0),
         f"annotation {one.id}",
         meaning.of(label, one.answers()) if one.actions is None else one.actions,
         track if track is not None and 0 <= track < 2**53 else None,
@@ -225,25 +237,25 @@ def _record(one: Annotation, label: str, meaning: Actions, tracks: dict[object, 
 
 
 def _place(
-    exports: Mapping[Path, Instances], files: LabelFiles, shelf: Shelf, stills: bool, first_frame: int | None
+    exports: Mapping[Path, CocoFile], files: LabelFiles, video_index: VideoIndex, stills: bool, first_frame: int | None
 ) -> pd.DataFrame:
     """The video and time of each image, in order."""
     if not stills and all(image.video_id is not None for one in exports.values() for image in one.images):
         frames = pd.concat(_frames(content, path) for path, content in exports.items())
-        found = shelf.candidates(set(frames.video))
+        found = video_index.candidates(set(frames.video))
         rates = frames.dropna(subset="fps").groupby("video").fps.first().to_dict()
         is_file = frames.video.isin([video for video, paths in found.items() if any(map(Path.is_file, paths))])
-        if shelf.fps or rates or is_file.any() or not any(found.values()):
+        if video_index.fps or rates or is_file.any() or not any(found.values()):
             first = _first_frame(frames[is_file], files.source) if first_frame is None else first_frame
             numbers = frames.frame.where(is_file, frames.picture.fillna(frames.frame)).astype(int)
-            return place_frames(frames.assign(number=numbers), shelf, first, folder_rates=rates)
+            return place_frames(frames.assign(number=numbers), video_index, first, folder_rates=rates)
         log.warning("The videos' rate is not given, so their frames are read as stills. To join them, give --fps.")
         stills = True
-    names = {path: [bare_name(image.file_name) for image in content.images] for path, content in exports.items()}
+    names = {path: [canonical_name(image.file_name) for image in content.images] for path, content in exports.items()}
     if twice := [path for path, some in names.items() if len(set(some)) < len(some)]:
         raise UserError(f"Two images in {twice[0]} have the same file_name, apart from its extension.")
     images = [(name, files.enclosing_names(path)) for path, some in names.items() for name in some]
-    return place_images(images, shelf, stills, first_frame)
+    return place_images(images, video_index, stills, first_frame)
 
 
 def _first_frame(frames: pd.DataFrame, source: Path) -> int:
@@ -253,19 +265,19 @@ def _first_frame(frames: pd.DataFrame, source: Path) -> int:
     return int(frames.frame.min() > 0)
 
 
-def _frames(content: Instances, source: Path) -> pd.DataFrame:
+def _frames(content: CocoFile, source: Path) -> pd.DataFrame:
     """For each image: its video, that video's `fps`, its `frame` in the video and the number of its `picture`.
 
     It is `shifted` if the picture's number is above its frame_id, as when names count from 1 and ids from 0.
     """
-    videos: dict[Id | None, Video] = {video.id: video for video in content.videos}
+    videos: dict[CocoId | None, Video] = {video.id: video for video in content.videos}
     rows = []
     for image in content.images:
         video = videos.get(image.video_id)
-        in_name, picture = split_name(bare_name(image.file_name)) or ("", None)
+        in_name, picture = split_name(canonical_name(image.file_name)) or ("", None)
         if image.frame is None and picture is None:
             raise UserError(f"Image {image.id} in {source} has a video_id, but no frame_id or number in its name.")
-        name = bare_name(video.name) if video and video.name else in_name or str(image.video_id)
+        name = canonical_name(video.name) if video and video.name else in_name or str(image.video_id)
         rows.append((name, video and video.fps, picture if image.frame is None else image.frame, picture))
     frames = pd.DataFrame(rows, columns=["video", "fps", "frame", "picture"])
     frames = frames.astype({"fps": float, "picture": float})

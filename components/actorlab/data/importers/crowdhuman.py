@@ -7,17 +7,17 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, ConfigDict
 
-from actorlab.core.errors import Problem, UserError, refuse_if_any
-from actorlab.data.importers.frames import place_stills
-from actorlab.data.importers.records import Record, corners_of, to_rows
-from actorlab.data.importers.roles import LabelOptions, choose_roles
-from actorlab.data.labels import Labels
+from actorlab.core.errors import Problem, UserError, raise_if_problems
+from actorlab.data.geometry import xywh_to_xyxy
+from actorlab.data.importing.frames import place_stills
+from actorlab.data.importing.labels import BoxRecord, ParsedLabels, records_to_rows
+from actorlab.data.importing.roles import LabelOptions, choose_roles
+from actorlab.data.importing.video_index import VideoIndex
 from actorlab.data.reading.archives import LabelFiles
 from actorlab.data.reading.documents import parse_json, read_text
-from actorlab.data.shelf import Shelf
 
 
-class Line(BaseModel):
+class OdgtRecord(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     ID: str
@@ -33,11 +33,11 @@ class _TrueBox(BaseModel):
     extra: _Extra = _Extra()
 
 
-class Truth(Line):
+class OdgtAnnotations(OdgtRecord):
     gtboxes: list[_TrueBox]
 
 
-def read_lines[Kind: Line](source: Path, kind: type[Kind]) -> dict[int, Kind]:
+def read_odgt[Kind: OdgtRecord](source: Path, kind: type[Kind]) -> dict[int, Kind]:
     """By line number."""
     lines, seen, problems = {}, set(), []
     for number, text in enumerate(read_text(source).split("\n"), 1):
@@ -50,32 +50,32 @@ def read_lines[Kind: Line](source: Path, kind: type[Kind]) -> dict[int, Kind]:
         except UserError as error:
             found, fix = " ".join(str(error).split()), "write one JSON object for each image, on one line."
             problems.append(Problem(str(source), number, found, "A line cannot be read", fix))
-    refuse_if_any(problems, f"{source} is not a valid odgt file.")
+    raise_if_problems(problems, f"{source} is not a valid odgt file.")
     return lines
 
 
-def true_boxes(lines: dict[int, Truth]) -> pd.DataFrame:
+def ground_truth_boxes(lines: dict[int, OdgtAnnotations]) -> pd.DataFrame:
     records = [
-        Record(line.ID, 0, corners_of(*box.fbox), f"box {n}", ignore=box.tag != "person" or bool(box.extra.ignore))
+        BoxRecord(line.ID, 0, xywh_to_xyxy(*box.fbox), f"box {n}", ignore=box.tag != "person" or bool(box.extra.ignore))
         for line in lines.values()
         for n, box in enumerate(line.gtboxes)
     ]
-    return to_rows(records, "seconds").assign(row=[row for row, line in lines.items() for _ in line.gtboxes])
+    return records_to_rows(records, "seconds").assign(row=[row for row, line in lines.items() for _ in line.gtboxes])
 
 
-def read(files: LabelFiles, shelf: Shelf, asked: LabelOptions) -> Labels:
-    exports = {path: read_lines(path, Truth) for path in files.having(".odgt")}
+def read(files: LabelFiles, video_index: VideoIndex, asked: LabelOptions) -> ParsedLabels:
+    exports = {path: read_odgt(path, OdgtAnnotations) for path in files.having(".odgt")}
     lines = [line for export in exports.values() for line in export.values()]
     tagged = [box for line in lines for box in line.gtboxes]
     counts = Counter(box.tag for box in tagged)
     roles = choose_roles(counts, asked, files.source, people=["person"], regions=["mask"])
-    boxes = pd.concat(true_boxes(export).assign(file=str(path)) for path, export in exports.items()).assign(
+    boxes = pd.concat(ground_truth_boxes(export).assign(file=str(path)) for path, export in exports.items()).assign(
         ignore=np.array([box.tag in roles.regions or bool(box.extra.ignore) for box in tagged], bool),
         actions=[roles.actions_of(box.tag) for box in tagged],
     )
-    return Labels(
+    return ParsedLabels(
         boxes[np.array([roles.keeps(box.tag) for box in tagged], bool)],
-        keyframes=place_stills(dict.fromkeys(line.ID for line in lines), shelf),
+        keyframes=place_stills(dict.fromkeys(line.ID for line in lines), video_index),
         classes=dict.fromkeys(roles.classes),
         exclusive=True,
         signed_sizes=True,

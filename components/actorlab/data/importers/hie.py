@@ -11,12 +11,11 @@ import pandas as pd
 from pydantic import BaseModel, BeforeValidator
 
 from actorlab.core.errors import Problem, UserError
-from actorlab.data.importers.records import Record, to_rows
-from actorlab.data.importers.roles import LabelOptions, people_only, report_unused
-from actorlab.data.labels import Labels
+from actorlab.data.importing.labels import BoxRecord, ParsedLabels, records_to_rows
+from actorlab.data.importing.roles import LabelOptions, people_only, report_unused
+from actorlab.data.importing.video_index import VideoIndex
 from actorlab.data.reading.archives import LabelFiles
 from actorlab.data.reading.documents import parse_json, parse_objects, parse_xml, read_bytes, read_text
-from actorlab.data.shelf import Shelf
 
 CLASSES = (
     *("walking-alone", "walking-together", "running-alone", "running-together", "riding", "sitting-talking"),
@@ -53,7 +52,7 @@ class _File(BaseModel):
     annotation: _Frame
 
 
-def read(files: LabelFiles, shelf: Shelf, asked: LabelOptions) -> Labels:
+def read(files: LabelFiles, video_index: VideoIndex, asked: LabelOptions) -> ParsedLabels:
     """Actions are labelled on one frame in twenty. Those frames, and the ones with nobody, are the keyframes."""
     by_video: dict[str, list[Path]] = defaultdict(list)
     for path in files.having(".xml", ".json"):
@@ -61,7 +60,7 @@ def read(files: LabelFiles, shelf: Shelf, asked: LabelOptions) -> Labels:
             by_video[files.enclosing_names(path)[1]].append(path)
     if not by_video:
         raise UserError(f"{files.source} should be a folder with files such as 000000.xml, or hold such folders.")
-    shelf.open_by_frame(by_video)
+    video_index.open_by_frame(by_video)
 
     classes: dict[str, int | None] = {name: number for number, name in enumerate(CLASSES, 1)}
     classes |= {name: None for name in asked.rename if name not in classes}
@@ -85,10 +84,10 @@ def read(files: LabelFiles, shelf: Shelf, asked: LabelOptions) -> Labels:
                     records.append(person)
                     origins.append(str(path))
             keyframes.append((video, int(path.stem), str(path)))
-    boxes = to_rows(records, "frame").assign(file=origins)
+    boxes = records_to_rows(records, "frame").assign(file=origins)
     moments = pd.DataFrame(keyframes, columns=["video", "frame", "file"])
     report_unused({"boxes on frames that have no actions": between})
-    labels = Labels(boxes, moments, classes, exclusive=True, sizes=sizes, problems=problems, signed_sizes=True)
+    labels = ParsedLabels(boxes, moments, classes, exclusive=True, sizes=sizes, problems=problems, signed_sizes=True)
     return people_only(labels, asked, files.source)
 
 
@@ -108,10 +107,10 @@ def _as_objects(element: Element, depth: int = 3) -> Any:
     return fields | {"object": [_as_objects(child, depth - 1) for child in element.findall("object")]}
 
 
-def _record(video: str, frame: int, person: _Person, classes: Mapping[str, object]) -> Record:
+def _record(video: str, frame: int, person: _Person, classes: Mapping[str, object]) -> BoxRecord:
     written = (person.action or "").strip()
     action = written if written in classes else re.sub(r"[\s_]+", "-", written.lower())
     number, box = re.search(r"\d{1,9}$", person.name), person.bndbox
     actions, track = None if action in ("", "none") else [action], int(number[0]) if number else None
     corners = box.xmin, box.ymin, box.xmax, box.ymax
-    return Record(video, frame, corners, f"person {person.name}", actions, track, str(person.difficult) == "1")
+    return BoxRecord(video, frame, corners, f"person {person.name}", actions, track, str(person.difficult) == "1")

@@ -7,34 +7,34 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
+from pydantic import AliasChoices, BaseModel, Field, FiniteFloat, model_validator
 
 from actorlab.core.errors import UserError
-from actorlab.data.importers.attributes import ABOUT_THE_BOX, NO, YES, choose_attributes, report_attributes
-from actorlab.data.importers.label_studio_tasks import (
-    RECTANGLE,
-    TIMELINE,
-    Annotation,
-    Point,
-    Result,
-    Value,
-    read_tasks,
-)
-from actorlab.data.importers.records import Corners, Record, corners_of, glide, rotated, to_rows
-from actorlab.data.importers.roles import (
+from actorlab.data.geometry import Corners, interpolate_box, rotated_bounds, xywh_to_xyxy
+from actorlab.data.importing.labels import BoxRecord, ParsedLabels, records_to_rows, table_by_video
+from actorlab.data.importing.roles import (
+    ABOUT_THE_BOX,
     FROM_LABELS,
+    NO,
     OBJECT,
+    YES,
     LabelOptions,
     Roles,
+    choose_attributes,
     choose_roles,
+    report_attributes,
     report_unused,
 )
-from actorlab.data.labels import Labels, table_by_video
+from actorlab.data.importing.video_index import VideoIndex, canonical_name
 from actorlab.data.reading.archives import LabelFiles
-from actorlab.data.shelf import Shelf
-from actorlab.video.survey import Footage
+from actorlab.data.reading.documents import parse_json, parse_objects, read_text
+from actorlab.video.media import VIDEO_EXTENSIONS
+from actorlab.video.probe import VideoInfo
 
 DEFAULT_RATE = 24
 HIGHEST_RATE = 1000
@@ -53,9 +53,11 @@ class Region:
     choices: list[tuple[str, str]]  # the name of a control, and what was chosen in it
 
 
-def read(files: LabelFiles, shelf: Shelf, asked: LabelOptions, label_rate: float | None = None) -> Labels:
+def read(
+    files: LabelFiles, video_index: VideoIndex, asked: LabelOptions, label_rate: float | None = None
+) -> ParsedLabels:
     unused: Counter[str] = Counter()
-    results, origin = _results_by_video(files, shelf, unused)
+    results, origin = _results_by_video(files, video_index, unused)
     regions = {video: _regions(some, asked, unused) for video, some in results.items()}
     # A video that is labelled only in ways that we do not read says nothing of who is where.
     regions = {video: some for video, some in regions.items() if some or not results[video]}
@@ -74,9 +76,11 @@ def read(files: LabelFiles, shelf: Shelf, asked: LabelOptions, label_rate: float
     actions = {id(region): _actions(region, roles, chosen, asked) for region in people}
 
     stated = {video: label_rate or _stated_rate([one.value for one in some]) for video, some in regions.items()}
-    shelf.open_by_time({video: _last_frame(some) / (stated[video] or DEFAULT_RATE) for video, some in regions.items()})
+    video_index.open_by_time(
+        {video: _last_frame(some) / (stated[video] or DEFAULT_RATE) for video, some in regions.items()}
+    )
     records, keyframes = [], {}
-    for video, footage in shelf.footage.items():
+    for video, footage in video_index.footage.items():
         rate = stated[video] or _assumed_rate(video, regions[video], footage)
         count = math.ceil(footage.duration * rate - 1e-3)
         for number, region in enumerate(regions[video]):
@@ -86,14 +90,14 @@ def read(files: LabelFiles, shelf: Shelf, asked: LabelOptions, label_rate: float
             for frame, corners in _each_frame(region.value.sequence, count, footage):
                 place = f"{region.place}, frame {frame}"
                 records.append(
-                    Record(video, (frame - 1) / rate, corners, place, actions.get(id(region)), number, ignore)
+                    BoxRecord(video, (frame - 1) / rate, corners, place, actions.get(id(region)), number, ignore)
                 )
         frames = np.arange(1, count + 1)
         for span in (span for one in results[video] if one.type == TIMELINE for span in one.value.ranges):
             frames = frames[(frames < span.start) | (frames > span.end)]  # those with a box are keyframes anyway
         keyframes[video] = (frames - 1) / rate
-    boxes = to_rows(records, "seconds")
-    return Labels(
+    boxes = records_to_rows(records, "seconds")
+    return ParsedLabels(
         boxes.assign(file=boxes.video.map(origin)),
         table_by_video(keyframes, "seconds"),
         dict.fromkeys([*roles.classes, *(name for names in actions.values() for name in names or ())]),
@@ -105,7 +109,7 @@ def read(files: LabelFiles, shelf: Shelf, asked: LabelOptions, label_rate: float
 
 
 def _results_by_video(
-    files: LabelFiles, shelf: Shelf, unused: Counter[str]
+    files: LabelFiles, video_index: VideoIndex, unused: Counter[str]
 ) -> tuple[dict[str, list[Result]], dict[str, str]]:
     """Each video's results and their file. Of several annotations, the ground truth counts, or else the latest."""
     tasks = [(path, task) for path in files.having(".json") for task in read_tasks(path)]
@@ -113,7 +117,7 @@ def _results_by_video(
     unused["tasks that have no annotation, or only cancelled ones"] += len(tasks) - len(done)
     unused["predictions"] += sum(len(task.predictions) for _, task in tasks)
     names = [task.video_name(path) for path, task in done]
-    as_uploaded = shelf.candidates(names)
+    as_uploaded = video_index.candidates(names)
     annotations: dict[str, list[tuple[Annotation, Path]]] = defaultdict(list)
     task_ids: dict[str, object] = {}
     for name, (path, task) in zip(names, done, strict=True):
@@ -192,7 +196,7 @@ def _stated_rate(values: list[Value]) -> float | None:
     return _rate_of_length(frames, duration) if lengths else None
 
 
-def _assumed_rate(video: str, regions: list[Region], footage: Footage) -> float:
+def _assumed_rate(video: str, regions: list[Region], footage: VideoInfo) -> float:
     counts = [region.value.frames for region in regions if region.value.frames]
     if counts and (rate := _rate_of_length(counts[0], footage.duration)):
         return rate
@@ -219,7 +223,7 @@ def _last_frame(regions: list[Region]) -> int:
     return max((point.frame - 1 for region in regions for point in region.value.sequence), default=0)
 
 
-def _each_frame(sequence: list[Point], last_frame: int, footage: Footage) -> Iterator[tuple[int, Corners]]:
+def _each_frame(sequence: list[Point], last_frame: int, footage: VideoInfo) -> Iterator[tuple[int, Corners]]:
     """An enabled point glides to the next, or holds to the end. A disabled one has its box, and then a gap."""
     points = sorted(sequence, key=lambda point: point.frame)
     for point, following in pairwise([*points, None]):
@@ -229,12 +233,118 @@ def _each_frame(sequence: list[Point], last_frame: int, footage: Footage) -> Ite
         yield point.frame, _corners(start, footage)
         until = following.frame if following else last_frame + 1
         for frame in range(max(point.frame, 0) + 1, min(until, last_frame + 1) if point.enabled else 0):
-            yield frame, _corners(glide(start, goal, (frame - point.frame) / (until - point.frame)), footage)
+            yield frame, _corners(interpolate_box(start, goal, (frame - point.frame) / (until - point.frame)), footage)
 
 
-def _corners(shape: list[float], footage: Footage) -> Corners:
+def _corners(shape: list[float], footage: VideoInfo) -> Corners:
     """From percent to fractions. A box is rotated about x and y, in the picture's own proportions."""
     x, y, width, height, degrees = shape
     aspect = footage.width / footage.height if degrees else 1
-    x1, y1, x2, y2 = rotated(corners_of(x * aspect, y, width * aspect, height), degrees, (x * aspect, y))
+    x1, y1, x2, y2 = rotated_bounds(xywh_to_xyxy(x * aspect, y, width * aspect, height), degrees, (x * aspect, y))
     return x1 / aspect / 100, y1 / 100, x2 / aspect / 100, y2 / 100
+
+
+# JOINED: The tasks in Label Studio's exports: JSON, JSON-MIN, or the file that a storage gets for each annotation.
+
+KIND = "a Label Studio export in the format `JSON` or `JSON-MIN`"
+RECTANGLE, TIMELINE = "videorectangle", "timelinelabels"
+BOOKKEEPING = {"id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement"}
+
+
+class Point(BaseModel):
+    frame: int
+    time: FiniteFloat | None = None
+    enabled: bool = True
+    x: float
+    y: float
+    width: float
+    height: float
+    rotation: FiniteFloat = 0
+
+
+class Range(BaseModel):
+    start: int
+    end: int
+
+
+class Value(BaseModel):
+    labels: list[str] = Field([], validation_alias=AliasChoices("labels", "choices", TIMELINE))
+    taxonomy: list[list[str]] = []
+    sequence: list[Point] = []
+    ranges: list[Range] = []
+    frames: FiniteFloat | None = Field(None, validation_alias=AliasChoices("framesCount", "frameCount"))
+    duration: FiniteFloat | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [name.strip() for name in (*self.labels, *(path[-1] for path in self.taxonomy if path))]
+
+
+class Result(BaseModel):
+    id: str | int | None = None
+    type: str
+    from_name: str = ""
+    value: Value = Value()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_rectangles_have_points(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("type") != RECTANGLE and isinstance(fields.get("value"), dict):
+            return fields | {"value": fields["value"] | {"sequence": []}}
+        return fields
+
+
+class Annotation(BaseModel):
+    result: list[Result] = []
+    was_cancelled: bool = Field(False, validation_alias=AliasChoices("was_cancelled", "skipped"))
+    ground_truth: bool = False
+    updated_at: str | None = None
+
+
+class Task(BaseModel):
+    id: str | int | None = None
+    data: dict[str, object]
+    annotations: list[Annotation] = Field([], validation_alias=AliasChoices("annotations", "completions"))
+    predictions: list[object] = []
+
+    def video_name(self, source: Path) -> str:
+        key = _video_key(self.data)
+        if key is None:
+            raise UserError(f"A task in {source} has no `video` in its data, which has: {', '.join(self.data)}.")
+        path = re.sub(r"^.*[?&]d=", "", str(self.data[key])).partition("?")[0]
+        return PurePosixPath(canonical_name(unquote(path))).name
+
+
+def read_tasks(path: Path) -> list[Task]:
+    content = parse_json(read_text(path), object, path, KIND)
+    items = parse_objects(content if isinstance(content, list) else [content], list[dict[str, Any]], path, KIND)
+    return parse_objects(list(map(_as_task, items)), list[Task], path, KIND)
+
+
+def _as_task(item: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(item.get("data"), dict):
+        return item
+    if isinstance(item.get("task"), dict):
+        return item["task"] | {"annotations": [item]}
+    # JSON-MIN has a record for each annotation, in which the task's data and the results lie side by side.
+    fields = {key: value for key, value in item.items() if key not in BOOKKEEPING}
+    video, results = _video_key(fields), []
+    for name, value in fields.items():
+        if name != video:
+            results += [_as_result(name, one) for one in (value if isinstance(value, list) else [value])]
+    done = item.get("annotation_id") or any(one["type"] in (RECTANGLE, TIMELINE) for one in results)
+    annotations = [{"result": results, "updated_at": item.get("updated_at")}] if done else []
+    return {"id": item.get("id"), "data": fields, "annotations": annotations}
+
+
+def _as_result(name: str, value: object) -> dict[str, object]:
+    if isinstance(value, dict) and ("sequence" in value or "ranges" in value):
+        return {"type": RECTANGLE if "sequence" in value else TIMELINE, "from_name": name, "value": value}
+    return {"type": f"`{name}`"}
+
+
+def _video_key(data: dict[str, object]) -> str | None:
+    texts = [key for key, value in data.items() if isinstance(value, str)]
+    named = [key for key in texts if key == "video"] + [key for key in texts if "video" in key.lower()]
+    named += [key for key in texts if PurePosixPath(str(data[key])).suffix.lower() in VIDEO_EXTENSIONS]
+    return next(iter(named or texts * (len(texts) == 1)), None)

@@ -10,16 +10,13 @@ import numpy as np
 import pandas as pd
 
 from actorlab.core.errors import Problem, UserError
-from actorlab.data.importers.ava_rows import class_ids
-from actorlab.data.importers.box_columns import ANY_LAYOUT, CORNER_AND_SIZE, FRAME, box_columns, with_corners
-from actorlab.data.importers.roles import LabelOptions, Roles, choose_roles
-from actorlab.data.labels import Labels, every_frame
+from actorlab.data.importing.labels import ParsedLabels, every_frame
+from actorlab.data.importing.roles import LabelOptions, Roles, choose_roles
+from actorlab.data.importing.video_index import VideoIndex
 from actorlab.data.reading.archives import LabelFiles
-from actorlab.data.reading.dialect import header_of
+from actorlab.data.reading.columns import ANY_LAYOUT, CORNER_AND_SIZE, FRAME, Column, box_columns, with_corners
 from actorlab.data.reading.documents import read_text
-from actorlab.data.reading.header import Column
-from actorlab.data.reading.text_table import problems_at, read_table
-from actorlab.data.shelf import Shelf
+from actorlab.data.reading.text_table import header_of, normalize_class_ids, problems_at, read_table
 
 TRACK = Column("track", ("trackid", "personid", "objectid", "id"))
 EXTRAS = [
@@ -53,19 +50,19 @@ class Sequence:
 
 def read(
     files: LabelFiles,
-    shelf: Shelf,
+    video_index: VideoIndex,
     asked: LabelOptions,
     first_frame: int | None = None,
     columns: abc.Sequence[str] = (),
-) -> Labels:
+) -> ParsedLabels:
     """A folder is searched for gt.txt, or else holds a file for each sequence."""
     texts = [path for path in files.having(".txt") if path.name != "labels.txt"]
     paths = [path for path in texts if path.name == "gt.txt"] or texts
-    sequences = {path: _describe(path, files, shelf) for path in paths}
+    sequences = {path: _describe(path, files, video_index) for path in paths}
     names = [sequence.name for sequence in sequences.values()]
     if not names or len(set(names)) < len(names):
         raise UserError(f"{files.source} should hold one gt.txt for each sequence, and has them for: {names}.")
-    shelf.open_by_frame(names, {one.name: one.rate for one in sequences.values() if one.rate})
+    video_index.open_by_frame(names, {one.name: one.rate for one in sequences.values() if one.rate})
 
     tables, keyframes, problems = [], [], []
     listed: dict[str, int] = {}
@@ -77,7 +74,7 @@ def read(
         class_names = _class_names(path)
         listed |= dict.fromkeys(class_names.values(), 0)
         rows = rows.assign(frame=rows.frame - first, label=rows.label.replace(class_names))
-        keyframes.append(_keyframes(np.unique(rows.frame).astype(int), sequence, shelf))
+        keyframes.append(_keyframes(np.unique(rows.frame).astype(int), sequence, video_index))
         tables.append(rows.assign(video=sequence.name, file=str(path)))
         problems += faults
 
@@ -86,14 +83,17 @@ def read(
     roles = _roles(listed | rows.label.value_counts(sort=False).to_dict(), from_zero, asked, files.source)
     rows = rows[rows.label.isin(roles.people + roles.regions)]
     rows = rows.assign(ignore=(rows.flag == 0) | rows.label.isin(roles.regions))
-    return Labels(
+    return ParsedLabels(
         rows.assign(actions=rows.label.astype(object).map(roles.actions_of)) if roles.classes else rows,
         keyframes=pd.concat(keyframes),
         classes=dict.fromkeys(roles.classes),
         exclusive=True,
         sizes={one.name: one.size for one in sequences.values() if all(one.size)},
         interval=1,
-        problems=[*problems, *shelf.wrong_lengths({one.name: one.length for one in sequences.values()}, whole=True)],
+        problems=[
+            *problems,
+            *video_index.wrong_lengths({one.name: one.length for one in sequences.values()}, whole=True),
+        ],
         first_frame=first,
         signed_sizes="w" in rows,
         if_corners=IF_CORNERS if "left" in rows and not columns else "",
@@ -114,26 +114,26 @@ def _roles(counts: dict[str, int], from_zero: bool, asked: LabelOptions, source:
     return replace(roles, people=[*roles.people, NO_CLASS])
 
 
-def _keyframes(labelled: np.ndarray, sequence: Sequence, shelf: Shelf) -> pd.DataFrame:
+def _keyframes(labelled: np.ndarray, sequence: Sequence, video_index: VideoIndex) -> pd.DataFrame:
     """Where only every nth frame has boxes, the frames between are unlabelled, not empty."""
-    frames = every_frame({sequence.name: sequence.length or labelled.max(initial=0) + 1}, shelf)
+    frames = every_frame({sequence.name: sequence.length or labelled.max(initial=0) + 1}, video_index)
     stride = np.gcd.reduce(np.diff(labelled)) if len(labelled) > 2 else 1
     return frames[(frames.frame - labelled.min(initial=2**31)) % stride == 0]
 
 
-def _describe(path: Path, files: LabelFiles, shelf: Shelf) -> Sequence:
+def _describe(path: Path, files: LabelFiles, video_index: VideoIndex) -> Sequence:
     """From seqinfo.ini, beside the file or above its gt/ folder. Without one, the file or folder names the video."""
     folder = path.absolute().parent
     home = folder.parent if folder.name == "gt" else folder
     info = next((place / "seqinfo.ini" for place in (folder, home) if (place / "seqinfo.ini").is_file()), None)
     if info is None:
-        return Sequence(shelf.named_after(files.enclosing_names(path)))
+        return Sequence(video_index.named_after(files.enclosing_names(path)))
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=(";", "#"))
     try:
         parser.read_string(read_text(info), str(info))
         fields = {key: value.strip("\"'") for section in parser.values() for key, value in section.items() if value}
         length, width, height = (int(fields.get(key, 0)) for key in ("seqlength", "imwidth", "imheight"))
-        name = fields.get("name") or shelf.named_after(files.enclosing_names(path))
+        name = fields.get("name") or video_index.named_after(files.enclosing_names(path))
         return Sequence(name, length, float(fields.get("framerate", 0)), (width, height))
     except (configparser.Error, ValueError) as error:
         raise UserError(f"Cannot read {info}: {error}") from error
@@ -151,7 +151,7 @@ def _read_boxes(path: Path, titles: abc.Sequence[str]) -> tuple[pd.DataFrame, li
     fix = "write rows of frame,id,left,top,width,height."
     problems += problems_at(path, rows[~whole], ["frame", "track"], "A frame or id is not a whole number", fix)
     # With ten columns and no header, the last three are a position in the world and not a class.
-    label = pd.Series(class_ids(rows["class"])).astype(str)
+    label = pd.Series(normalize_class_ids(rows["class"])).astype(str)
     label = label.where((label != "") & (rows.z.isna() | (not by_position)), NO_CLASS)
     return with_corners(rows.assign(track=rows.track.where(rows.track >= 0), label=label)[whole]), problems
 

@@ -9,15 +9,13 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt
 
-from actorlab.core.errors import Problem, UserError, refuse_if_any
-from actorlab.data.importers.roles import LabelOptions, people_only
-from actorlab.data.labels import Labels, every_frame
-from actorlab.data.name_lists import gather
+from actorlab.core.errors import Problem, UserError, raise_if_problems
+from actorlab.data.importing.labels import ParsedLabels, every_frame
+from actorlab.data.importing.roles import LabelOptions, people_only
+from actorlab.data.importing.video_index import VideoIndex
 from actorlab.data.reading.archives import LabelFiles
-from actorlab.data.reading.documents import parse_objects
-from actorlab.data.reading.pickles import load_pickle
-from actorlab.data.shelf import Shelf
-from actorlab.data.tables import BOX
+from actorlab.data.reading.documents import load_pickle, parse_objects
+from actorlab.data.tables import BOX, gather_names
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +27,7 @@ def _as_tube(rows: Any) -> np.ndarray:
     return tube.astype(float)
 
 
-class Tubes(BaseModel):
+class TubeAnnotations(BaseModel):
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
     labels: list[str]
@@ -51,9 +49,9 @@ class Tubes(BaseModel):
         return table.astype({"frame": int, "class": int, "track": int}).assign(video=pd.Series(names, dtype=str))
 
 
-def load_tubes(source: Path, split: int) -> tuple[Tubes, dict[str, str | None]]:
+def load_tubes(source: Path, split: int) -> tuple[TubeAnnotations, dict[str, str | None]]:
     """The pickle, and each video's side of the split."""
-    content = parse_objects(load_pickle(source), Tubes, source, "a pickle of tubes")
+    content = parse_objects(load_pickle(source), TubeAnnotations, source, "a pickle of tubes")
     sides = {"train": content.train_videos, "test": content.test_videos}
     available = max(1, *map(len, sides.values()))
     if not 1 <= split <= available:
@@ -61,35 +59,35 @@ def load_tubes(source: Path, split: int) -> tuple[Tubes, dict[str, str | None]]:
     listed = {(name, side) for side, lists in sides.items() if len(lists) >= split for name in lists[split - 1]}
     side_of: dict[str, str | None] = dict(sorted(listed)) or dict.fromkeys(sorted(content.gttubes))
     in_both = [name for name, side in listed if side_of[name] != side]
-    refuse_if_any(_contradictions(content, source, list(side_of), in_both), f"{source} contradicts itself.")
+    raise_if_problems(_contradictions(content, source, list(side_of), in_both), f"{source} contradicts itself.")
     return content, side_of
 
 
-def read(files: LabelFiles, shelf: Shelf, asked: LabelOptions, split: int = 1) -> Labels:
+def read(files: LabelFiles, video_index: VideoIndex, asked: LabelOptions, split: int = 1) -> ParsedLabels:
     source, *others = files.having(".pkl", ".pickle")
     if others:
         raise UserError(f"{files.source} holds several pickles, each with its own splits. Import them one at a time.")
     content, side_of = load_tubes(source, split)
     if unlisted := content.gttubes.keys() - side_of:
         log.warning("Left out %d videos that are on neither side of split %d.", len(unlisted), split)
-    shelf.open_by_frame(side_of)
+    video_index.open_by_frame(side_of)
     boxes = content.boxes(list(side_of))
-    actions = gather(np.arange(len(boxes)), boxes["class"].to_numpy(), content.labels, np.zeros(len(boxes), bool))
-    labels = Labels(
+    actions = gather_names(np.arange(len(boxes)), boxes["class"].to_numpy(), content.labels, np.zeros(len(boxes), bool))
+    labels = ParsedLabels(
         boxes.assign(frame=boxes.frame - 1, actions=actions, place="frame " + boxes.frame.astype(str)),
-        keyframes=every_frame(content.nframes, shelf),
+        keyframes=every_frame(content.nframes, video_index),
         classes={name: number for number, name in enumerate(content.labels)},
         exclusive=True,
         sizes={name: (width, height) for name, (height, width) in content.resolution.items()},
         splits={name: side for name, side in side_of.items() if side},
-        problems=list(shelf.wrong_lengths(content.nframes, whole=True)),
+        problems=list(video_index.wrong_lengths(content.nframes, whole=True)),
         first_frame=1,
         if_not_corners="Write each tube's rows as frame, x1, y1, x2, y2.",
     )
     return people_only(labels, asked, source)
 
 
-def _contradictions(content: Tubes, source: Path, names: list[str], in_both: list[str]) -> Iterator[Problem]:
+def _contradictions(content: TubeAnnotations, source: Path, names: list[str], in_both: list[str]) -> Iterator[Problem]:
     def problem(found: str, cause: str, fix: str) -> Problem:
         return Problem(str(source), None, found, cause, fix)
 

@@ -7,17 +7,14 @@ import numpy as np
 import pandas as pd
 
 from actorlab.core.errors import Problem, UserError
-from actorlab.data.importers.frames import place_frames, split_name
-from actorlab.data.importers.label_maps import number_classes
-from actorlab.data.importers.records import Record, to_rows
-from actorlab.data.importers.roles import LabelOptions, people_only, report_unused
-from actorlab.data.importers.text_frames import bad_line, read_lines
-from actorlab.data.labels import Labels
+from actorlab.data.importing.frames import bad_line, place_frames, read_lines, split_name
+from actorlab.data.importing.labels import BoxRecord, ParsedLabels, records_to_rows
+from actorlab.data.importing.roles import LabelOptions, people_only, report_unused
+from actorlab.data.importing.video_index import VideoIndex, canonical_name
 from actorlab.data.reading.archives import LabelFiles
 from actorlab.data.reading.documents import read_text
-from actorlab.data.shelf import Shelf
+from actorlab.data.reading.label_maps import number_classes
 from actorlab.data.tables import BOX
-from actorlab.data.video_files import bare_name
 
 FORM = "a class id, and then x1, y1, x2 and y2 in pixels"
 LISTS = {"trainlist.txt": "train", "testlist.txt": "test"}
@@ -27,12 +24,12 @@ FLATTENED = re.compile(r"(\w+?)_(v_\1_.*)")  # Diving_v_Diving_g01_c01_00001, as
 
 def read(
     files: LabelFiles,
-    shelf: Shelf,
+    video_index: VideoIndex,
     asked: LabelOptions,
     labels: Path | None = None,
     first_id: int | None = None,
     first_frame: int | None = None,
-) -> Labels:
+) -> ParsedLabels:
     """The keyframes are the frames that have a file."""
     texts = files.having(".txt")
     named = {path: frame for path in texts if (frame := _frame(path, files))}
@@ -42,7 +39,7 @@ def read(
     report_unused({"text files that are not named by a frame's number": len(others)})
     paths, frames = list(named), pd.DataFrame(named.values(), columns=["video", "number"])
     first = int(frames.number.min() > 0) if first_frame is None else first_frame
-    keyframes = place_frames(frames, shelf, first).assign(file=list(map(str, paths)))
+    keyframes = place_frames(frames, video_index, first).assign(file=list(map(str, paths)))
 
     problems: list[Problem] = []
     lines = [(row, *line) for row, path in enumerate(paths) for line in read_lines(path, FORM, problems)]
@@ -57,11 +54,11 @@ def read(
             fix = "use the full label map, or say where the ids start with --first-id."
             problems.append(Problem(str(paths[row]), number, f"class {class_id}", "Unknown class", fix))
         else:
-            records.append(Record("", row, values, f"class {class_id}", [names[position[str(class_id)]]]))
+            records.append(BoxRecord("", row, values, f"class {class_id}", [names[position[str(class_id)]]]))
             numbers.append(number)
-    boxes = to_rows(records, "image").astype({"image": int}).assign(row=np.array(numbers, int))
+    boxes = records_to_rows(records, "image").astype({"image": int}).assign(row=np.array(numbers, int))
     boxes = boxes.drop(columns="video").join(keyframes[["video", "seconds", "file"]], on="image")
-    found = Labels(
+    found = ParsedLabels(
         _people(boxes),
         keyframes,
         classes,
@@ -77,10 +74,10 @@ def _frame(path: Path, files: LabelFiles) -> tuple[str, int] | None:
     """The video and the frame number, from a path such as labels/Diving/v_Diving_g01_c01/00001.txt."""
     folders = [part.removesuffix(".zip") for part in files.relative[path].parent.parts if part != "labels"]
     flat = FLATTENED.fullmatch(path.stem)
-    found = split_name(f"{flat[1]}/{flat[2]}" if flat else bare_name("/".join([*folders[-2:], path.stem])))
+    found = split_name(f"{flat[1]}/{flat[2]}" if flat else canonical_name("/".join([*folders[-2:], path.stem])))
     if not found or SPLIT_LIST.fullmatch(path.stem):
         return None
-    return found[0] or bare_name(files.enclosing_names(path)[1]), found[1]
+    return found[0] or canonical_name(files.enclosing_names(path)[1]), found[1]
 
 
 def _classes(

@@ -11,16 +11,22 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from actorlab.core.errors import Problem, UserError
-from actorlab.data.importers.attributes import ABOUT_THE_BOX, Meanings, choose_attributes, report_attributes
-from actorlab.data.importers.frames import place_images
-from actorlab.data.importers.joining import joined
-from actorlab.data.importers.records import Record, corners_of, to_rows
-from actorlab.data.importers.roles import LabelOptions, choose_roles, report_unused
-from actorlab.data.labels import Labels
+from actorlab.data.geometry import xywh_to_xyxy
+from actorlab.data.importing.frames import place_images
+from actorlab.data.importing.joining import join_exports
+from actorlab.data.importing.labels import BoxRecord, ParsedLabels, records_to_rows
+from actorlab.data.importing.roles import (
+    ABOUT_THE_BOX,
+    LabelOptions,
+    Meanings,
+    choose_attributes,
+    choose_roles,
+    report_attributes,
+    report_unused,
+)
+from actorlab.data.importing.video_index import VideoIndex, canonical_name
 from actorlab.data.reading.archives import LabelFiles
 from actorlab.data.reading.documents import parse_json, read_text
-from actorlab.data.shelf import Shelf
-from actorlab.data.video_files import bare_name
 
 CHECKBOX, RECTANGLE, IMAGE = 2, 2, 2
 UNSAID = ""  # the label of a box that no attribute says the kind of
@@ -67,14 +73,18 @@ class _Project(_Part):
 
 
 class _Box(NamedTuple):
-    record: Record
+    record: BoxRecord
     answers: list[tuple[str, str]]  # attributes and their values
     path: Path
 
 
 def read(
-    files: LabelFiles, shelf: Shelf, asked: LabelOptions, stills: bool = False, first_frame: int | None = None
-) -> Labels:
+    files: LabelFiles,
+    video_index: VideoIndex,
+    asked: LabelOptions,
+    stills: bool = False,
+    first_frame: int | None = None,
+) -> ParsedLabels:
     projects = {path: _parse(path) for path in files.having(".json")}
     images = {file.type == IMAGE for project in projects.values() for file in project.file.values()}
     if len(images) > 1:
@@ -99,28 +109,28 @@ def read(
     meaning = _Actions(attributes, drawn, asked, files.source)
     drawn = [box for box in drawn if meaning.roles.keeps(meaning.label_of(box))]
     records = [meaning.record(box) for box in drawn]
-    boxes = to_rows(records, "seconds").assign(file=[str(box.path) for box in drawn])
+    boxes = records_to_rows(records, "seconds").assign(file=[str(box.path) for box in drawn])
     if images == {True}:
         places = place_images(
-            [(box.record.video, files.enclosing_names(box.path)) for box in drawn], shelf, stills, first_frame
+            [(box.record.video, files.enclosing_names(box.path)) for box in drawn], video_index, stills, first_frame
         )
         boxes = boxes.assign(video=places.video, seconds=places.seconds)
     else:
-        shelf.open_by_frame(boxes.video.unique())
+        video_index.open_by_frame(boxes.video.unique())
         # VIA stamps each box with the player's clock, which differs between boxes drawn on one frame.
         for video, seconds in boxes.groupby("video").seconds:
-            if (footage := shelf.footage.get(video)) and footage.timeline:
+            if (footage := video_index.footage.get(video)) and footage.timeline:
                 inside = seconds.between(0, footage.duration)
                 shown = np.where(inside, footage.timeline.frame_at(seconds), -1 - np.arange(len(seconds)))
                 boxes.loc[seconds.index, "seconds"] = seconds.groupby(shown).transform("min")
     classes = dict.fromkeys(meaning.classes)
-    labels = Labels(boxes, classes=classes, exclusive=meaning.exclusive, problems=problems, signed_sizes=True)
+    labels = ParsedLabels(boxes, classes=classes, exclusive=meaning.exclusive, problems=problems, signed_sizes=True)
     offered = {
         str(path): {word for one in project.attribute.values() for word in (one.aname, *one.options.values())}
         | {value for box in drawn if box.path == path for _, value in box.answers}
         for path, project in projects.items()
     }
-    return joined(labels, offered)
+    return join_exports(labels, offered)
 
 
 def _parse(source: Path) -> _Project:
@@ -131,7 +141,7 @@ def _parse(source: Path) -> _Project:
 
 
 def _name(file: _File) -> str:
-    return PurePosixPath(bare_name(unquote(file.fname) if "://" in file.fname else file.fname)).name
+    return PurePosixPath(canonical_name(unquote(file.fname) if "://" in file.fname else file.fname)).name
 
 
 def _box(key: str, region: _Region, project: _Project, path: Path) -> _Box:
@@ -147,7 +157,7 @@ def _box(key: str, region: _Region, project: _Project, path: Path) -> _Box:
                 [attribute.options[one] for one in given.replace(",", " ").split()] if attribute.options else [given]
             )
             answers += [(attribute.aname, value) for value in values]
-    record = Record(_name(file), region.z[0] if region.z else 0.0, corners_of(*region.xy[1:]), f"region {key}")
+    record = BoxRecord(_name(file), region.z[0] if region.z else 0.0, xywh_to_xyxy(*region.xy[1:]), f"region {key}")
     return _Box(record, answers, path)
 
 
@@ -184,7 +194,7 @@ class _Actions:
     def label_of(self, box: _Box) -> str:
         return next((value for name, value in box.answers if name == self._kind), UNSAID)
 
-    def record(self, box: _Box) -> Record:
+    def record(self, box: _Box) -> BoxRecord:
         """Unticked checkboxes are an answer; a choice that was never made is not."""
         label, answers = self.label_of(box), [pair for pair in box.answers if pair[0] in self._chosen]
         actions = None if label == UNSAID else self.roles.actions_of(label)

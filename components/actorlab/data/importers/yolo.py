@@ -8,18 +8,14 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from actorlab.core.errors import Problem, UserError
-from actorlab.data.geometry import FURTHEST_REACH
-from actorlab.data.importers.frames import on_images, place_images
-from actorlab.data.importers.label_maps import read_label_map
-from actorlab.data.importers.records import Corners, Record, around, corners_of, to_rows
-from actorlab.data.importers.roles import LabelOptions, choose_roles, report_unused
-from actorlab.data.importers.text_frames import bad_line, read_lines
-from actorlab.data.labels import SPLIT_NAMES, Labels
-from actorlab.data.misreadings import refuse_uncentred
+from actorlab.data.geometry import MAX_COORDINATE, Corners, bounding_box, xywh_to_xyxy
+from actorlab.data.importing.frames import bad_line, on_images, place_images, read_lines
+from actorlab.data.importing.labels import SPLIT_NAMES, BoxRecord, ParsedLabels, records_to_rows, refuse_uncentred
+from actorlab.data.importing.roles import LabelOptions, choose_roles, report_unused
+from actorlab.data.importing.video_index import VideoIndex, canonical_name
 from actorlab.data.reading.archives import LabelFiles
 from actorlab.data.reading.documents import parse_yaml, read_text
-from actorlab.data.shelf import Shelf
-from actorlab.data.video_files import bare_name
+from actorlab.data.reading.label_maps import read_label_map
 
 FORM = "a class id, and then x, y, width and height in fractions, with x and y at the centre"
 NAMES_FILE = re.compile(r"(classes|labels)\.txt|.*\.(names|ya?ml)", re.IGNORECASE)
@@ -32,12 +28,12 @@ log = logging.getLogger(__name__)
 
 def read(
     files: LabelFiles,
-    shelf: Shelf,
+    video_index: VideoIndex,
     asked: LabelOptions,
     labels: Path | None = None,
     stills: bool = False,
     first_frame: int | None = None,
-) -> Labels:
+) -> ParsedLabels:
     images = _images(files)
     maps = [labels] if labels else _label_maps(files)
     name_of = _class_names(maps)
@@ -68,21 +64,23 @@ def read(
             problems.append(bad_line(path, number, [class_id, *values], form))
         elif roles.keeps(label := name_of[class_id]):
             records.append(
-                Record("", row, shape[0], f"class {label}", roles.actions_of(label), shape[1], label in roles.regions)
+                BoxRecord(
+                    "", row, shape[0], f"class {label}", roles.actions_of(label), shape[1], label in roles.regions
+                )
             )
             origins.append((str(path), number))
     if not problems:
         refuse_uncentred(np.array([values for *_, values in lines if len(values) == 4]), files.source, f"Write {FORM}.")
     report_unused({"skeletons, whose boxes are read": len(records) * has_keypoints})
-    boxes = to_rows(records, "image").astype({"image": int})
+    boxes = records_to_rows(records, "image").astype({"image": int})
     boxes = boxes.assign(file=[file for file, _ in origins], row=np.array([number for _, number in origins], int))
 
     names = [_image_name(relative) for _, relative in images]
     if len(set(names)) < len(names):  # such as train/1 and val/1, which their folders tell apart
         names = [_image_name(relative, whole=True) for _, relative in images]
     named = [(name, files.enclosing_names(path)[1:]) for name, (path, _) in zip(names, images, strict=True)]
-    places = place_images(named, shelf, stills, first_frame)
-    return Labels(
+    places = place_images(named, video_index, stills, first_frame)
+    return ParsedLabels(
         *on_images(boxes, places),
         classes={name: class_id for class_id, name in name_of.items() if name in roles.classes},
         exclusive=True,
@@ -109,7 +107,7 @@ def _images(files: LabelFiles) -> list[tuple[Path, PurePosixPath]]:
         home = files.relative[path].parent
         known = {relative.stem for _, relative in images if relative.is_relative_to(home)}
         for line in read_text(path).split("\n") if path.stat().st_size else ():
-            listed = PurePosixPath(bare_name(line.strip()) + ".txt")
+            listed = PurePosixPath(canonical_name(line.strip()) + ".txt")
             if line.strip() and listed.stem not in known:
                 images.append((path, home / path.stem / listed.name))
     return images
@@ -117,7 +115,7 @@ def _images(files: LabelFiles) -> list[tuple[Path, PurePosixPath]]:
 
 def _image_name(relative: PurePosixPath, whole: bool = False) -> str:
     folders = ["images" if part == "labels" else part.removesuffix(".zip") for part in relative.parent.parts]
-    return bare_name("/".join([*(part for part in folders if whole or not LAYOUT.fullmatch(part)), relative.stem]))
+    return canonical_name("/".join([*(part for part in folders if whole or not LAYOUT.fullmatch(part)), relative.stem]))
 
 
 def _split(relative: PurePosixPath) -> str | None:
@@ -183,6 +181,6 @@ def _shape(values: list[float], has_keypoints: bool) -> tuple[Corners, int | Non
             return None
         track = int(last) if 0 <= last < 2**53 else None
     x, y, width, height = values[:4]
-    box = corners_of(x - width / 2, y - height / 2, width, height)
-    corners = box if len(values) == 4 or has_keypoints else around(values)
-    return None if max(map(abs, corners)) > FURTHEST_REACH else (corners, track)
+    box = xywh_to_xyxy(x - width / 2, y - height / 2, width, height)
+    corners = box if len(values) == 4 or has_keypoints else bounding_box(values)
+    return None if max(map(abs, corners)) > MAX_COORDINATE else (corners, track)

@@ -1,6 +1,7 @@
 """Text, JSON, YAML and XML files, with one clear error for each way that they can be wrong."""
 
 import codecs
+import pickle
 import re
 from collections.abc import Callable
 from functools import cache
@@ -8,11 +9,12 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, ParseError
 
+import numpy as np
 from defusedxml import DefusedXmlException, ElementTree
 from pydantic import TypeAdapter, ValidationError
 from ruamel.yaml import YAML, YAMLError
 
-from actorlab.core.errors import ROWS_SHOWN, UserError
+from actorlab.core.errors import MAX_ROWS_SHOWN, UserError
 
 GIB = 2**30
 TABLE_LIMIT = 8 * GIB  # AVA's labels are 0.08 GiB
@@ -92,7 +94,43 @@ def _validated[Shape](validate: Callable[[Any], Shape], content: object, name: o
     except ValidationError as error:
         faults = [
             f"  {'/'.join(map(str, fault['loc'])) or 'top level'}: {fault['msg']}"
-            for fault in error.errors(include_input=False, include_url=False)[:ROWS_SHOWN]
+            for fault in error.errors(include_input=False, include_url=False)[:MAX_ROWS_SHOWN]
         ]
-        more = [f"  and {error.error_count() - ROWS_SHOWN} more"] if error.error_count() > ROWS_SHOWN else []
+        more = [f"  and {error.error_count() - MAX_ROWS_SHOWN} more"] if error.error_count() > MAX_ROWS_SHOWN else []
         raise UserError("\n".join([f"{name} is not {kind}:", *faults, *more])) from error
+
+
+# JOINED: Reading pickles of plain data without running the code that a pickle can carry.
+
+ALLOWED = {
+    "_codecs": {"encode"},
+    "builtins": {"bytes", "dict", "list", "set", "tuple"},
+    "collections": {"OrderedDict", "defaultdict"},
+    "numpy": {"dtype"},
+    "numpy._core.multiarray": {"scalar"},
+    "numpy._core.numeric": {"_frombuffer"},
+}
+# An array is pickled as an empty one that is then filled. The real constructor could point at any memory.
+STAND_INS = {
+    ("numpy", "ndarray"): "ndarray",
+    ("numpy._core.multiarray", "_reconstruct"): lambda *_: np.empty(0, np.int8),
+}
+
+
+class _DataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        module = module.replace("numpy.core.", "numpy._core.").replace("__builtin__", "builtins")
+        if (module, name) in STAND_INS:
+            return STAND_INS[module, name]
+        if name not in ALLOWED.get(module, ()):
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only plain data is loaded")
+        return super().find_class(module, name)
+
+
+def load_pickle(path: Path) -> Any:
+    require_size(path, DOCUMENT_LIMIT)
+    with path.open("rb") as file:
+        try:
+            return _DataUnpickler(file, encoding="latin1").load()  # latin1 reads Python 2's arrays
+        except Exception as error:  # a damaged pickle can raise anything
+            raise UserError(f"Cannot read {path} as a pickle: {error}") from error

@@ -1,20 +1,25 @@
 """Tables of numbers as people save them, read at Arrow's speed."""
 
+import codecs
+import csv
 import logging
-from collections.abc import Sequence
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import mode
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyarrow import csv as arrow_csv
 
 from actorlab.core.errors import Problem, UserError
-from actorlab.data.reading.arrow_rows import SURPLUS, read_cells
-from actorlab.data.reading.dialect import COMMENT, Dialect, sniff
+from actorlab.data.reading.columns import Column, named_in, places_in
 from actorlab.data.reading.documents import TABLE_LIMIT, require_size, require_utf8
-from actorlab.data.reading.header import Column
 
 TEXT = pa.dictionary(pa.int32(), pa.string())
 
@@ -124,3 +129,166 @@ def _tidied(text: pd.Series, path: Path) -> pd.Categorical:
         raise UserError(f"{path} has a quote that is not closed on its line, at {broken[0].splitlines()[0]!r}.")
     values = values.str.strip("\ufeff \t\xa0").str.normalize("NFC")
     return respelled(text, values.str.replace(r"^'([=+\-@])", r"\1", regex=True))
+
+
+def normalize_class_ids(classes: pd.Series) -> pd.Categorical:
+    """007 and 7.0 are both 7."""
+    return respelled(
+        classes, [re.sub(r"^\+?(-?)0*(\d+)(?:[.,]0*)?$", r"\1\2", text) for text in classes.cat.categories]
+    )
+
+
+# JOINED: How a table of numbers was saved, judged from its first lines.
+
+SEPARATORS = ",;\t| "
+HEAD_BYTES = 2**16
+NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+COMMENT = "# "
+DOUBLED_RETURN = b"\r\r\n"  # how Python's csv module ends a line on Windows, unless it is told otherwise
+LINE = re.compile(rb"[^\r\n]*(?:\r\r\n|\r\n|\r|\n)|[^\r\n]+")
+
+
+class NoRows(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    decimal_mark: str
+    places: dict[str, int]  # of each column, in a row
+    header: list[str]  # empty if there is none
+    width: int  # of most rows
+    first_line: int  # of the data, from 1
+    first_byte: int
+    doubled_returns: bool
+
+
+@dataclass(frozen=True)
+class _Head:
+    """The first lines of a table."""
+
+    raw: list[bytes]
+    separator: str
+    rows: list[list[str]]
+    header: list[str]
+    data: list[int]  # the lines that hold numbers, from 0
+    start: int  # the first line after the titles and the header
+
+
+def sniff(path: Path, columns: Sequence[Column], titles: Sequence[str] = ()) -> Dialect:
+    """Columns are in the given order, unless `titles` or else a header says otherwise."""
+    head = _read_head(path, columns)
+    header = list(titles) or head.header
+    places = places_in(header, columns, path) if header else {one.name: place for place, one in enumerate(columns)}
+    numbers = [cell for n in head.data for cell in _numbers(head.rows[n])]
+    commas, points = (sum(mark in cell for cell in numbers) for mark in ",.")
+    width, first_byte = mode(len(head.rows[n]) for n in head.data), sum(map(len, head.raw[: head.start]))
+    doubled = any(line.endswith(DOUBLED_RETURN) for line in head.raw)
+    return Dialect(head.separator, ",."[points >= commas], places, header, width, head.start + 1, first_byte, doubled)
+
+
+def header_of(path: Path, columns: Sequence[Column]) -> list[str]:
+    """The titles in a table's header, or none. `columns` are all that it might name."""
+    return _read_head(path, columns).header
+
+
+def _read_head(path: Path, columns: Sequence[Column]) -> _Head:
+    require_size(path, TABLE_LIMIT)
+    with path.open("rb") as file:
+        raw = LINE.findall(file.read(HEAD_BYTES) + file.readline(HEAD_BYTES))
+    lines = [line.removeprefix(codecs.BOM_UTF8).decode(errors="replace").rstrip("\r\n") for line in raw]
+    separator = max(SEPARATORS, key=lambda mark: sum(len(_numbers(_cells(line, mark))) for line in lines))
+    rows = [_cells(line, separator) for line in lines]
+
+    at = next((n for n, row in enumerate(rows[:50]) if len(named_in(row, columns)) >= 2 and not _numbers(row)), -1)
+    data = [n for n in range(at + 1, len(rows)) if _numbers(rows[n]) and not lines[n].startswith(COMMENT)]
+    if not data:
+        require_utf8(path)
+        raise NoRows(f"{path} has no rows of {', '.join(column.name for column in columns)}.")
+    if at >= 0:
+        return _Head(raw, separator, rows, rows[at], data, at + 1)
+    # A line that begins as the data does is a spoilt row, not a title.
+    firsts = {rows[n][0] for n in data}
+    start = next(n for n, row in enumerate(rows) if row and row[0] in firsts)
+    # A line with a word above each column is a header too, though we know none of its words.
+    above = next((rows[n] for n in reversed(range(start)) if any(rows[n]) and not lines[n].startswith(COMMENT)), [])
+    filled = max(len(list(filter(None, rows[n]))) for n in data)
+    is_header = len(list(filter(None, above))) == filled and (filled > 2 or bool(named_in(above, columns)))
+    return _Head(raw, separator, rows, above if is_header else [], data, start)
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    line = " ".join(filter(None, line.split(" "))) if separator == " " else line
+    return [cell.strip() for cell in next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator), [])]
+
+
+def _numbers(cells: list[str]) -> list[str]:
+    return [cell for cell in cells[1:] if NUMBER.fullmatch(cell)]
+
+
+# JOINED: Reading a table's rows with Arrow, whatever their widths, and keeping their line numbers.
+
+SURPLUS = "surplus"  # the first cell past the known columns, in a table with no header
+
+
+def read_cells(path: Path, dialect: Dialect, types: dict[str, pa.DataType]) -> pa.Table:
+    """With `row`, the line of the file. Arrow reads rows of one width, so each other width is read apart."""
+    odd: list[arrow_csv.InvalidRow] = []
+
+    def set_aside(row: arrow_csv.InvalidRow) -> str:
+        odd.append(row)
+        return "skip"
+
+    with pa.OSFile(str(path)) as file:
+        file.seek(dialect.first_byte)
+        source = (
+            pa.BufferReader(_normalize_whitespace(file.read(), dialect))
+            if dialect.separator == " " or dialect.doubled_returns
+            else file
+        )
+        tables = [_parse(source, dialect, types, dialect.width, set_aside)]
+    by_width: dict[int, list[arrow_csv.InvalidRow]] = defaultdict(list)
+    for row in odd:
+        by_width[row.actual_columns].append(row)
+    lines = [np.delete(np.arange(len(tables[0]) + len(odd), dtype=np.int32), [row.number - 1 for row in odd])]
+    for width, rows in by_width.items():
+        text = "".join(f"{row.text}\n" for row in rows)
+        if text.count("\n") > len(rows):
+            line = next(row.number for row in rows if "\n" in row.text) - 1 + dialect.first_line
+            raise pa.ArrowInvalid(f"row {line} runs on past its line")
+        tables.append(_parse(pa.BufferReader(text.encode()), dialect, types, width, None))
+        lines.append(np.array([row.number - 1 for row in rows], np.int32))
+    table = pa.concat_tables(tables).append_column("row", [np.concatenate(lines) + dialect.first_line])
+    return table.take(np.argsort(table["row"].to_numpy())) if odd else table
+
+
+def _normalize_whitespace(content: bytes, dialect: Dialect) -> bytes:
+    """Arrow would count a doubled return as two lines, and each of several spaces as a separator."""
+    content = content.replace(DOUBLED_RETURN, b"\n")
+    return re.sub(rb"(?m)(?:^|(?<=\r)) +| +(?= |\r|$)", b"", content) if dialect.separator == " " else content
+
+
+def _parse(
+    source: pa.NativeFile,
+    dialect: Dialect,
+    types: dict[str, pa.DataType],
+    width: int,
+    on_odd_row: Callable[[arrow_csv.InvalidRow], str] | None,
+) -> pa.Table:
+    names = {place: name for name, place in dialect.places.items()}
+    if not dialect.header:
+        names[len(names)] = SURPLUS
+    return arrow_csv.read_csv(
+        source,
+        # One thread, because only then does Arrow know the line of an odd row.
+        arrow_csv.ReadOptions(column_names=[names.get(place, str(place)) for place in range(width)], use_threads=False),
+        arrow_csv.ParseOptions(delimiter=dialect.separator, ignore_empty_lines=False, invalid_row_handler=on_odd_row),
+        arrow_csv.ConvertOptions(
+            column_types=types,
+            include_columns=list(types),
+            include_missing_columns=True,
+            null_values=[""],
+            decimal_point=dialect.decimal_mark,
+        ),
+    )

@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from actorlab.core.errors import Problem, UserError, refuse_if_any
-from actorlab.data.geometry import FURTHEST_REACH
-from actorlab.data.importers.ava_rows import SCORE, TRACK, read_exclusions, read_rows, used_actions
-from actorlab.data.importers.label_maps import read_label_map
+from actorlab.core.errors import Problem, UserError, raise_if_problems
+from actorlab.data.geometry import MAX_COORDINATE
+from actorlab.data.importers.ava import SCORE, TRACK, read_ava_rows, read_exclusions, used_actions
+from actorlab.data.reading.label_maps import read_label_map
 from actorlab.data.reading.text_table import problems_at
 from actorlab.data.tables import BOX, KEYFRAME
 from actorlab.evaluation.matching import Boxes
-from actorlab.evaluation.protocols import PROTOCOLS, FrameProtocol, judge_frames
+from actorlab.evaluation.protocols import PROTOCOLS, FrameProtocol, match_frames
 
 log = logging.getLogger(__name__)
 
@@ -21,12 +21,12 @@ log = logging.getLogger(__name__)
 def score(
     protocol: FrameProtocol, truth: Path, pred: Path, labels: Path | None = None, exclude: Path | None = None
 ) -> dict[str, object]:
-    true_rows, true_faults = read_rows(truth, TRACK)
-    rows, faults = read_rows(pred, SCORE)
+    true_rows, true_faults = read_ava_rows(truth, TRACK)
+    rows, faults = read_ava_rows(pred, SCORE)
     inverted = true_rows[(true_rows.x1 > true_rows.x2) | (true_rows.y1 > true_rows.y2)]
     faults += problems_at(truth, inverted, BOX, "A true box is inverted", "give corners with x1 < x2 and y1 < y2.")
     faults += [*_in_pixels(truth, true_rows), *_in_pixels(pred, rows), *_unscored(pred, rows)]
-    refuse_if_any([*true_faults, *faults], "The files cannot be scored.")
+    raise_if_problems([*true_faults, *faults], "The files cannot be scored.")
 
     # The evaluator sorts the truth by its person id, as if it were a score, and that decides ties in IoU.
     true_rows = true_rows.sort_values("track", ascending=False, kind="stable")
@@ -47,7 +47,7 @@ def score(
         raise UserError(f"{truth} has no box of a listed class on a keyframe that is scored.")
     _explain_unscored(detections, videos, rows.video.cat.categories)
     scores = rows.score.fillna(1.0).to_numpy()
-    return judge_frames(true_boxes, detections, scores, classes, PROTOCOLS[protocol]).scores().as_json()
+    return match_frames(true_boxes, detections, scores, classes, PROTOCOLS[protocol]).metrics().as_json()
 
 
 def _keys(rows: pd.DataFrame, videos: pd.Index) -> np.ndarray:
@@ -103,7 +103,7 @@ def _refuse_other_numbering(used: set[int], known: set[int], source: str) -> Non
 
 
 def _in_pixels(path: Path, rows: pd.DataFrame) -> list[Problem]:
-    far = (rows.x2.to_numpy() > FURTHEST_REACH) | (rows.y2.to_numpy() > FURTHEST_REACH)
+    far = (rows.x2.to_numpy() > MAX_COORDINATE) | (rows.y2.to_numpy() > MAX_COORDINATE)
     fix = "divide pixel corners by the picture's width and height."
     return problems_at(path, rows[far], BOX, "A box is not in fractions of the picture", fix) if far.any() else []
 

@@ -11,24 +11,24 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from pydantic import BaseModel, FiniteFloat
 
-from actorlab.core.errors import Problem, UserError, refuse_if_any
-from actorlab.data.importers.coco import Id, Instances, load_instances
+from actorlab.core.errors import Problem, UserError, raise_if_problems
+from actorlab.data.importers.coco import CocoFile, CocoId, load_coco_file
 from actorlab.data.reading.documents import parse_json, read_text
 
 FIGURES = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large")
 
 
 class _Result(BaseModel):
-    image_id: Id
-    category_id: Id
+    image_id: CocoId
+    category_id: CocoId
     bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
     score: FiniteFloat
 
 
 def score(protocol: str, truth: Path, pred: Path) -> dict[str, object]:
     """A size with no true box has no figure."""
-    content, results = load_instances(truth), parse_json(read_text(pred), list[_Result], pred, "a list of COCO results")
-    refuse_if_any(_problems(content, results, truth, pred), "The files cannot be scored.")
+    content, results = load_coco_file(truth), parse_json(read_text(pred), list[_Result], pred, "a list of COCO results")
+    raise_if_problems(_problems(content, results, truth, pred), "The files cannot be scored.")
     people, person_ids = content.people(), content.person_ids
     if all(one.iscrowd for one in people):
         raise UserError(f"{truth} has no people to find.")
@@ -42,7 +42,7 @@ def score(protocol: str, truth: Path, pred: Path) -> dict[str, object]:
     return {name: float(value) for name, value in zip(FIGURES, evaluation.stats, strict=False) if value >= 0}
 
 
-def _problems(content: Instances, results: list[_Result], truth: Path, pred: Path) -> Iterator[Problem]:
+def _problems(content: CocoFile, results: list[_Result], truth: Path, pred: Path) -> Iterator[Problem]:
     images, categories = {one.id for one in content.images}, {one.id for one in content.categories}
     for number, result in enumerate(results):
         if result.image_id not in images or result.category_id not in categories:
@@ -53,7 +53,7 @@ def _problems(content: Instances, results: list[_Result], truth: Path, pred: Pat
             yield Problem(str(truth), None, f"annotation {person.id}", "A true box is inverted or NaN", "correct it.")
 
 
-def _indexed(boxes: Sequence[BaseModel], images: list[Id]) -> COCO:
+def _indexed(boxes: Sequence[BaseModel], images: list[CocoId]) -> COCO:
     """Renumbered, because pycocotools takes an id of 0 to mean no match."""
     number_of = {image: number for number, image in enumerate(images)}
     annotations: list[dict[str, Any]] = []

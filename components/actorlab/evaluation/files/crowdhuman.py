@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, FiniteFloat, PositiveInt
 
-from actorlab.core.errors import Problem, UserError, refuse_if_any
-from actorlab.data.importers.crowdhuman import Line, Truth, read_lines, true_boxes
-from actorlab.data.importers.records import corners_of
+from actorlab.core.errors import Problem, UserError, raise_if_problems
+from actorlab.data.geometry import xywh_to_xyxy
+from actorlab.data.importers.crowdhuman import OdgtAnnotations, OdgtRecord, ground_truth_boxes, read_odgt
 from actorlab.data.reading.text_table import problems_at
 from actorlab.data.tables import BOX
-from actorlab.evaluation.crowds import crowd_scores
+from actorlab.evaluation.detections import crowdhuman_metrics
 from actorlab.evaluation.matching import Boxes
 
 
@@ -19,15 +19,18 @@ class _Detection(BaseModel):
     score: FiniteFloat
 
 
-class _Detections(Line):
+class _Detections(OdgtRecord):
     width: PositiveInt
     height: PositiveInt
     dtboxes: list[_Detection]
 
 
 def score(protocol: str, truth: Path, pred: Path) -> dict[str, object]:
-    lines, answers = read_lines(truth, Truth), {line.ID: line for line in read_lines(pred, _Detections).values()}
-    rows = true_boxes(lines)
+    lines, answers = (
+        read_odgt(truth, OdgtAnnotations),
+        {line.ID: line for line in read_odgt(pred, _Detections).values()},
+    )
+    rows = ground_truth_boxes(lines)
     fix = "give each image a line, with empty dtboxes if nobody was found."
     problems = [
         Problem(str(pred), None, line.ID, "An image was never run", fix)
@@ -36,7 +39,7 @@ def score(protocol: str, truth: Path, pred: Path) -> dict[str, object]:
     ]
     broken = rows[~((rows.x1 <= rows.x2) & (rows.y1 <= rows.y2))]
     problems += problems_at(truth, broken, ["place", *BOX], "A true box is inverted or NaN", "correct its fbox.")
-    refuse_if_any(problems, "The files cannot be scored.")
+    raise_if_problems(problems, "The files cannot be scored.")
     if rows.ignore.all():
         raise UserError(f"{truth} has no people to find.")
 
@@ -49,6 +52,6 @@ def score(protocol: str, truth: Path, pred: Path) -> dict[str, object]:
     regions = clipped(rows.video.map({image.ID: n for n, image in enumerate(images)}).to_numpy(), rows[BOX].to_numpy())
     detections = [one for image in images for one in image.dtboxes]
     frames = np.repeat(np.arange(len(images)), [len(image.dtboxes) for image in images])
-    found = clipped(frames, np.array([corners_of(*one.box) for one in detections]))
+    found = clipped(frames, np.array([xywh_to_xyxy(*one.box) for one in detections]))
     ignore, scores = rows.ignore.to_numpy(bool), np.array([one.score for one in detections])
-    return {**crowd_scores(regions[~ignore], regions[ignore], found, scores, len(images))}
+    return {**crowdhuman_metrics(regions[~ignore], regions[ignore], found, scores, len(images))}

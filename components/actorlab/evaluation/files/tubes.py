@@ -6,18 +6,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from actorlab.core.errors import UserError, refuse_if_any
-from actorlab.data.geometry import FURTHEST_REACH
-from actorlab.data.importers.ava_rows import TRACK, VIDEO, class_ids
-from actorlab.data.importers.box_columns import CORNERS
+from actorlab.core.errors import UserError, raise_if_problems
+from actorlab.data.geometry import MAX_COORDINATE
+from actorlab.data.importers.ava import TRACK, VIDEO
 from actorlab.data.importers.tubes import load_tubes
-from actorlab.data.reading.header import Column
-from actorlab.data.reading.text_table import problems_at, read_table
+from actorlab.data.importing.video_index import canonical_name
+from actorlab.data.reading.columns import CORNERS, Column
+from actorlab.data.reading.text_table import normalize_class_ids, problems_at, read_table
 from actorlab.data.tables import BOX
-from actorlab.data.video_files import bare_name
 from actorlab.evaluation.matching import Boxes
-from actorlab.evaluation.protocols import PROTOCOLS, judge_frames
-from actorlab.evaluation.video_map import video_map
+from actorlab.evaluation.protocols import PROTOCOLS, match_frames, video_map
 
 NUMBERS = ["frame", "score", *BOX]
 COLUMNS = [VIDEO, Column("frame"), Column("class", ("label", "action"), text=True), Column("score"), *CORNERS, TRACK]
@@ -31,10 +29,10 @@ def score(protocol: str, truth: Path, pred: Path, split: int = 1) -> dict[str, o
     true_rows, rows = content.boxes(videos), _read_predictions(pred, content.labels)
     if true_rows.empty or not (true_rows[["x1", "y1"]].to_numpy() <= true_rows[["x2", "y2"]].to_numpy()).all():
         raise UserError(f"The test side of split {split} in {truth} has no boxes, or some that are inverted or NaN.")
-    number_of = {bare_name(name): number for number, name in enumerate(videos)}
+    number_of = {canonical_name(name): number for number, name in enumerate(videos)}
     for table in (true_rows, rows):
         table["video"] = table.video.map(
-            {name: number_of.get(bare_name(name), -1) for name in table.video.unique()}
+            {name: number_of.get(canonical_name(name), -1) for name in table.video.unique()}
         ).astype(int)
     if (strays := rows.video < 0).all():
         raise UserError(f"No prediction is on a test video of split {split}, such as {videos[0]}.")
@@ -54,8 +52,8 @@ def score(protocol: str, truth: Path, pred: Path, split: int = 1) -> dict[str, o
         for table, numbers in zip((true_rows, rows), np.split(frames, [len(true_rows)]), strict=True)
     )
     return (
-        judge_frames(true_boxes, detections, rows.score.to_numpy(), content.labels, PROTOCOLS["jhmdb"])
-        .scores()
+        match_frames(true_boxes, detections, rows.score.to_numpy(), content.labels, PROTOCOLS["jhmdb"])
+        .metrics()
         .as_json()
     )
 
@@ -64,7 +62,7 @@ def _read_predictions(path: Path, classes: list[str]) -> pd.DataFrame:
     """A class is given by its name, or by its index from 0."""
     rows, faults = read_table(path, COLUMNS)
     known = {str(number): number for number in range(len(classes))} | {name: n for n, name in enumerate(classes)}
-    numbers = pd.Series(class_ids(rows["class"])).astype(str).map(known)
+    numbers = pd.Series(normalize_class_ids(rows["class"])).astype(str).map(known)
     broken = ~np.isfinite(rows[NUMBERS]).all(axis=1)
     misnumbered = ~broken & ((rows.frame < 1) | (rows.frame % 1 > 0))
     problems = [
@@ -72,7 +70,7 @@ def _read_predictions(path: Path, classes: list[str]) -> pd.DataFrame:
         *problems_at(path, rows[numbers.isna()], ["class"], "Unknown class", "use the pickle's names, or ids from 0."),
         *problems_at(path, rows[misnumbered], ["frame"], "Not a frame number", "count whole frames from 1."),
     ]
-    refuse_if_any(faults + problems, f"{path} cannot be scored.")
-    if rows[BOX].max(axis=None) <= FURTHEST_REACH:
+    raise_if_problems(faults + problems, f"{path} cannot be scored.")
+    if rows[BOX].max(axis=None) <= MAX_COORDINATE:
         raise UserError(f"The boxes in {path} look like fractions. This protocol takes them in pixels.")
     return rows.assign(video=rows.video.astype(str), **{"class": numbers.astype(int)})

@@ -8,13 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from actorlab.inference.export.card import Action, Bank, Look, PixelGraph, Window
-from actorlab.inference.export.graphs import PEOPLE, TOLERANCE, Inputs, Session, noise, write_graph
-from actorlab.models.action.batches import Batch, Crops, Frames, Seating
-from actorlab.models.action.mirroring import mirrored_classes
-from actorlab.models.action.saved import ActionModel
-from actorlab.video.clips import LONGEST_SIDE
-from actorlab.video.crops import even
+from actorlab.inference.export.card import (
+    ExportedActionModel,
+    ExportedBank,
+    ExportedClipGraph,
+    ExportedView,
+    ExportedWindow,
+)
+from actorlab.inference.export.graphs import PEOPLE, TOLERANCE, GraphInputs, OnnxSession, noise, write_graph
+from actorlab.models.action.batches import ActionBatch, ActorIndex, CropInputs, FrameInputs
+from actorlab.models.action.card import flipped_class_indices
+from actorlab.models.action.model import ActionModel
+from actorlab.video.clips import MAX_ASPECT_RATIO, round_to_even
 
 CROWD, TRACED_PEOPLE = 50, 5
 CHECKED_PIXELS = 2**22  # a crowd of large crops would take minutes and many gigabytes, so it is checked with fewer
@@ -26,26 +31,26 @@ class FeatureGraph(nn.Module):
     def __init__(self, model: ActionModel) -> None:
         super().__init__()
         self.network, self.card = model.network.cpu(), model.card
-        self.looks = self.card.clip.test_looks()[:1]
+        self.looks = self.card.clip.test_views()[:1]
 
-    def forward(self, inputs: Inputs) -> tuple[Tensor, ...]:
-        return (self.network.over_time(self.network.encode(self.batch(inputs)).actors),)
+    def forward(self, inputs: GraphInputs) -> tuple[Tensor, ...]:
+        return (self.network.pool_time_axis(self.network.encode(self.batch(inputs)).actors),)
 
-    def batch(self, inputs: Inputs) -> Batch:
-        pixels: Crops | Frames
+    def batch(self, inputs: GraphInputs) -> ActionBatch:
+        pixels: CropInputs | FrameInputs
         if "boxes" in inputs:
             people = inputs["boxes"].shape[0]
-            pixels = Frames([inputs["frames"][None]], [nn.functional.pad(inputs["boxes"], (1, 0))])
+            pixels = FrameInputs([inputs["frames"][None]], [nn.functional.pad(inputs["boxes"], (1, 0))])
         else:
             people = inputs["crops"].shape[0]
-            pixels = Crops(
+            pixels = CropInputs(
                 torch.cat([inputs["crops"], inputs["scene"][None]]) if "scene" in inputs else inputs["crops"]
             )
         seats = torch.arange(people)
-        return Batch(pixels, Seating(torch.zeros_like(seats), seats, torch.full((1,), people), people))
+        return ActionBatch(pixels, ActorIndex(torch.zeros_like(seats), seats, torch.full((1,), people), people))
 
-    def example(self, people: int, width: int, height: int) -> Inputs:
-        sight = self.card.sight
+    def example(self, people: int, width: int, height: int) -> GraphInputs:
+        sight = self.card.input_spec
         frames = len(sight.clip.times(0, sight.own_slow_frames))
         if sight.whole_frames:
             corners = torch.rand(people, 2, 2, generator=torch.Generator().manual_seed(0)).sort(1).values
@@ -62,15 +67,15 @@ class ActionGraph(FeatureGraph):
 
     def __init__(self, model: ActionModel) -> None:
         super().__init__(model)
-        self.looks, action = self.card.clip.test_looks(), self.card.action
+        self.looks, action = self.card.clip.test_views(), self.card.action
         bank, memory = action.bank, action.interaction
-        self.windows: dict[str, Window] = {}
+        self.windows: dict[str, ExportedWindow] = {}
         if action.has_bank:
             self.windows["bank"] = _window(bank.seconds, bank.people, self.card.bank_width)
-        if memory.remembers:
+        if memory.has_memory:
             self.windows["memory"] = _window(2 * memory.reach + 1, memory.people, self.network.actor_width)
 
-    def forward(self, inputs: Inputs) -> tuple[Tensor, ...]:
+    def forward(self, inputs: GraphInputs) -> tuple[Tensor, ...]:
         batch = self.batch(inputs)
         if "bank" in inputs:
             batch = batch._replace(bank=inputs["bank"].flatten(0, 1)[None])
@@ -79,7 +84,7 @@ class ActionGraph(FeatureGraph):
         logits, features = self.network(batch)
         return self.card.objective.activate(logits)[:, : len(self.card.classes)], features
 
-    def example(self, people: int, width: int, height: int) -> Inputs:
+    def example(self, people: int, width: int, height: int) -> GraphInputs:
         generator = torch.Generator().manual_seed(0)
         return super().example(people, width, height) | {
             name: torch.rand(len(window.offsets), window.people, window.width, generator=generator)
@@ -87,13 +92,17 @@ class ActionGraph(FeatureGraph):
         }
 
 
-def export_action(model: ActionModel, folder: Path) -> Action:
+def export_action(model: ActionModel, folder: Path) -> ExportedActionModel:
     card, graph, bank = model.card, ActionGraph(model), None
     if model.first_stage:
         first_stage = _export(FeatureGraph(model.first_stage), folder / "first-stage.onnx")
-        bank = Bank(**dict(graph.windows["bank"]), threshold=card.action.bank.threshold, first_stage=first_stage)
-    mirrored = mirrored_classes(list(card.classes), card.clip) if card.clip.test_flip else np.arange(len(card.classes))
-    return Action(
+        bank = ExportedBank(
+            **dict(graph.windows["bank"]), threshold=card.action.bank.threshold, first_stage=first_stage
+        )
+    mirrored = (
+        flipped_class_indices(list(card.classes), card.clip) if card.clip.test_flip else np.arange(len(card.classes))
+    )
+    return ExportedActionModel(
         **dict(_export(graph, folder / "action.onnx")),
         mirrored_classes=mirrored.tolist(),
         bank=bank,
@@ -101,38 +110,38 @@ def export_action(model: ActionModel, folder: Path) -> Action:
     )
 
 
-def _export(graph: FeatureGraph, path: Path) -> PixelGraph:
+def _export(graph: FeatureGraph, path: Path) -> ExportedClipGraph:
     card, clip, sides = graph.card, graph.card.clip, sorted({look.size for look in graph.looks}, reverse=True)
     axes: dict[str, Any] = {"crops": {0: PEOPLE}, "boxes": {0: PEOPLE}, "frames": {1: "height", 2: "width"}}
-    if card.sight.whole_frames:
+    if card.input_spec.whole_frames:
         # PyTorch takes a side of 1 for fixed, so even the coarsest map needs a few places.
         side = max(sides[0], 4 * graph.network.encoder.backbone.stride)
-        traced = even(side * np.array([1.6, 1.1]))
-        sizes = [even(side * np.array(shape)) for side in sides for shape in ((16 / 9, 1), (1, 4 / 3), (1, 1))]
+        traced = round_to_even(side * np.array([1.6, 1.1]))
+        sizes = [round_to_even(side * np.array(shape)) for side in sides for shape in ((16 / 9, 1), (1, 4 / 3), (1, 1))]
     else:
         traced, sizes = (sides[0], sides[0]), [(side, side) for side in sides]
         if len(sides) > 1:
             axes |= {"crops": {0: PEOPLE, 2: "size", 3: "size"}, "scene": {1: "size", 2: "size"}}
     example = graph.example(TRACED_PEOPLE, *traced)
     write_graph(graph, example, axes, list(graph.outputs), path)
-    return PixelGraph(
+    return ExportedClipGraph(
         file=path.name,
         actor=card.action.actor,
         inputs=tuple(example),
-        frame_offsets=clip.times(0, card.sight.own_slow_frames).tolist(),
+        frame_offsets=clip.times(0, card.input_spec.own_slow_frames).tolist(),
         box_expansion=(clip.expand * clip.test_growth[0], clip.expand * clip.test_growth[1]),
-        looks=tuple(Look(size=look.size, flip=look.flip) for look in graph.looks),
-        max_aspect=LONGEST_SIDE,
-        difference=_check(graph, Session(path), sizes),
+        looks=tuple(ExportedView(size=look.size, flip=look.flip) for look in graph.looks),
+        max_aspect=MAX_ASPECT_RATIO,
+        difference=_check(graph, OnnxSession(path), sizes),
     )
 
 
 @torch.no_grad()
-def _check(graph: FeatureGraph, session: Session, sizes: list[tuple[int, int]]) -> float:
+def _check(graph: FeatureGraph, session: OnnxSession, sizes: list[tuple[int, int]]) -> float:
     """The first output's largest difference from PyTorch. Features show faults that a saturated sigmoid would hide."""
     card, (first, *others), largest = graph.card, sizes, 0.0
     affordable = max(2, CHECKED_PIXELS // (card.clip.frames * first[0] * first[1]))
-    crowd = CROWD if card.sight.whole_frames else min(CROWD, affordable)
+    crowd = CROWD if card.input_spec.whole_frames else min(CROWD, affordable)
     for people, size in [(0, first), (1, first), (crowd, first), *((2, size) for size in others)]:
         inputs = graph.example(people, *size)
         outputs = session.run(inputs)
@@ -154,5 +163,5 @@ def _differences(found: Sequence[Tensor], wanted: Sequence[Tensor]) -> Tensor:
     return torch.stack([(one - other).abs().max() / other.abs().max().clamp(min=1) for one, other in pairs])
 
 
-def _window(seconds: int, people: int, width: int) -> Window:
-    return Window(offsets=tuple(second - seconds // 2 for second in range(seconds)), people=people, width=width)
+def _window(seconds: int, people: int, width: int) -> ExportedWindow:
+    return ExportedWindow(offsets=tuple(second - seconds // 2 for second in range(seconds)), people=people, width=width)

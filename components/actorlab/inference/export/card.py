@@ -7,7 +7,7 @@ from actorlab.core.section import Section
 EXPORT_CARD = "export.json"
 
 
-class MemberGraph(Section):
+class ExportedMember(Section):
     """A picture is resized to `size` if that is given, and otherwise by its sides."""
 
     file: str
@@ -18,20 +18,20 @@ class MemberGraph(Section):
     difference: float  # the largest from PyTorch that the check found
 
 
-class Detector(Section):
-    members: dict[str, MemberGraph]
+class ExportedDetector(Section):
+    members: dict[str, ExportedMember]
     min_score: float
     fusion_iou: float
     threshold: float
     max_people: int
 
 
-class Look(Section):
+class ExportedView(Section):
     size: int
     flip: bool
 
 
-class Window(Section):
+class ExportedWindow(Section):
     """The people of the seconds around a keyframe."""
 
     offsets: tuple[int, ...]
@@ -39,26 +39,26 @@ class Window(Section):
     width: int
 
 
-class PixelGraph(Section):
+class ExportedClipGraph(Section):
     file: str
     actor: Literal["crop", "roi"]
     inputs: tuple[str, ...]
     frame_offsets: tuple[float, ...]
     box_expansion: tuple[float, float]
-    looks: tuple[Look, ...]
+    looks: tuple[ExportedView, ...]
     max_aspect: float
     difference: float
 
 
-class Bank(Window):
+class ExportedBank(ExportedWindow):
     threshold: float
-    first_stage: PixelGraph
+    first_stage: ExportedClipGraph
 
 
-class Action(PixelGraph):
+class ExportedActionModel(ExportedClipGraph):
     mirrored_classes: tuple[int, ...]
-    bank: Bank | None
-    memory: Window | None
+    bank: ExportedBank | None
+    memory: ExportedWindow | None
 
 
 class ExportCard(Section):
@@ -67,12 +67,12 @@ class ExportCard(Section):
     class_ids: tuple[int | None, ...]
     thresholds: tuple[float, ...]
     max_short_side: int | None
-    detector: Detector
-    action: Action | None
+    detector: ExportedDetector
+    action: ExportedActionModel | None
     not_in_graphs: dict[str, str]
     files: tuple[str, ...]
 
     @property
-    def graphs(self) -> list[MemberGraph | PixelGraph]:
+    def graphs(self) -> list[ExportedMember | ExportedClipGraph]:
         first_stage = self.action.bank.first_stage if self.action and self.action.bank else None
         return [*self.detector.members.values(), *filter(None, (first_stage, self.action))]

@@ -9,13 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from actorlab.core.errors import UserError
-from actorlab.inference.export.card import Detector, MemberGraph
-from actorlab.inference.export.graphs import TOLERANCE, Inputs, Session, noise, write_graph
+from actorlab.inference.export.card import ExportedDetector, ExportedMember
+from actorlab.inference.export.graphs import TOLERANCE, GraphInputs, OnnxSession, noise, write_graph
+from actorlab.models.detection.detector import (
+    MIN_SCORE,
+    CrowdDetector,
+    HubDetector,
+    PersonDetector,
+    to_fractional_boxes,
+)
 from actorlab.models.detection.ensemble import Ensemble
-from actorlab.models.detection.finder import SCORE_FLOOR, Finder
-from actorlab.models.detection.hub import HubDetector
-from actorlab.models.detection.saved import CrowdDetector, in_picture
-from actorlab.video.crops import even, scaled_size
+from actorlab.video.clips import round_to_even, scaled_size
 
 EVERYONE, NOBODY = -1.0, 1.0  # as min_score; a trained detector sees nobody in noise, so the check takes every box
 # Of two boxes that all but tie, suppression may keep either.
@@ -30,11 +34,11 @@ class CascadeGraph(nn.Module):
         self.network, pictures = detector.network.cpu(), detector.card.pictures
         self.sizing: dict[str, Any] = {"short_side": pictures.test_short_side, "max_long_side": pictures.max_long_side}
 
-    def forward(self, inputs: Inputs) -> Tensor:
+    def forward(self, inputs: GraphInputs) -> Tensor:
         (pixels,) = self.network.detect(inputs["picture"][None], inputs["min_score"])
-        return in_picture(pixels, *inputs["picture"].shape[:2])
+        return to_fractional_boxes(pixels, *inputs["picture"].shape[:2])
 
-    def reference(self, inputs: Inputs) -> Tensor:
+    def reference(self, inputs: GraphInputs) -> Tensor:
         return self(inputs)
 
 
@@ -44,56 +48,56 @@ class HubGraph(nn.Module):
         self.model, self._detector = detector.model.to("cpu", memory_format=torch.contiguous_format), detector
         self.sizing = _hub_sizing(detector.size)
 
-    def forward(self, inputs: Inputs) -> Tensor:
+    def forward(self, inputs: GraphInputs) -> Tensor:
         processor, pixels = self._detector.processor, inputs["picture"][None].float()
         if processor.do_rescale:
             pixels = pixels * processor.rescale_factor
         if processor.do_normalize:
             pixels = (pixels - torch.tensor(processor.image_mean)) / torch.tensor(processor.image_std)
-        return self._detector.people_in(self.model(pixel_values=pixels.permute(0, 3, 1, 2)), inputs["min_score"])[0]
+        return self._detector.postprocess(self.model(pixel_values=pixels.permute(0, 3, 1, 2)), inputs["min_score"])[0]
 
-    def reference(self, inputs: Inputs) -> Tensor:
+    def reference(self, inputs: GraphInputs) -> Tensor:
         """Through the processor itself, which cannot be traced, so that any step of it that the graph lacks shows."""
         prepared = self._detector.processor(
             images=[inputs["picture"].numpy()], return_tensors="pt", input_data_format="channels_last", do_resize=False
         )
-        return self._detector.people_in(self.model(**prepared), inputs["min_score"])[0]
+        return self._detector.postprocess(self.model(**prepared), inputs["min_score"])[0]
 
 
-def export_detector(ensemble: Ensemble, folder: Path, video_size: tuple[int, int] | None) -> Detector:
+def export_detector(ensemble: Ensemble, folder: Path, video_size: tuple[int, int] | None) -> ExportedDetector:
     card = ensemble.card
     members = {
-        name: _export(ensemble.finders[name], seat.weight, folder / f"detector-{name}.onnx", video_size)
+        name: _export(ensemble.detectors[name], seat.weight, folder / f"detector-{name}.onnx", video_size)
         for name, seat in card.members.items()
     }
-    return Detector(
+    return ExportedDetector(
         members=members,
-        min_score=SCORE_FLOOR,
+        min_score=MIN_SCORE,
         fusion_iou=card.fusion_iou,
         threshold=card.threshold,
         max_people=card.max_people,
     )
 
 
-def _export(finder: Finder, weight: float, path: Path, video_size: tuple[int, int] | None) -> MemberGraph:
+def _export(finder: PersonDetector, weight: float, path: Path, video_size: tuple[int, int] | None) -> ExportedMember:
     assert isinstance(finder, CrowdDetector | HubDetector)
     graph = CascadeGraph(finder) if isinstance(finder, CrowdDetector) else HubGraph(finder)
     sizing = graph.sizing
     if video_size and "size" not in sizing:
-        sizing = {"size": even(scaled_size(*video_size, sizing["short_side"], sizing["max_long_side"]))}
+        sizing = {"size": round_to_even(scaled_size(*video_size, sizing["short_side"], sizing["max_long_side"]))}
     if traced := sizing.get("size"):
         axes, sizes = {}, [traced]
     else:
         # PyTorch takes a side of 1 for fixed, so even the coarsest map needs a few places.
         side = sizing["short_side"]
-        axes, traced = {"picture": {0: "height", 1: "width"}}, even(max(side, 256) * np.array([1.6, 1.1]))
-        sizes = [even(side * np.array(shape)) for shape in ((16 / 9, 1), (1, 4 / 3))]
-    write_graph(graph, _example(traced, SCORE_FLOOR), axes, ["people"], path)
-    return MemberGraph(file=path.name, weight=weight, **sizing, difference=_check(graph, Session(path), sizes))
+        axes, traced = {"picture": {0: "height", 1: "width"}}, round_to_even(max(side, 256) * np.array([1.6, 1.1]))
+        sizes = [round_to_even(side * np.array(shape)) for shape in ((16 / 9, 1), (1, 4 / 3))]
+    write_graph(graph, _example(traced, MIN_SCORE), axes, ["people"], path)
+    return ExportedMember(file=path.name, weight=weight, **sizing, difference=_check(graph, OnnxSession(path), sizes))
 
 
 @torch.no_grad()
-def _check(graph: CascadeGraph | HubGraph, session: Session, sizes: list[tuple[int, int]]) -> float:
+def _check(graph: CascadeGraph | HubGraph, session: OnnxSession, sizes: list[tuple[int, int]]) -> float:
     """The largest difference of a coordinate or a score from that of the same box in PyTorch."""
     if len(session.run(inputs := _example(sizes[0], NOBODY))[0]):
         raise session.mismatch(inputs, "it found people above a score of 1")
@@ -113,7 +117,7 @@ def _check(graph: CascadeGraph | HubGraph, session: Session, sizes: list[tuple[i
     return largest
 
 
-def _example(size: tuple[int, int], min_score: float) -> Inputs:
+def _example(size: tuple[int, int], min_score: float) -> GraphInputs:
     width, height = size
     return {"picture": noise(height, width), "min_score": torch.tensor(min_score)}
 

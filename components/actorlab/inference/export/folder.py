@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
-from actorlab.core.atomic import replacing
+from actorlab.core.atomic import atomic_write
 from actorlab.core.errors import UserError
-from actorlab.inference.bundle import Bundle, stock_ensemble
+from actorlab.inference.bundle import Bundle, default_ensemble
 from actorlab.inference.export.actions import export_action
-from actorlab.inference.export.card import EXPORT_CARD, Action, Detector, ExportCard
+from actorlab.inference.export.card import EXPORT_CARD, ExportCard, ExportedActionModel, ExportedDetector
 from actorlab.inference.export.detectors import export_detector
 
 
@@ -17,10 +17,10 @@ def export_bundle(bundle: Bundle, folder: Path, video_size: tuple[int, int] | No
         raise UserError(f"The video size must be a positive width and height, not {video_size}.")
     folder = folder.resolve()
     _require_replaceable(folder)
-    with replacing(folder) as draft:
+    with atomic_write(folder) as draft:
         draft.mkdir()
         action = export_action(bundle.model, draft) if bundle.model else None
-        detector = export_detector(bundle.ensemble or stock_ensemble(), draft, video_size)
+        detector = export_detector(bundle.ensemble or default_ensemble(), draft, video_size)
         card = ExportCard(
             classes=tuple(bundle.classes),
             class_ids=tuple(bundle.ids.values()),
@@ -46,7 +46,7 @@ def _require_replaceable(folder: Path) -> None:
         raise UserError(f"{folder} holds {min(others)}, which is no part of an export. Name a new or empty folder.")
 
 
-def _not_in_graphs(bundle: Bundle, detector: Detector, action: Action | None) -> dict[str, str]:
+def _not_in_graphs(bundle: Bundle, detector: ExportedDetector, action: ExportedActionModel | None) -> dict[str, str]:
     steps = {
         "pixels": "Decode the video, turn it upright, and crop and resize its frames.",
         "people": "Keep the detector's best max_people boxes that score above its threshold.",

@@ -1,25 +1,26 @@
 """What an action model says about itself."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from actorlab.core.artifacts import read_card
 from actorlab.core.errors import UserError
-from actorlab.core.hardware import Hardware
 from actorlab.core.section import Section
-from actorlab.data.prepared import Prepared
-from actorlab.models.action.backbones.building import build_backbone
-from actorlab.models.action.backbones.contract import Blueprint
-from actorlab.models.action.batches import Sight
-from actorlab.models.action.losses import Objective
-from actorlab.models.action.model import ActionNetwork
-from actorlab.models.action.settings import ActionSettings
-from actorlab.models.weights import WEIGHTS, read_card
+from actorlab.data.dataset import PreparedDataset
+from actorlab.models.action.backbones.base import BackboneSpec
+from actorlab.models.action.backbones.build import build_backbone
+from actorlab.models.action.batches import InputSpec
+from actorlab.models.action.heads.losses import ActionObjective
+from actorlab.models.action.network import ActionNetwork, ActionSettings
+from actorlab.models.weights import WEIGHTS_FILE
+from actorlab.training.hardware import Hardware
 from actorlab.video.clips import ClipSettings
-from actorlab.video.ingest import StoreSettings
+from actorlab.video.store import StoreSettings
 
-CARD = "model.json"
+MODEL_CARD_FILE = "model.json"
 
 
 class ModelCard(Section):
@@ -30,7 +31,7 @@ class ModelCard(Section):
     store: StoreSettings | None = None  # None if the weights were imported
     clip: ClipSettings
     action: ActionSettings
-    blueprint: Blueprint = Blueprint()
+    blueprint: BackboneSpec = BackboneSpec()
     bank_width: int = 0
     bank_model: str | None = None  # the hash of the first-stage model that it carries
     full_precision: bool = False  # or bf16, on hardware that has it
@@ -39,9 +40,9 @@ class ModelCard(Section):
 
     @classmethod
     def load(cls, folder: Path) -> ModelCard:
-        if not (folder / CARD).is_file() or not (folder / WEIGHTS).is_file():
-            raise UserError(f"{folder} is not an action model: it lacks {CARD} or {WEIGHTS}.")
-        return read_card(cls, folder / CARD)
+        if not (folder / MODEL_CARD_FILE).is_file() or not (folder / WEIGHTS_FILE).is_file():
+            raise UserError(f"{folder} is not an action model: it lacks {MODEL_CARD_FILE} or {WEIGHTS_FILE}.")
+        return read_card(cls, folder / MODEL_CARD_FILE)
 
     def build(self, root: Path | None = None) -> ActionNetwork:
         """With `root`, the backbone gets its pretrained weights, from there or from the hub."""
@@ -49,26 +50,28 @@ class ModelCard(Section):
         return ActionNetwork(self.action, backbone, len(self.classes) + self.background, self.bank_width)
 
     def hardware(self, loaders: int | None = None) -> Hardware:
-        return Hardware.find("fp32" if self.full_precision else "auto", loaders)
+        return Hardware.detect("fp32" if self.full_precision else "auto", loaders)
 
     @property
-    def sight(self) -> Sight:
+    def input_spec(self) -> InputSpec:
         own_slow_frames = self.blueprint.alpha if self.blueprint.own_slow_frames else 0
-        return Sight(self.clip, self.action.actor == "roi", self.action.scene != "none", own_slow_frames)
+        return InputSpec(self.clip, self.action.actor == "roi", self.action.scene != "none", own_slow_frames)
 
     @property
-    def objective(self) -> Objective:
+    def objective(self) -> ActionObjective:
         if unknown := [name for name in self.action.exclusive if name not in self.classes]:
             raise UserError(f"action.exclusive names {unknown}, but the classes are {list(self.classes)}.")
         outputs = range(len(self.classes) + self.background)
         exclusive = [n for n in outputs if not self.multi_label or self.classes[n] in self.action.exclusive]
-        return Objective(tuple(exclusive), tuple(n for n in outputs if n not in exclusive), self.action.loss == "focal")
+        return ActionObjective(
+            tuple(exclusive), tuple(n for n in outputs if n not in exclusive), self.action.loss == "focal"
+        )
 
     def with_background(self, matrix: np.ndarray, column: ArrayLike) -> np.ndarray:
         """From a column for each class to one for each output."""
         return np.column_stack([matrix, np.broadcast_to(column, len(matrix))]) if self.background else matrix
 
-    def require_fair_test(self, prepared: Prepared, store: StoreSettings, split: str) -> None:
+    def require_valid_evaluation(self, prepared: PreparedDataset, store: StoreSettings, split: str) -> None:
         """A model that is named by its folder may come from other data, or from another split of it."""
         if self.store not in (store, None):
             raise UserError(
@@ -76,6 +79,31 @@ class ModelCard(Section):
             )
         prepared.require_unseen(self.training_videos, split, "The model")
 
-    def require_context(self, sparse: bool, fix: str) -> None:
-        if sparse and self.action.looks_at_other_seconds:
+    def require_dense_keyframes(self, sparse: bool, fix: str) -> None:
+        if sparse and self.action.uses_temporal_context:
             raise UserError(f"This model reads the people of neighbouring seconds, so {fix}.")
+
+
+# JOINED: What a horizontal flip does to the labels.
+
+
+def flipped_class_indices(classes: list[str], clip: ClipSettings) -> np.ndarray:
+    """For each class, the one that it becomes in a mirror."""
+    named = [name for pair in clip.flip_swaps for name in set(pair)]
+    if unknown := [name for name in named if name not in classes]:
+        raise UserError(f"clip.flip_swaps names {unknown}, but the dataset's classes are {classes}.")
+    if len(set(named)) < len(named):
+        raise UserError("clip.flip_swaps puts one class in two pairs.")
+    sided = [name for name in classes if name not in named and _names_a_side(name)]
+    if (clip.flip or clip.test_flip) and sided:
+        raise UserError(
+            f"Clips are mirrored, which would mislabel {sided}. Pair each with its mirror image in "
+            "clip.flip_swaps (with itself, if a mirror does not change it), or set clip.flip to false."
+        )
+    swaps = dict(clip.flip_swaps) | {right: left for left, right in clip.flip_swaps}
+    return np.array([classes.index(swaps.get(name, name)) for name in classes])
+
+
+def _names_a_side(name: str) -> bool:
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
+    return not {"left", "right"}.isdisjoint(word.lower() for word in words)

@@ -12,81 +12,77 @@ import pandas as pd
 import torch
 from torch import nn
 
-from actorlab.core.hardware import Hardware
-from actorlab.core.places import Place
-from actorlab.core.spread import Spread
-from actorlab.data.prepared import Prepared
-from actorlab.models.action.backbones.building import stage_numbers
-from actorlab.models.action.bank import Bank
-from actorlab.models.action.batches import Batch, Keyframes, Pick, PixelReader, Seating
-from actorlab.models.action.card import CARD, ModelCard
-from actorlab.models.action.examples import ActionTrainSettings, Examples
-from actorlab.models.action.features import FeatureReader, Looks
-from actorlab.models.action.memory import Memory
-from actorlab.models.action.mirroring import mirrored_classes
-from actorlab.models.action.model import ActionNetwork, Standardiser
-from actorlab.models.action.settings import ActionSettings
-from actorlab.models.action.starting import Start
-from actorlab.models.action.validation import Validation
-from actorlab.models.weights import Tensors, save_model
-from actorlab.training.task import Task
-from actorlab.video.clips import ClipSettings, Look
-from actorlab.video.crops import Cutter, cut_here
+from actorlab.core.executor import Executor
+from actorlab.core.paths import StoragePath
+from actorlab.data.dataset import PreparedDataset
+from actorlab.models.action.backbones.build import stage_numbers
+from actorlab.models.action.batches import ActionBatch, ActorIndex, ClipSample, KeyframeIndex, PixelReader
+from actorlab.models.action.card import MODEL_CARD_FILE, ModelCard, flipped_class_indices
+from actorlab.models.action.evaluator import Validation
+from actorlab.models.action.feature_bank import FeatureBank, Memory
+from actorlab.models.action.feature_cache import FeatureReader, Looks
+from actorlab.models.action.init_checkpoint import InitCheckpoint
+from actorlab.models.action.network import ActionNetwork, ActionSettings, Standardiser
+from actorlab.models.action.train_set import ActionTrainSet, ActionTrainSettings
+from actorlab.models.weights import StateDict, save_model
+from actorlab.training.hardware import Hardware
+from actorlab.training.task import TrainTask
+from actorlab.video.clips import ClipSettings, Cropper, ViewSpec, crop_in_process
 
 MEASURED_KEYFRAMES = 1000
 STEPS_WORTH_COMPILING = 2000  # it takes minutes
 
 
 @dataclass(frozen=True)
-class Supplies:
+class TrainInputs:
     """What a training may need beside its dataset."""
 
     root: Path  # where the settings' paths start
-    kept: Place  # for a frozen backbone's features
-    start: Start | None = None
-    extras: Mapping[str, Prepared] = field(default_factory=dict)
+    cache_dir: StoragePath  # for a frozen backbone's features
+    init_checkpoint: InitCheckpoint | None = None
+    extras: Mapping[str, PreparedDataset] = field(default_factory=dict)
     proposals: pd.DataFrame | None = None  # on the training keyframes
-    bank: Bank | None = None
-    spread: Spread = map
+    bank: FeatureBank | None = None
+    spread: Executor = map
 
 
 class LabelledBatch(NamedTuple):
-    inputs: Batch
+    inputs: ActionBatch
     keyframes: list[int]
     counts: list[int] | None  # of their people, on the host; None for a batch that the memory is not to keep
     actions: torch.Tensor  # bool (people, outputs)
     labelled: torch.Tensor  # where `actions` is known
 
 
-class ActionTask(Task[LabelledBatch]):
+class ActionTask(TrainTask[LabelledBatch]):
     unit, score_name = "boxes", "map"
 
     def __init__(
-        self, prepared: Prepared, card: ModelCard, train: ActionTrainSettings, supplies: Supplies, seed: int
+        self, prepared: PreparedDataset, card: ModelCard, train: ActionTrainSettings, supplies: TrainInputs, seed: int
     ) -> None:
         self.card, self._train = card, train
         # ZeRO 3's workers must run the backbone equally often, and a RoI model runs it once for each shape of frame.
         self.max_micro_batch = 1 if train.zero == 3 and card.action.actor == "roi" else None
         self._bank = supplies.bank
         self._objective = card.objective
-        swapped = mirrored_classes(list(card.classes), card.clip)
+        swapped = flipped_class_indices(list(card.classes), card.clip)
         self._mirrored = np.append(swapped, len(swapped)) if card.background else swapped
-        examples = Examples.of(prepared, train, supplies.extras, supplies.proposals)
+        examples = ActionTrainSet.of(prepared, train, supplies.extras, supplies.proposals)
         self._actions = card.with_background(examples.actions, ~examples.actions.any(axis=1))
         self._labelled = card.with_background(examples.labelled, True)
         # Interaction counts people, so it must see each once: by their true box, or by a detection of them.
         self._persons = examples.people.person.to_numpy() if card.action.interaction.blocks else None
-        keyframes = Keyframes(examples.people)
+        keyframes = KeyframeIndex(examples.people)
         self.pool = examples.pool(keyframes, train, card.action.max_people, self._persons)
 
         network = _first_network(card, supplies, seed)  # here, so that no worker needs the workspace or a hub
         self._actor_width, self._rates = network.actor_width, _rates(network, card.action)
 
-        def reader(keyframes: Keyframes, looks: Looks, in_order: bool = True) -> PixelReader | FeatureReader:
-            pixels = PixelReader(keyframes, examples.entries, card.sight, in_order or card.action.frozen)
+        def reader(keyframes: KeyframeIndex, looks: Looks, in_order: bool = True) -> PixelReader | FeatureReader:
+            pixels = PixelReader(keyframes, examples.entries, card.input_spec, in_order or card.action.frozen)
             if not card.action.frozen:
                 return pixels
-            return FeatureReader(pixels, looks, card, network, supplies.kept, supplies.spread, train.loaders)
+            return FeatureReader(pixels, looks, card, network, supplies.cache_dir, supplies.spread, train.loaders)
 
         self._validation = None
         if not train.final:
@@ -100,7 +96,7 @@ class ActionTask(Task[LabelledBatch]):
         network.load_state_dict(self._first_weights)
         return network
 
-    def tune(self, model: nn.Module, hardware: Hardware) -> bool:
+    def maybe_compile(self, model: nn.Module, hardware: Hardware) -> bool:
         assert isinstance(model, ActionNetwork)
         train, pays = self._train, hardware.device.type == "cuda" and self._train.steps >= STEPS_WORTH_COMPILING
         wanted = pays if train.compile is None else train.compile
@@ -112,21 +108,25 @@ class ActionTask(Task[LabelledBatch]):
         return self._rates.get(parameter_name, 1.0)
 
     def load(
-        self, samples: np.ndarray, seed: list[int], cutter: Cutter = cut_here, global_batch: np.ndarray | None = None
+        self,
+        samples: np.ndarray,
+        seed: list[int],
+        cropper: Cropper = crop_in_process,
+        global_batch: np.ndarray | None = None,
     ) -> LabelledBatch:
-        return self._read(self._picks(samples, seed), seed, cutter)
+        return self._read(self._picks(samples, seed), seed, cropper)
 
     def largest_sample(self) -> LabelledBatch:
-        (pick,) = self._picks(self.pool.units.argmax(keepdims=True), [0])
+        (pick,) = self._picks(self.pool.loss_terms.argmax(keepdims=True), [0])
         if isinstance(self._reader, PixelReader):
-            pick = pick._replace(look=Look(max(self.card.clip.size)))
-        return self._read([pick], [0], cut_here)._replace(counts=None)
+            pick = pick._replace(view=ViewSpec(max(self.card.clip.size)))
+        return self._read([pick], [0], crop_in_process)._replace(counts=None)
 
     def describe(self, samples: np.ndarray) -> list[str]:
         keyframes, numbers = self._reader.keyframes, self._keyframes_of(samples)
         return [f"{keyframes.videos[keyframes.video_of[n]]} at {keyframes.seconds[n]:g} s" for n in numbers]
 
-    def reads(self, samples: np.ndarray) -> list[Place]:
+    def files_needed(self, samples: np.ndarray) -> list[StoragePath]:
         videos = pd.unique(self._reader.keyframes.video_of[self._keyframes_of(samples)])
         return [file for video in videos for file in self._reader.files_of(video)]
 
@@ -144,7 +144,7 @@ class ActionTask(Task[LabelledBatch]):
         if self._memory:
             self._memory.end_step(float(loss_share))
 
-    def state(self) -> Tensors:
+    def state(self) -> StateDict:
         return self._memory.state() if self._memory else {}
 
     def validate(self, model: nn.Module, hardware: Hardware) -> float | None:
@@ -152,21 +152,21 @@ class ActionTask(Task[LabelledBatch]):
         return self._validation.frame_map(model, hardware, self._bank) if self._validation else None
 
     def save(self, model: nn.Module, folder: Path) -> None:
-        save_model(model, self.card, CARD, folder)
+        save_model(model, self.card, MODEL_CARD_FILE, folder)
 
     @cached_property
     def _memory(self) -> Memory | None:
         settings = self.card.action.interaction
-        return Memory(self._reader.keyframes, settings, self._actor_width) if settings.remembers else None
+        return Memory(self._reader.keyframes, settings, self._actor_width) if settings.has_memory else None
 
-    def _read(self, picks: list[Pick], seed: list[int], cutter: Cutter) -> LabelledBatch:
+    def _read(self, picks: list[ClipSample], seed: list[int], cropper: Cropper) -> LabelledBatch:
         actions, labelled = (
             torch.from_numpy(np.concatenate([self._as_seen(matrix, pick) for pick in picks]))
             for matrix in (self._actions, self._labelled)
         )
         keyframes, chosen = self._reader.keyframes, [pick.keyframe for pick in picks]
         bank = self._bank.read(keyframes, chosen) if self._bank else None
-        inputs = Batch(self._reader.read(picks, cutter), _seeded_seating(keyframes, picks, seed), bank)
+        inputs = ActionBatch(self._reader.read(picks, cropper), _seeded_seating(keyframes, picks, seed), bank)
         return LabelledBatch(inputs, chosen, [len(pick.rows) for pick in picks], actions, labelled)
 
     def _keyframes_of(self, samples: np.ndarray) -> np.ndarray:
@@ -178,31 +178,31 @@ class ActionTask(Task[LabelledBatch]):
         standardiser, count = network.standardiser, len(self._reader.keyframes.counts)
         if isinstance(standardiser, Standardiser) and not standardiser.mean.any():
             picks = [self._pick(number, [0]) for number in range(0, count, 1 + count // MEASURED_KEYFRAMES)]
-            features = network.encode(Batch(self._reader.read(picks), Seating.of(picks)))
-            standardiser.fit(network.over_time(features.actors))
+            features = network.encode(ActionBatch(self._reader.read(picks), ActorIndex.of(picks)))
+            standardiser.fit(network.pool_time_axis(features.actors))
 
-    def _picks(self, samples: np.ndarray, seed: list[int]) -> list[Pick]:
+    def _picks(self, samples: np.ndarray, seed: list[int]) -> list[ClipSample]:
         numbers = self._keyframes_of(samples)
         if self._train.batch_of == "boxes":
             return [self._pick(number, seed, samples[numbers == number]) for number in np.unique(numbers)]
         return [self._pick(number, seed) for number in numbers]
 
-    def _pick(self, keyframe: int, seed: list[int], rows: np.ndarray | None = None) -> Pick:
+    def _pick(self, keyframe: int, seed: list[int], rows: np.ndarray | None = None) -> ClipSample:
         clip, keyframes, rng = self.card.clip, self._reader.keyframes, np.random.default_rng([*seed, 1 + keyframe])
         if isinstance(self._reader, FeatureReader):
             look = self._reader.looks_at(keyframe)[rng.integers(self._train.views)]
         else:  # one size for the whole step, so that its crops stack
             size = int(np.random.default_rng(seed).choice(clip.size))
-            look = Look(size, clip.flip and rng.random() < 0.5, (int(rng.integers(2**63)),))
+            look = ViewSpec(size, clip.flip and rng.random() < 0.5, (int(rng.integers(2**63)),))
         if rows is None:
             rows = rng.permutation(keyframes.rows_of(keyframe))
             if self._persons is not None:
                 rows = rows[np.sort(np.unique(self._persons[rows], return_index=True)[1])]
             rows = rows[: self.card.action.max_people]
-        return Pick(int(keyframe), rows, look)
+        return ClipSample(int(keyframe), rows, look)
 
-    def _as_seen(self, matrix: np.ndarray, pick: Pick) -> np.ndarray:
-        return matrix[pick.rows][:, self._mirrored] if pick.look.flip else matrix[pick.rows]
+    def _as_seen(self, matrix: np.ndarray, pick: ClipSample) -> np.ndarray:
+        return matrix[pick.rows][:, self._mirrored] if pick.view.flip else matrix[pick.rows]
 
 
 def can_compile(action: ActionSettings, clip: ClipSettings, train: ActionTrainSettings) -> bool:
@@ -212,15 +212,15 @@ def can_compile(action: ActionSettings, clip: ClipSettings, train: ActionTrainSe
     return fixed_shapes and ours and not action.frozen and train.zero < 3
 
 
-def _first_network(card: ModelCard, supplies: Supplies, seed: int) -> ActionNetwork:
+def _first_network(card: ModelCard, supplies: TrainInputs, seed: int) -> ActionNetwork:
     torch.manual_seed(seed)
-    network = card.build(None if supplies.start else supplies.root)
-    if supplies.start:
-        supplies.start.load_into(network, card)
+    network = card.build(None if supplies.init_checkpoint else supplies.root)
+    if supplies.init_checkpoint:
+        supplies.init_checkpoint.load_into(network, card)
     return network
 
 
-def _seeded_seating(keyframes: Keyframes, picks: list[Pick], seed: list[int]) -> Seating:
+def _seeded_seating(keyframes: KeyframeIndex, picks: list[ClipSample], seed: list[int]) -> ActorIndex:
     """With dropout's seeds, which are drawn for a whole keyframe, however its people are shared out."""
     people, clips = [], []
     for pick in picks:
@@ -229,7 +229,7 @@ def _seeded_seating(keyframes: Keyframes, picks: list[Pick], seed: list[int]) ->
         people.append(seeds[np.searchsorted(everyone, pick.rows)])
         clips.append(seeds[-1])
     person_seeds, clip_seeds = torch.from_numpy(np.concatenate(people)), torch.tensor(clips)
-    return Seating.of(picks)._replace(person_seeds=person_seeds, clip_seeds=clip_seeds)
+    return ActorIndex.of(picks)._replace(person_seeds=person_seeds, clip_seeds=clip_seeds)
 
 
 def _rates(network: ActionNetwork, action: ActionSettings) -> dict[str, float]:
@@ -242,8 +242,8 @@ def _rates(network: ActionNetwork, action: ActionSettings) -> dict[str, float]:
     }
 
 
-def _kept_looks(clip: ClipSettings, views: int, video: str, seconds: float) -> list[Look]:
+def _kept_looks(clip: ClipSettings, views: int, video: str, seconds: float) -> list[ViewSpec]:
     """They follow from the video and the time alone, so a video's features outlive changes to the others."""
     of_video, of_moment = (crc32(text.encode()) for text in (video, f"{video} {seconds:.3f}"))
     sizes = [clip.size[(of_video + view) % len(clip.size)] for view in range(views)]  # alike in a video, to stack
-    return [Look(size, clip.flip and (of_moment + n) % 2 == 1, (n, of_moment)) for n, size in enumerate(sizes)]
+    return [ViewSpec(size, clip.flip and (of_moment + n) % 2 == 1, (n, of_moment)) for n, size in enumerate(sizes)]

@@ -12,11 +12,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from actorlab.core.atomic import replacing
+from actorlab.core.atomic import atomic_write
 from actorlab.core.errors import UserError
-from actorlab.core.places import checksum
+from actorlab.core.paths import checksum
 from actorlab.core.section import fingerprint
-from actorlab.runtime.addresses import number_from
+from actorlab.runtime.environment import positive_env_number
 
 RECHECK_SECONDS = 24 * 3600  # a file that the disk itself spoils shows no other sign of change
 LEFT_FREE, MOST_LEFT_FREE = 0.05, 2e9  # of the disk, and in bytes
@@ -38,7 +38,7 @@ class NodeCache:
     @classmethod
     def here(cls) -> NodeCache:
         folder = Path(os.environ.get("ACTORLAB_CACHE") or "~/.cache/actorlab").expanduser()
-        return cls(folder / "copies-v1", 1e9 * number_from("ACTORLAB_CACHE_GB", 200))
+        return cls(folder / "copies-v1", 1e9 * positive_env_number("ACTORLAB_CACHE_GB", 200))
 
     @contextmanager
     def holding(self, address: str, name: str, fetch: Fetch) -> Iterator[Path]:
@@ -80,10 +80,10 @@ class NodeCache:
                     log.warning("The cached copy of %s is damaged, so it is fetched again.", content.name)
                 (slot / RECEIPT).unlink(missing_ok=True)
                 shutil.rmtree(content.parent, ignore_errors=True)  # with what a killed process has left
-                with replacing(content) as draft:
+                with atomic_write(content) as draft:
                     fetch(draft, lambda size: self._reserve(slot, size))
                     expected = checksum(draft)
-            with replacing(slot / RECEIPT) as draft:
+            with atomic_write(slot / RECEIPT) as draft:
                 draft.write_text(json.dumps({"checksum": expected, "signs": _signs(content), "at": time.time()}))
 
     def _reserve(self, slot: Path, size: int) -> None:

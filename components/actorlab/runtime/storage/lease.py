@@ -10,8 +10,7 @@ from typing import NamedTuple
 from botocore.exceptions import BotoCoreError, ClientError
 
 from actorlab.core.errors import UserError
-from actorlab.runtime.storage.s3 import S3Place
-from actorlab.runtime.storage.service import request, status_of
+from actorlab.runtime.storage.s3 import S3Path, request, status_of
 from actorlab.runtime.watchdog import watchdog
 
 RENEWAL_SECONDS, SILENT_SECONDS = 2, 20
@@ -25,7 +24,7 @@ class Lease(NamedTuple):
 
 
 @contextmanager
-def leased(place: S3Place, refusal: str) -> Iterator[None]:
+def hold_lease(place: S3Path, refusal: str) -> Iterator[None]:
     """Raises the refusal if another process is renewing it, or later takes it from us."""
     me = uuid.uuid4().hex
 
@@ -46,12 +45,12 @@ def leased(place: S3Place, refusal: str) -> Iterator[None]:
                 place.ask("delete_object")
 
 
-def honours_conditions(existing: S3Place) -> bool:
+def supports_conditional_writes(existing: S3Path) -> bool:
     """Whether the service refuses to write over this object when it is told to write only a new one."""
     return not _write(existing, "probe-of-conditions", None)
 
 
-def _has_gone_silent(place: S3Place, lease: Lease) -> bool:
+def _has_gone_silent(place: S3Path, lease: Lease) -> bool:
     """Only answers are counted, so an outage is not taken for the holder's death."""
     log.info("Waiting up to %d s to see whether an earlier start is still running.", SILENT_SECONDS)
     for _ in range(SILENT_SECONDS):
@@ -62,7 +61,7 @@ def _has_gone_silent(place: S3Place, lease: Lease) -> bool:
 
 
 @request
-def _read(place: S3Place) -> Lease | None:
+def _read(place: S3Path) -> Lease | None:
     try:
         answer = place.ask("get_object")
     except ClientError as error:
@@ -73,7 +72,7 @@ def _read(place: S3Place) -> Lease | None:
 
 
 @request
-def _write(place: S3Place, holder: str, over: Lease | None) -> bool:
+def _write(place: S3Path, holder: str, over: Lease | None) -> bool:
     condition = {"IfMatch": over.version} if over else {"IfNoneMatch": "*"}
     try:
         place.ask("put_object", Body=f"{holder} {uuid.uuid4().hex}".encode(), **condition)

@@ -1,21 +1,111 @@
-"""A place in S3."""
+"""Talking to an S3 service: whose credentials, how long to try, and what its refusals mean."""
 
+import os
 import shutil
 import tarfile
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field, replace
+from functools import cache, wraps
 from pathlib import Path
-from typing import Any, Self
+from threading import Lock
+from typing import Any, Concatenate, Self
 
+import boto3
 from boto3.s3.transfer import TransferConfig, create_transfer_manager
+from botocore import exceptions
+from botocore.config import Config
 from botocore.exceptions import ClientError, FlexibleChecksumError
+from botocore.session import get_session
+from urllib3.exceptions import HTTPError as BrokenStream
 
 from actorlab.core.errors import UserError
-from actorlab.core.places import Remote, checksum, side_by_side
+from actorlab.core.paths import RemotePath, checksum, map_in_threads
+from actorlab.runtime.retry import retry
 from actorlab.runtime.storage.cache import AFTER_EVICTION, NodeCache
-from actorlab.runtime.storage.service import Service, explained, request, status_of
+
+# The standard mode backs off with jitter from throttling and brief faults. AWS_MAX_ATTEMPTS still counts.
+CONFIG = Config(retries={"mode": "standard"}, connect_timeout=10, max_pool_connections=32)
+LOST_CONNECTIONS = exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError, BrokenStream
+CREDENTIALS = "Give every node credentials for it, as for the AWS CLI: a role, a profile or the AWS_* variables."
+FIXES = {
+    "NoSuchBucket": "Create the bucket, or correct its name.",
+    "NoSuchKey": "It has been deleted from the storage. Run the command again, which makes what is missing.",
+}
+
+
+_making_client = Lock()
+
+
+@dataclass(frozen=True)
+class Service:
+    """It holds no secret, as it goes to other nodes. What is not set follows boto3's own chain there."""
+
+    endpoint: str | None = None
+    profile: str | None = None
+    region: str | None = None
+
+    @property
+    def client(self) -> Any:
+        with _making_client:
+            return _client(self, os.getpid())
+
+
+@cache
+def _client(service: Service, _process: int) -> Any:
+    """Threads may share a client. A forked process may not, as it would share its sockets."""
+    core = get_session()
+    # A node's loaders all ask for its role at once, and by default one slow answer means "no credentials".
+    core.set_config_variable("metadata_service_num_attempts", 5)
+    session = boto3.Session(botocore_session=core, profile_name=service.profile, region_name=service.region)
+    return session.client("s3", endpoint_url=service.endpoint, config=CONFIG)
+
+
+def status_of(error: exceptions.ClientError) -> int:
+    return error.response["ResponseMetadata"]["HTTPStatusCode"]
+
+
+def is_outage(error: Exception) -> bool:
+    if isinstance(error, exceptions.ClientError):
+        return status_of(error) in (408, 429, 500, 502, 503, 504) or error.response["Error"].get("Code") in (
+            "RequestTimeout",
+            "BadDigest",
+        )
+    return isinstance(error, LOST_CONNECTIONS)
+
+
+def explained[Address, **Arguments, Result](
+    call: Callable[Concatenate[Address, Arguments], Result],
+) -> Callable[Concatenate[Address, Arguments], Result]:
+    """For a call whose first argument is an address: S3's errors become messages that name it."""
+
+    @wraps(call)
+    def explaining(address: Address, /, *arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        try:
+            return call(address, *arguments, **options)
+        except (exceptions.BotoCoreError, exceptions.ClientError, BrokenStream) as error:
+            raise UserError(f"Cannot use {address}: {str(error).rstrip('.')}. {_fix(error)}".strip()) from None
+
+    return explaining
+
+
+def request[Address, **Arguments, Result](
+    call: Callable[Concatenate[Address, Arguments], Result],
+) -> Callable[Concatenate[Address, Arguments], Result]:
+    """A call that may be repeated, and so waits out an outage."""
+    return explained(retry("S3", is_outage)(call))
+
+
+def _fix(error: Exception) -> str:
+    if is_outage(error):
+        return "Check that the service is running, and that AWS_ENDPOINT_URL names it if it is not Amazon's."
+    if isinstance(error, exceptions.ClientError):
+        return CREDENTIALS if status_of(error) in (401, 403) else FIXES.get(error.response["Error"].get("Code"), "")
+    return CREDENTIALS if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError) else ""
+
+
+# JOINED: A place in S3.
 
 # Larger files go up in parts, which boto3 enlarges to stay within S3's 10,000. Its other client has other errors.
 UPLOADS = TransferConfig(
@@ -25,7 +115,7 @@ DOWNLOAD_TRIES = 3
 
 
 @dataclass(frozen=True)
-class S3Place(Remote):
+class S3Path(RemotePath):
     bucket: str
     key: str
     service: Service = field(default_factory=Service)
@@ -56,7 +146,7 @@ class S3Place(Remote):
         self.service.client.list_objects_v2(Bucket=self.bucket, Prefix=self._prefix, MaxKeys=1)
 
     @request
-    def written_at(self) -> float | None:
+    def modified_time(self) -> float | None:
         try:
             return self.ask("head_object")["LastModified"].timestamp()
         except ClientError as error:
@@ -93,7 +183,7 @@ class S3Place(Remote):
             packed.unlink()
 
     def remove(self) -> None:
-        side_by_side(S3Place.unlink, [self, *self.files()])
+        map_in_threads(S3Path.unlink, [self, *self.files()])
 
     @request
     def unlink(self) -> None:
@@ -113,7 +203,7 @@ class S3Place(Remote):
                     size = copy.stat().st_size
                 room -= size
 
-        side_by_side(fetch, places)
+        map_in_threads(fetch, places)
 
     def ask(self, operation: str, **options: object) -> Any:
         return getattr(self.service.client, operation)(Bucket=self.bucket, Key=self.key, **options)

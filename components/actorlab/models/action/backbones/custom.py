@@ -12,10 +12,10 @@ from typing import Any
 
 from actorlab.core.errors import UserError
 from actorlab.core.section import fingerprint
-from actorlab.models.action.backbones.contract import BackboneSettings
+from actorlab.models.action.backbones.base import BackboneSettings
 
 
-def workspace_code(name: str, root: Path) -> dict[str, str]:
+def read_backbone_code(name: str, root: Path) -> dict[str, str]:
     """The files of the module or package that `module:Class` starts with. Empty if it is an installed one."""
     top = name.partition(":")[0].partition(".")[0]
     if not top.isidentifier():

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from actorlab.core.errors import UserError
-from actorlab.models.action.backbones.contract import Backbone, BackboneSettings, Normaliser, as_maps
-from actorlab.models.action.backbones.layers import FrozenNorm, InflatedConv, PoolTime
+from actorlab.models.action.backbones.base import Backbone, BackboneSettings, Normaliser, as_maps
+from actorlab.models.action.backbones.resnet3d import FrozenNorm, InflatedConv, PoolTime
 
 STAGES = ("conv1", "layer1", "layer2", "layer3", "layer4")
 

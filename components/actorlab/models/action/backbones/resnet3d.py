@@ -5,8 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from actorlab.core.errors import UserError
-from actorlab.models.action.backbones.contract import Backbone, BackboneSettings, Blueprint, Normaliser, as_maps
-from actorlab.models.action.backbones.layers import FrozenNorm, InflatedConv, PoolTime
+from actorlab.models.action.backbones.base import Backbone, BackboneSettings, BackboneSpec, Normaliser, as_maps
 
 BLOCKS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
 NON_LOCAL_IN_RES4 = {50: (1, 3, 5), 101: (6, 13, 20)}
@@ -61,7 +60,7 @@ class Bottleneck(nn.Module):
         return self.non_local(self.c(self.b(self.a(images).relu_()).relu_()).add_(self.shortcut(images)).relu_())
 
 
-def stem(width: int, frames: int, span: int, blueprint: Blueprint) -> nn.Sequential:
+def stem(width: int, frames: int, span: int, blueprint: BackboneSpec) -> nn.Sequential:
     pool = nn.MaxPool2d(3, 2, blueprint.stem_pool_padding)
     # ReLU commutes with the pool, and has less to do after it.
     return nn.Sequential(conv(3, width, frames, span, side=7, stride=2), pool, nn.ReLU(inplace=True))
@@ -76,7 +75,7 @@ def res_stage(number: int, inputs: int, base: int, frames: int, spans: list[int]
 
 
 class ResNet3D(Backbone):
-    def finish(self, settings: BackboneSettings, blueprint: Blueprint, stages: list[nn.Module]) -> None:
+    def finish(self, settings: BackboneSettings, blueprint: BackboneSpec, stages: list[nn.Module]) -> None:
         self.normalise = Normaliser(blueprint.pixel_mean, blueprint.pixel_std)
         self.body, self.stages, self.stride = nn.Sequential(*stages), stages, 16 if settings.dilate else 32
         # Until weights are loaded, each residual branch adds nothing. A frozen norm could not grow from zero.
@@ -89,7 +88,7 @@ class ResNet3D(Backbone):
 class I3D(ResNet3D):
     width = 2048
 
-    def __init__(self, settings: BackboneSettings, blueprint: Blueprint, frames: int) -> None:
+    def __init__(self, settings: BackboneSettings, blueprint: BackboneSpec, frames: int) -> None:
         super().__init__()
         if frames % 2:
             raise UserError(f"I3D halves time, so it needs an even clip.frames, not {frames}.")
@@ -131,7 +130,7 @@ class SlowFast(ResNet3D):
     width = 2048 + 256
     slow_frames: Tensor
 
-    def __init__(self, settings: BackboneSettings, blueprint: Blueprint, frames: int) -> None:
+    def __init__(self, settings: BackboneSettings, blueprint: BackboneSpec, frames: int) -> None:
         super().__init__()
         alpha = blueprint.alpha
         if frames % alpha:
@@ -166,3 +165,73 @@ class SlowFast(ResNet3D):
         paths = self.normalise(clips[:, self.slow_frames]), self.normalise(clips[:, : self._frames])
         slow, fast = (as_maps(path, clips.shape[0]) for path in self.body(paths))
         return torch.cat([slow, fast.unflatten(1, (-1, self._alpha)).mean(2)], dim=4)
+
+
+# JOINED: The layers of our 3D ResNets.
+# JOINED:
+# JOINED: Frames travel as a batch of images in channels-last order. That memory is also a batch of clips in
+# JOINED: channels-last order, so the few convolutions that look along time need no copy.
+
+
+class FrozenNorm(nn.Module):
+    """Batch normalisation with fixed statistics, so a batch's makeup never changes a sample's output."""
+
+    mean: torch.Tensor
+    variance: torch.Tensor
+
+    def __init__(self, norm: nn.BatchNorm2d, trainable: bool) -> None:
+        super().__init__()
+        self.weight, self.bias = norm.weight.requires_grad_(trainable), norm.bias.requires_grad_(trainable)
+        self.register_buffer("mean", norm.running_mean)
+        self.register_buffer("variance", norm.running_var)
+        self.eps = norm.eps
+
+    def scale_and_shift(self) -> tuple[torch.Tensor, torch.Tensor]:
+        scale = self.weight * torch.rsqrt(self.variance + self.eps)
+        return scale, self.bias - self.mean * scale
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        scale, shift = (term.to(images.dtype)[:, None, None] for term in self.scale_and_shift())
+        return torch.addcmul(shift, images, scale)
+
+
+class InflatedConv(nn.Module):
+    """A 2D convolution that may look along time, with the frozen norm after it folded into its weight.
+
+    The 2D kernel becomes the middle slice and the others start at zero, so until it is trained the
+    network gives each frame the features of the image model.
+    """
+
+    def __init__(self, conv: nn.Conv2d, span: int, frames: int, time_stride: int = 1) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(functional.pad(conv.weight.detach()[:, :, None], (0, 0, 0, 0, *[span // 2] * 2)))
+        self.bias = conv.bias
+        self.norm: FrozenNorm | None = None
+        self.span, self.frames, self.time_stride, self.groups = span, frames, time_stride, conv.groups
+        self.stride, self.padding, self.dilation = conv.stride, conv.padding, conv.dilation
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        weight: torch.Tensor = self.weight
+        bias: torch.Tensor | None = self.bias
+        if self.norm is not None:
+            scale, shift = self.norm.scale_and_shift()
+            weight, bias = (weight * scale.view(-1, 1, 1, 1, 1), shift if bias is None else shift + bias * scale)
+        if self.span == 1:
+            return functional.conv2d(
+                images, weight[:, :, 0], bias, self.stride, self.padding, self.dilation, self.groups
+            )
+        assert not isinstance(self.padding, str)
+        clips = images.unflatten(0, (-1, self.frames)).transpose(1, 2)
+        reach = self.span // 2
+        if self.frames < self.span:  # left to pad so short a clip, torch's bf16 CPU kernel gives wrong gradients
+            clips, reach = functional.pad(clips, (0, 0, 0, 0, reach, reach)), 0
+        stride, padding, dilation = (self.time_stride, *self.stride), (reach, *self.padding), (1, *self.dilation)
+        clips = functional.conv3d(clips, weight, bias, stride, padding, dilation, self.groups)
+        return clips.transpose(1, 2).flatten(0, 1)
+
+
+class PoolTime(nn.Module):
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        """Cut in the memory's own order, so the gradient comes back channels-last. Only a mask is saved for it."""
+        early, late = images.permute(0, 2, 3, 1).unflatten(0, (-1, 2)).unbind(1)
+        return torch.where(late > early, late, early).permute(0, 3, 1, 2)

@@ -10,10 +10,10 @@ from torchvision.ops import FeaturePyramidNetwork
 
 from actorlab.core.errors import UserError
 from actorlab.models.detection.rcnn.settings import NetworkSettings
-from actorlab.models.timm_models import feature_model
+from actorlab.models.pretrained import timm_feature_model
 
 
-class Backbone(nn.Module):
+class ImageBackbone(nn.Module):
     """Batch-norm statistics stay fixed: a worker holds too few pictures to estimate them."""
 
     pixel_mean: Tensor
@@ -22,14 +22,14 @@ class Backbone(nn.Module):
     def __init__(self, settings: NetworkSettings, download: bool) -> None:
         super().__init__()
         with torch.device("meta"):
-            strides = feature_model(settings.backbone).feature_info.reduction()
+            strides = timm_feature_model(settings.backbone).feature_info.reduction()
         # Where the model has no map of a wanted stride, as a ViT has not, its nearest is resized.
         nearest = [
             min(range(len(strides)), key=lambda n: (abs(math.log2(strides[n] / wanted)), -n))
             for wanted in settings.strides
         ]
         taken = sorted(set(nearest))
-        self.body = feature_model(
+        self.body = timm_feature_model(
             settings.backbone,
             pretrained=settings.pretrained and download,
             out_indices=[n - len(strides) for n in taken],
@@ -95,7 +95,7 @@ class Backbone(nn.Module):
         self.train()
 
 
-class Pyramid(FeaturePyramidNetwork):
+class FeaturePyramid(FeaturePyramidNetwork):
     """torchvision's layers, with a choice of upsampling. Levels go from fine to coarse."""
 
     def __init__(self, widths: list[int], settings: NetworkSettings) -> None:

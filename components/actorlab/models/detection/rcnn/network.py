@@ -10,23 +10,27 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import clip_boxes_to_image
 
-from actorlab.models.detection.rcnn.backbone import Backbone, Pyramid
-from actorlab.models.detection.rcnn.coding import Coder
-from actorlab.models.detection.rcnn.heads import SetHead, Sets, pool
-from actorlab.models.detection.rcnn.losses import emd_loss, without_smoothing
-from actorlab.models.detection.rcnn.rpn import SMALLEST_SIDE, ProposalNetwork
-from actorlab.models.detection.rcnn.set_nms import set_nms
+from actorlab.models.detection.rcnn.backbone import FeaturePyramid, ImageBackbone
+from actorlab.models.detection.rcnn.heads import (
+    SetHead,
+    SetPredictions,
+    emd_loss,
+    pool_rois,
+    set_nms,
+    without_smoothing,
+)
+from actorlab.models.detection.rcnn.rpn import SMALLEST_SIDE, RegionProposalNetwork
 from actorlab.models.detection.rcnn.settings import NetworkSettings
-from actorlab.models.detection.rcnn.targets import SetTargets, Truth, draw, set_targets
+from actorlab.models.detection.rcnn.targets import PictureLabels, SetBoxCoder, SetTargets, set_targets, subsample_labels
 
 
-class Stage(NamedTuple):
+class CascadeStage(NamedTuple):
     iou: float  # that makes a proposal foreground
     precision: float  # its deltas are this many times finer than the first stage's
     loss_weight: float
 
 
-STAGES = (Stage(0.5, 1, 1), Stage(0.6, 2, 0.5), Stage(0.7, 3, 0.25))
+STAGES = (CascadeStage(0.5, 1, 1), CascadeStage(0.6, 2, 0.5), CascadeStage(0.7, 3, 0.25))
 
 
 class CascadeRCNN(nn.Module):
@@ -34,15 +38,16 @@ class CascadeRCNN(nn.Module):
         """`download` is false when other weights are about to be loaded."""
         super().__init__()
         self.settings = settings
-        self.backbone = Backbone(settings, download)
-        self.pyramid = Pyramid(self.backbone.widths, settings)
-        self.rpn = ProposalNetwork(settings)
+        self.backbone = ImageBackbone(settings, download)
+        self.pyramid = FeaturePyramid(self.backbone.widths, settings)
+        self.rpn = RegionProposalNetwork(settings)
         self.heads = nn.ModuleList(SetHead(settings) for _ in range(settings.stages))
         self._coders = [
-            Coder((10 * n, 10 * n, 5 * n, 5 * n), settings.crowddet_geometry) for _, n, _ in STAGES[: settings.stages]
+            SetBoxCoder((10 * n, 10 * n, 5 * n, 5 * n), settings.crowddet_geometry)
+            for _, n, _ in STAGES[: settings.stages]
         ]
 
-    def forward(self, pictures: Tensor, truths: list[Truth]) -> Tensor:
+    def forward(self, pictures: Tensor, truths: list[PictureLabels]) -> Tensor:
         """The sum of the pictures' losses. Pictures are uint8 RGB of (pictures, height, width, 3)."""
         levels, proposals, loss = self._look(pictures, truths)
         proposals = [self._sample(boxes, truth) for boxes, truth in zip(proposals, truths, strict=True)]
@@ -52,7 +57,7 @@ class CascadeRCNN(nn.Module):
             regions, present = torch.cat(proposals), torch.cat([one.present for one in targets])
             deltas = coder.encode(torch.cat([one.people for one in targets]), regions)
             shares = torch.cat([one.counted / one.counted.sum().clamp(min=1) for one in targets])
-            predictions = head(pool(levels, proposals, self.settings))
+            predictions = head(pool_rois(levels, proposals, self.settings))
             for sets in predictions:
                 loss = loss + stage.loss_weight * (emd_loss(sets, present, deltas, self.settings.kd) * shares).sum()
             proposals = list(_ranked(predictions[-1], coder, regions)[0][:, 0].split(counts))
@@ -64,7 +69,7 @@ class CascadeRCNN(nn.Module):
         levels, proposals, _ = self._look(pictures)
         counts, stage_scores = [boxes.shape[0] for boxes in proposals], []
         for head, coder in zip(self.heads, self._coders, strict=True):
-            boxes, scores = _ranked(head(pool(levels, proposals, self.settings))[-1], coder, torch.cat(proposals))
+            boxes, scores = _ranked(head(pool_rois(levels, proposals, self.settings))[-1], coder, torch.cat(proposals))
             proposals = list(boxes[:, 0].split(counts))
             stage_scores.append(scores)
         if self.settings.torchvision_geometry:  # which clips before it suppresses
@@ -73,7 +78,9 @@ class CascadeRCNN(nn.Module):
         scores = without_smoothing(torch.stack(stage_scores).mean(0), self.settings.kd)
         return [self._suppress(rows, floor) for rows in torch.cat([boxes, scores[..., None]], dim=2).split(counts)]
 
-    def _look(self, pictures: Tensor, truths: list[Truth] | None = None) -> tuple[list[Tensor], list[Tensor], Tensor]:
+    def _look(
+        self, pictures: Tensor, truths: list[PictureLabels] | None = None
+    ) -> tuple[list[Tensor], list[Tensor], Tensor]:
         levels = self.pyramid(self.backbone(pictures))
         proposals, loss = self.rpn(levels, (pictures.shape[1], pictures.shape[2]), truths)
         # RoIAlign would make this copy at every stage.
@@ -84,11 +91,13 @@ class CascadeRCNN(nn.Module):
             loss,
         )
 
-    def _sample(self, proposals: Tensor, truth: Truth) -> Tensor:
+    def _sample(self, proposals: Tensor, truth: PictureLabels) -> Tensor:
         boxes = torch.cat([proposals, truth.people])
-        return boxes[draw(self._targets(boxes, truth, STAGES[0]).labels, self.settings.sampled_proposals, truth.seed)]
+        return boxes[
+            subsample_labels(self._targets(boxes, truth, STAGES[0]).labels, self.settings.sampled_proposals, truth.seed)
+        ]
 
-    def _targets(self, proposals: Tensor, truth: Truth, stage: Stage) -> SetTargets:
+    def _targets(self, proposals: Tensor, truth: PictureLabels, stage: CascadeStage) -> SetTargets:
         return set_targets(proposals, truth, self.settings.instances, stage.iou)
 
     def _suppress(self, sets: Tensor, floor: float | Tensor) -> Tensor:
@@ -100,7 +109,7 @@ class CascadeRCNN(nn.Module):
 
 
 @torch.no_grad()
-def _ranked(sets: Sets, coder: Coder, regions: Tensor) -> tuple[Tensor, Tensor]:
+def _ranked(sets: SetPredictions, coder: SetBoxCoder, regions: Tensor) -> tuple[Tensor, Tensor]:
     """Each set's boxes and scores, most confident first."""
     scores, order = sets.scores.sort(dim=1, descending=True, stable=True)
     boxes = coder.decode(sets.deltas, regions).gather(1, order[..., None].expand(-1, -1, 4))

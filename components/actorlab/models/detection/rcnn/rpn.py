@@ -7,9 +7,15 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.rpn import RPNHead
 from torchvision.ops import box_iou, clip_boxes_to_image, nms, remove_small_boxes
 
-from actorlab.models.detection.rcnn.coding import Coder
 from actorlab.models.detection.rcnn.settings import NetworkSettings
-from actorlab.models.detection.rcnn.targets import BACKGROUND, FOREGROUND, UNUSED, Truth, draw
+from actorlab.models.detection.rcnn.targets import (
+    BACKGROUND,
+    FOREGROUND,
+    UNUSED,
+    PictureLabels,
+    SetBoxCoder,
+    subsample_labels,
+)
 
 FOREGROUND_IOU, BACKGROUND_IOU, NMS_IOU = 0.7, 0.3, 0.7
 SAMPLED_ANCHORS = 256
@@ -19,15 +25,15 @@ TORCHVISION_SMALLEST_SIDE = 1e-3
 PEOPLE_AT_ONCE = 64  # bounds the table of overlaps, which has a column for each of up to 300,000 anchors
 
 
-class ProposalNetwork(nn.Module):
+class RegionProposalNetwork(nn.Module):
     def __init__(self, settings: NetworkSettings) -> None:
         super().__init__()
         self._settings, self._anchors = settings, _anchor_generator(settings)
         self.head = RPNHead(settings.channels, len(self._anchors.cell_anchors[0]))
-        self._coder = Coder((1, 1, 1, 1), plus_one=False)
+        self._coder = SetBoxCoder((1, 1, 1, 1), plus_one=False)
 
     def forward(
-        self, levels: list[Tensor], size: tuple[int, int], truths: list[Truth] | None = None
+        self, levels: list[Tensor], size: tuple[int, int], truths: list[PictureLabels] | None = None
     ) -> tuple[list[Tensor], Tensor]:
         """Each picture's proposals and, given the truth, the sum of the pictures' losses. `size` is (height, width)."""
         logits, deltas = (
@@ -74,9 +80,9 @@ class ProposalNetwork(nn.Module):
         scores, best = logits.topk(min(logits.shape[0], count))
         return self._coder.decode(deltas[best, None], anchors[best])[:, 0], scores
 
-    def _loss(self, logits: Tensor, deltas: Tensor, anchors: Tensor, truth: Truth) -> Tensor:
+    def _loss(self, logits: Tensor, deltas: Tensor, anchors: Tensor, truth: PictureLabels) -> Tensor:
         labels, nearest = anchor_labels(anchors, truth)
-        drawn = draw(labels, SAMPLED_ANCHORS, truth.seed)
+        drawn = subsample_labels(labels, SAMPLED_ANCHORS, truth.seed)
         right = drawn[labels[drawn] == FOREGROUND]
         wanted = self._coder.encode(truth.people[nearest[right], None], anchors[right])[:, 0]
         class_loss = functional.binary_cross_entropy_with_logits(logits[drawn], labels[drawn].float(), reduction="sum")
@@ -90,7 +96,7 @@ def _survivors(boxes: Tensor, scores: Tensor, smallest_side: float) -> Tensor:
     return sound[nms(boxes[sound], scores[sound], NMS_IOU)]
 
 
-def anchor_labels(anchors: Tensor, truth: Truth) -> tuple[Tensor, Tensor]:
+def anchor_labels(anchors: Tensor, truth: PictureLabels) -> tuple[Tensor, Tensor]:
     """Each anchor's label, and the person that it overlaps most. Everyone's best anchors are foreground."""
     overlap, nearest = anchors.new_zeros(len(anchors)), anchors.new_zeros(len(anchors), dtype=torch.long)
     someones_best = torch.zeros_like(overlap, dtype=torch.bool)

@@ -11,30 +11,60 @@ from actorlab.core.section import Section
 class NetworkSettings(Section):
     added_later = ("torchvision_geometry", "other_classes")
 
-    backbone: str = Field("resnet50.a1_in1k", description="A timm model")
-    pretrained: bool = Field(True, description="Start from its image weights")
-    frozen_stride: int = Field(4, ge=0, description="A pretrained backbone does not train up to this stride")
+    backbone: str = Field("resnet50.a1_in1k", description="The name of a timm model.")
+    pretrained: bool = Field(True, description="Start the backbone from its pretrained image weights.")
+    frozen_stride: int = Field(4, ge=0, description="A pretrained backbone's layers up to this stride do not train.")
     strides: tuple[PositiveInt, ...] = Field(
-        (4, 8, 16, 32), min_length=1, description="Of the pyramid's levels; a single one is no FPN"
+        (4, 8, 16, 32),
+        min_length=1,
+        description="The strides of the feature pyramid's levels. With a single one there is no FPN.",
     )
-    channels: int = Field(256, ge=1, description="Of each level")
+    channels: int = Field(256, ge=1, description="The number of channels in each pyramid level.")
     anchor_sizes: tuple[PositiveInt, ...] = Field(
-        (32, 64, 128, 256, 512), min_length=1, description="Dealt evenly to the levels; one too many adds a level"
+        (32, 64, 128, 256, 512),
+        min_length=1,
+        description="Anchor sizes in pixels, divided evenly among the levels. One more size than `strides` adds a "
+        "coarser level.",
     )
-    anchor_ratios: tuple[PositiveFloat, ...] = Field((1, 2, 3), min_length=1, description="Height over width")
-    proposals: int = Field(1000, ge=1, le=5000, description="Kept from each picture; twice as many in training")
-    sampled_proposals: int = Field(512, ge=2, description="Of those, how many the heads train on")
-    pool_size: int = Field(7, ge=1, description="Side of the RoIAlign grid")
-    hidden: int = Field(1024, ge=1, description="Width of the heads")
-    stages: int = Field(3, ge=1, le=3, description="Of the cascade; 1 is Faster R-CNN")
-    instances: int = Field(2, ge=1, le=3, description="People for each proposal; 1 is the plain head, with no EMD")
-    refine: bool = Field(True, description="Predict again, from the feature and the first prediction")
-    set_nms: bool = Field(True, description="Boxes from one proposal never suppress each other")
-    nms_iou: float = Field(0.5, gt=0, le=1, description="A box suppresses those that it overlaps by more than this")
-    kd: float = Field(0.1, ge=0, le=0.5, description="The share of KD regularisation in the class loss")
-    crowddet_geometry: bool = Field(False, description="CrowdDet's anchors, box widths and upsampling, for its weights")
-    torchvision_geometry: bool = Field(False, description="torchvision's RoIAlign and proposals; its weights set this")
-    other_classes: int = Field(0, ge=0, description="Outputs that count as background; COCO's weights bring 89")
+    anchor_ratios: tuple[PositiveFloat, ...] = Field(
+        (1, 2, 3), min_length=1, description="The anchors' aspect ratios, as height over width."
+    )
+    proposals: int = Field(
+        1000,
+        ge=1,
+        le=5000,
+        description="The number of RPN proposals kept from each image. Training keeps twice as many.",
+    )
+    sampled_proposals: int = Field(
+        512, ge=2, description="The number of each image's proposals that the heads train on."
+    )
+    pool_size: int = Field(7, ge=1, description="The side of RoIAlign's output grid.")
+    hidden: int = Field(1024, ge=1, description="The width of the heads' hidden layers.")
+    stages: int = Field(3, ge=1, le=3, description="The number of cascade stages. 1 is Faster R-CNN.")
+    instances: int = Field(
+        2,
+        ge=1,
+        le=3,
+        description="The number of people predicted from each proposal. 1 is the plain head, with no EMD loss.",
+    )
+    refine: bool = Field(True, description="Predict a second time, from the RoI feature and the first prediction.")
+    set_nms: bool = Field(True, description="Use Set NMS, in which boxes from one proposal never suppress each other.")
+    nms_iou: float = Field(0.5, gt=0, le=1, description="The IoU above which NMS suppresses a box.")
+    kd: float = Field(
+        0.1,
+        ge=0,
+        le=0.5,
+        description="The weight of knowledge distillation (KD) regularisation in the classification loss.",
+    )
+    crowddet_geometry: bool = Field(
+        False, description="Use CrowdDet's anchors, box widths and upsampling, which its released weights need."
+    )
+    torchvision_geometry: bool = Field(
+        False, description="Use torchvision's RoIAlign and proposals. Starting from its weights sets this."
+    )
+    other_classes: int = Field(
+        0, ge=0, description="The number of further class outputs, which count as background. COCO's weights have 89."
+    )
 
     def starting_from(self, source: NetworkSettings) -> Self:
         """With the settings that come with the source's weights."""

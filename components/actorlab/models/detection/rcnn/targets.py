@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torchvision.models.detection._utils import BoxCoder
 from torchvision.ops import box_area, box_iou
 
 FOREGROUND, BACKGROUND, UNUSED = 1, 0, -1
 COMPANION_IOU = 0.5
 
 
-class Truth(NamedTuple):
+class PictureLabels(NamedTuple):
     """One picture's boxes, in pixels."""
 
     people: Tensor
@@ -35,7 +36,7 @@ class SetTargets(NamedTuple):
         return torch.where(self.counted, self.present[:, 0].long(), UNUSED)
 
 
-def set_targets(proposals: Tensor, truth: Truth, instances: int, threshold: float) -> SetTargets:
+def set_targets(proposals: Tensor, truth: PictureLabels, instances: int, threshold: float) -> SetTargets:
     """Each proposal takes the people that it overlaps most.
 
     Only the first must reach the stage's `threshold`. If the others had to as well, late stages, whose proposals
@@ -48,7 +49,7 @@ def set_targets(proposals: Tensor, truth: Truth, instances: int, threshold: floa
     return SetTargets(present, boxes, present[:, 0] | ~truth.hides(proposals))
 
 
-def draw(labels: Tensor, count: int, seed: int | None = None) -> Tensor:
+def subsample_labels(labels: Tensor, count: int, seed: int | None = None) -> Tensor:
     """The positions of up to `count` random labels, of which at most half are foreground."""
     chosen = labels.new_empty(0)
     generator = None if seed is None else torch.Generator(labels.device).manual_seed(seed)
@@ -58,3 +59,24 @@ def draw(labels: Tensor, count: int, seed: int | None = None) -> Tensor:
         luckiest = luck.topk(min(len(places), limit - len(chosen))).indices
         chosen = torch.cat([chosen, places[luckiest]])
     return chosen
+
+
+# JOINED: Boxes as offsets from other boxes.
+
+
+class SetBoxCoder:
+    """torchvision's coding, for sets: each of N references has K boxes."""
+
+    def __init__(self, weights: tuple[float, float, float, float], plus_one: bool) -> None:
+        """With `plus_one`, a reference's last pixel counts towards its width, as CrowdDet's weights expect."""
+        self._coder, self._plus_one = BoxCoder(weights), plus_one
+
+    def encode(self, boxes: Tensor, references: Tensor) -> Tensor:
+        repeated = self._widened(references).repeat_interleave(boxes.shape[1], dim=0)
+        return self._coder.encode_single(boxes.flatten(0, 1), repeated).view_as(boxes)
+
+    def decode(self, deltas: Tensor, references: Tensor) -> Tensor:
+        return self._coder.decode_single(deltas.flatten(1), self._widened(references)).view_as(deltas)
+
+    def _widened(self, references: Tensor) -> Tensor:
+        return references + references.new_tensor([0, 0, 1, 1]) if self._plus_one else references

@@ -1,1 +1,0 @@
-"""What a dataset must satisfy, as Great Expectations."""

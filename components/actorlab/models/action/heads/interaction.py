@@ -1,0 +1,108 @@
+"""AIA's interaction: person and memory blocks in a dense serial chain, or in parallel ones."""
+
+import math
+from functools import reduce
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from actorlab.core.section import Section
+from actorlab.models.action.batches import ActorIndex
+from actorlab.models.action.heads.layers import ReadingBlock, SeededDropout, linear
+
+PERSON_SLOTS = 25  # the released weights expect a clip's people to be padded with zeros to this many
+
+
+class InteractionSettings(Section):
+    added_later = ("parallel",)
+
+    blocks: str = Field(
+        "",
+        pattern="^[PMO]*$",
+        description="AIA's interaction blocks in order, such as `PMPM`. `P` attends to the people in the clip, and `M`"
+        " to the memory of other seconds.",
+    )
+    dense: bool = Field(True, description="Give each block a learned mix of the outputs of all earlier blocks.")
+    parallel: bool = Field(
+        False, description="Give each kind of block a serial chain of its own, and sum the chains' outputs."
+    )
+    reach: int = Field(
+        30, ge=0, description="The number of seconds that the memory covers before and after the keyframe."
+    )
+    people: int = Field(5, ge=1, description="The most people that the memory keeps from each second.")
+    width: int = Field(1024, ge=2, description="The number of channels in the blocks.")
+    lr: float = Field(1, gt=0, description="The blocks' learning rate, as a multiple of `train.lr`.")
+
+    @property
+    def has_memory(self) -> bool:
+        return "M" in self.blocks
+
+    @property
+    def names(self) -> list[str]:
+        """Each block's kind and its count among that kind, as in P1, M1, P2."""
+        return [f"{kind}{self.blocks[: place + 1].count(kind)}" for place, kind in enumerate(self.blocks)]
+
+
+class Interaction(nn.Module):
+    """An O block, which only imported weights have, sees what it sees of a clip with no objects."""
+
+    def __init__(self, settings: InteractionSettings, actor_width: int) -> None:
+        super().__init__()
+        width, names = settings.width, settings.names
+        self.query = linear(actor_width, width)
+        self._chain_of = {name: name[0] if settings.parallel else "" for name in names}
+        last_blocks = {chain: name for name, chain in self._chain_of.items()}.values()
+        # A P block that comes later in a chain takes the chain's own features as its keys.
+        people_first = settings.parallel or names[0] == "P1"
+        kinds = [kind for kind in "PMO" if kind in settings.blocks and (kind != "P" or people_first)]
+        self.keys = nn.ModuleDict({kind: linear(actor_width, width) for kind in kinds})
+        self.dropouts = nn.ModuleDict({name: SeededDropout() for name in ("query", *kinds)})
+        self.blocks = nn.ModuleDict(
+            {
+                name: ReadingBlock(
+                    width,
+                    actor_width if name in last_blocks else width,
+                    seconds=(2 * settings.reach + 1) * (name[0] == "M"),
+                )
+                for name in names
+            }
+        )
+        # The latest output starts with all but a trace of the weight, so training begins as a plain chain.
+        mixes = {str(n): (1 - torch.eye(n)[-1:].T).repeat(1, width) * math.log(1e-5) for n in range(2, len(names))}
+        self.mixes = nn.ParameterDict(mixes if settings.dense and not settings.parallel else {})
+
+    def forward(self, actors: Tensor, memory: Tensor | None, seating: ActorIndex) -> Tensor:
+        """What to add to each actor's feature. The middle second of `memory` is replaced by the actors themselves."""
+        rows = {}
+        if memory is not None:
+            middle, seats = memory.shape[1] // 2, memory.shape[2]
+            now = seating.spread(actors.detach(), seats)[:, None, :seats]
+            remembered = torch.cat([memory[:, :middle], now, memory[:, middle + 1 :]], 1).flatten(1, 2)
+            rows["M"] = self._keys_of("M", remembered, seating.clip_seeds)
+        if "O" in self.keys:
+            rows["O"] = self._keys_of(
+                "O", actors.new_zeros(len(seating.counts), 1, actors.shape[1]), seating.clip_seeds
+            )
+        slots = torch.arange(max(seating.most, PERSON_SLOTS), device=actors.device)
+        visible = slots < seating.counts.clamp(min=PERSON_SLOTS)[:, None]
+
+        first_query = self.dropouts["query"](self.query(actors), seating.person_seeds)
+        outputs: list[Tensor] = []
+        latest: dict[str, Tensor] = {}  # each chain's output so far
+        for place, (name, block) in enumerate(self.blocks.items()):
+            chain = self._chain_of[name]
+            query = latest.get(chain, first_query)
+            if str(place) in self.mixes:
+                query = (torch.stack(outputs, dim=1) * self.mixes[str(place)].softmax(0)).sum(1)
+            if name[0] == "P":
+                others = query if chain in latest else self._keys_of("P", actors, seating.person_seeds)
+                query = block(query, seating.spread(others, PERSON_SLOTS), seating, visible)
+            else:
+                query = block(query, rows[name[0]], seating)
+            outputs.append(query)
+            latest[chain] = query
+        return reduce(torch.add, latest.values())
+
+    def _keys_of(self, kind: str, features: Tensor, seeds: Tensor | None) -> Tensor:
+        return self.dropouts[kind](self.keys[kind](features), seeds)

@@ -1,1 +1,0 @@
-"""Weights that the papers' authors and others have released."""

@@ -1,1 +1,0 @@
-"""Rules that change a model's scores by where people stand."""

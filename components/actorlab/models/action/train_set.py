@@ -1,0 +1,209 @@
+"""The people that an action model trains on: true and detected, from the main dataset and from others."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+import torch
+from pydantic import Field, PositiveFloat
+
+from actorlab.core.errors import UserError
+from actorlab.core.paths import StoragePath
+from actorlab.data.dataset import Dataset, PreparedDataset
+from actorlab.data.geometry import ioa, iou
+from actorlab.data.tables import BOX, KEYFRAME, multi_hot
+from actorlab.evaluation.matching import Boxes, join_indices, max_overlap
+from actorlab.models.action.batches import KeyframeIndex
+from actorlab.training.sampling import SamplePool
+from actorlab.training.settings import TrainSettings
+
+SAME_PERSON = 0.5
+
+log = logging.getLogger(__name__)
+
+
+class ActionTrainSettings(TrainSettings):
+    batch_of: Literal["boxes", "clips"] = Field(
+        "boxes", description="Whether `train.batch` counts person boxes or clips."
+    )
+    every: int = Field(1, ge=1, description="Train on one keyframe in this many.")
+    detected: float | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="Also train on proposals that score at least this. `null` trains on the true boxes alone.",
+    )
+    balance: float | None = Field(
+        None,
+        ge=1,
+        description="Reweight sampling so that the commonest action is drawn about this many times as often as the "
+        "rarest, at most. `null` does not reweight.",
+    )
+    extra_data: dict[str, PositiveFloat] = Field(
+        {},
+        description="Other datasets under `data/`, each with the number of its samples to draw for one sample of the "
+        "main dataset.",
+    )
+    final: bool = Field(False, description="Train on the validation videos too, and keep the last weights.")
+    views: int = Field(
+        2, ge=1, description="With a frozen backbone: the number of augmented views of each clip that are cached."
+    )
+    compile: bool | None = Field(
+        None,
+        description="Whether to run `torch.compile` on a 3D ResNet. `null` compiles on a GPU, for 2,000 steps or more.",
+    )
+
+    @property
+    def splits(self) -> tuple[str, ...]:
+        return ("train", "val") if self.final else ("train",)
+
+
+@dataclass(frozen=True)
+class ActionTrainSet:
+    """`people` has `source`, which is 0 for the main dataset, and `person`, which a detection shares with its truth."""
+
+    people: pd.DataFrame
+    actions: np.ndarray  # bool (people, the main dataset's classes)
+    labelled: np.ndarray  # where that is known
+    entries: dict[str, StoragePath]
+
+    @classmethod
+    def of(
+        cls,
+        main: PreparedDataset,
+        settings: ActionTrainSettings,
+        extras: Mapping[str, PreparedDataset],
+        proposals: pd.DataFrame | None,
+    ) -> ActionTrainSet:
+        """An extra dataset's classes count where the main one has a class of that name."""
+        classes, entries = main.dataset.classes, dict(main.entries)
+        own = main.dataset.of_videos(main.dataset.videos.video[main.dataset.videos.split.isin(settings.splits)])
+        own = own.subsample(settings.every)
+        parts = [_labelled_people(own, classes, "The training videos have no labelled action")]
+        if settings.detected is not None:
+            assert proposals is not None
+            parts.append(_detected_people(own, proposals[proposals.score >= settings.detected]))
+        for source, name in enumerate(settings.extra_data, 1):
+            main.require_disjoint(extras[name], name)
+            fault = f"The dataset {name} has no action of the main dataset's; --rename can match their names"
+            people, actions, labelled = _labelled_people(extras[name].dataset.of_split("train"), classes, fault)
+            usable = labelled.any(axis=1) if main.dataset.manifest.multi_label else actions.sum(axis=1) == 1
+            people = people.assign(video=extra_video_name(name, "") + people.video, source=source)
+            parts.append((people[usable], actions[usable], labelled[usable]))
+            entries |= {extra_video_name(name, video): entry for video, entry in extras[name].entries.items()}
+        all_people, all_actions, all_labelled = zip(*parts, strict=True)
+        labelled = np.concatenate(all_labelled)
+        if untrained := [name for name, known in zip(classes, labelled.any(axis=0), strict=True) if not known]:
+            raise UserError(
+                f"No training video is labelled for {untrained}, so the model's scores for them would be random. "
+                "Label them in a training video, or remove them with `actorlab classes data --remove NAME`."
+            )
+        return cls(pd.concat(all_people, ignore_index=True), np.concatenate(all_actions), labelled, entries)
+
+    def pool(
+        self,
+        keyframes: KeyframeIndex,
+        settings: ActionTrainSettings,
+        max_people: int,
+        persons: np.ndarray | None = None,
+    ) -> SamplePool:
+        """A sample is one box, or one keyframe with its people. Boxes of one of `persons` are never drawn together."""
+        sources, counts = self.people.source.to_numpy(), self.actions
+        units = np.ones(len(sources), int)
+        if settings.batch_of == "clips":
+            order, distinct = np.argsort(keyframes.keyframe_of, kind="stable"), keyframes.counts
+            if persons is not None:
+                distinct = pd.Series(persons).groupby(keyframes.keyframe_of).nunique().to_numpy()
+            units, sources = np.minimum(distinct, max_people), sources[order[keyframes.starts]]
+            counts = np.add.reduceat(counts[order], keyframes.starts, dtype=np.float32)
+            counts *= (units / keyframes.counts)[:, None]
+        if not settings.extra_data and not settings.balance:
+            return SamplePool(units)
+        weights = (np.array([1, *settings.extra_data.values()]) / np.bincount(sources))[sources]
+        if settings.balance:
+            before, weights = imbalance(counts, weights), balanced(counts, weights, settings.balance)
+            log.info(
+                "The commonest action is drawn %.1f times the rarest, and was %.1f.", imbalance(counts, weights), before
+            )
+        return SamplePool(units, weights)
+
+
+Part = tuple[pd.DataFrame, np.ndarray, np.ndarray]
+
+
+def extra_video_name(dataset: str, video: str) -> str:
+    """No video of the main dataset has such a name, as it is not a relative path."""
+    return f"/{dataset}/{video}"
+
+
+def _labelled_people(dataset: Dataset, classes: list[str], fault: str) -> Part:
+    dataset = replace(dataset, boxes=dataset.boxes[dataset.boxes.actions.notna()])
+    actions = multi_hot(dataset.boxes.actions, classes)
+    if not actions.any():
+        raise UserError(f"{fault}.")
+    return (
+        dataset.boxes[[*KEYFRAME, *BOX]].assign(source=0, person=dataset.boxes.index),
+        actions,
+        dataset.labelled_matrix(dataset.boxes, classes),
+    )
+
+
+def _detected_people(truth: Dataset, proposals: pd.DataFrame) -> Part:
+    """Each takes the actions of the person that it overlaps most, or none. Where they are unknown, it is left out."""
+    proposals = truth.keyframes.merge(proposals, on=KEYFRAME)
+    found, people, ignored = (
+        Boxes.from_table(truth.keyframes, table) for table in (proposals, truth.boxes, truth.ignored)
+    )
+    i, j, _ = join_indices(found.frames, people.frames)
+    overlaps = iou(found.corners[i], people.corners[j].clip(0, 1))
+    best = np.flatnonzero((overlaps >= SAME_PERSON) & (overlaps == pd.Series(overlaps).groupby(i).transform("max")))
+    actions, labelled = np.zeros((len(found), len(truth.classes)), bool), truth.labelled_matrix(proposals)
+    usable = (max_overlap(found, ignored, ioa) <= 0.5) & labelled.any(axis=1)
+    actions[i[best]], usable[i[best]] = truth.action_matrix()[j[best]], truth.boxes.actions.notna().to_numpy()[j[best]]
+    person = len(people) + np.arange(len(found))
+    person[i[best]] = truth.boxes.index[j[best]]
+    return proposals[[*KEYFRAME, *BOX]].assign(source=0, person=person)[usable], actions[usable], labelled[usable]
+
+
+# JOINED: Drawing the clips of rare actions more often.
+
+STRICTNESS = 200  # what missing the ratio costs, against moving the weights
+
+
+def imbalance(counts: np.ndarray, weights: np.ndarray) -> float:
+    """How many times more often the commonest class is drawn than the rarest that occurs at all."""
+    drawn = weights @ counts
+    return float(drawn.max() / drawn[drawn > 0].min())
+
+
+def balanced(counts: np.ndarray, weights: np.ndarray, ratio: float) -> np.ndarray:
+    """Weights that stay close to the given ones, by KL divergence, and bring the imbalance to `ratio` or near it.
+
+    `counts` is (samples, classes). Each class has a pull on the samples that it is in. A rare class that always comes
+    with a common one could pull for ever, so no two samples end further apart than the classes began.
+    """
+    if (before := imbalance(counts, weights)) <= ratio:
+        return weights
+    table, bound = torch.tensor(counts[:, counts.any(axis=0)], dtype=torch.float32), math.log(before) / 2
+    first = torch.tensor(weights / weights.sum(), dtype=torch.float32).log()
+    pulls = torch.zeros(table.shape[1], requires_grad=True)
+    search = torch.optim.LBFGS([pulls], max_iter=100, line_search_fn="strong_wolfe")
+
+    def log_weights() -> torch.Tensor:
+        return (first + bound * (table @ pulls / bound).tanh()).log_softmax(0)
+
+    def cost() -> torch.Tensor:
+        search.zero_grad()
+        now = log_weights()
+        drawn = (now.exp() @ table).log()
+        excess = (drawn[:, None] - drawn - math.log(ratio)).relu()
+        total = (now.exp() * (now - first)).sum() + STRICTNESS * excess.square().sum()
+        total.backward()
+        return total
+
+    search.step(cost)
+    return log_weights().detach().double().exp().numpy()

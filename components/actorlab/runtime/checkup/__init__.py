@@ -1,1 +1,0 @@
-"""What `actorlab doctor` checks. Each check says what it found, or raises a fault with its fix."""
