@@ -17,10 +17,10 @@ def bundle(prepared, tmp_path_factory):
     """
     folder, classes = tmp_path_factory.mktemp("model"), ("=1+1", "<b>sit</b>", *CLASSES[2:])
     model = save_random_action_model(prepared, folder / "action", classes=classes)
-    finders = {"detr": load_detector(save_random_detector(folder / "detr"), None)}
+    detectors = {"detr": load_detector(save_random_detector(folder / "detr"), None)}
     card = ClassesCard(thresholds={name: float(n > 1) for n, name in enumerate(classes)}, ids={"jump": 40})
     make_bundle(
-        model, Ensemble(EnsembleCard(members={"detr": {}}, threshold=0.5), finders), folder / "bundle", None, card
+        model, Ensemble(EnsembleCard(members={"detr": {}}, threshold=0.5), detectors), folder / "bundle", None, card
     )
     shutil.rmtree(folder / "detr")
     return folder / "bundle"

@@ -45,7 +45,7 @@ KINDS = {
 }
 
 
-def enlivened(network):
+def randomised(network):
     """Many layers start at or near zero, and would hide whatever leads to them."""
     for layer in network.modules():
         if isinstance(layer, torch.nn.Linear):
@@ -61,13 +61,13 @@ def action_model(prepared, *overrides, **fields):
     first_stage = action_model(prepared, "clip.expand=1.2") if settings.action.has_bank else None
     fields |= {"clip": settings.clip, "action": settings.action}
     card = card.model_copy(update=fields | {"bank_width": first_stage.network.actor_width if first_stage else 0})
-    return ActionModel(card, enlivened(card.build()), card.hardware(), first_stage)
+    return ActionModel(card, randomised(card.build()), card.hardware(), first_stage)
 
 
 def save_bundle(folder, model, members, threshold, **parts):
     save_model(model.network, model.card, "model.json", folder / "action")
-    finders = {name: load_detector(folder / name, None) for name in members}
-    ensemble = Ensemble(EnsembleCard(members=members, threshold=threshold), finders)
+    detectors = {name: load_detector(folder / name, None) for name in members}
+    ensemble = Ensemble(EnsembleCard(members=members, threshold=threshold), detectors)
     make_bundle(folder / "action", ensemble, folder / "bundle", **parts)
     return folder / "bundle"
 
@@ -80,15 +80,15 @@ def people_by_second(*counts):
     return people.assign(video=VIDEO, seconds=np.repeat(np.arange(len(counts), dtype=float), counts), score=scores)
 
 
-def pixels_by_second(model, graph, look, people, entries):
+def pixels_by_second(model, graph, view, people, entries):
     keyframes, inputs = KeyframeIndex(people), {}
     for number, seconds in enumerate(keyframes.seconds):
-        pick = ClipSample(number, keyframes.rows_of(number), ViewSpec(look.size, look.flip))
-        read = PixelReader(keyframes, entries, model.card.input_spec).read([pick])
+        sample = ClipSample(number, keyframes.rows_of(number), ViewSpec(view.size, view.flip))
+        read = PixelReader(keyframes, entries, model.card.input_spec).read([sample])
         parts = (
             (read.clips[0][0], read.rois[0][:, 1:])
             if graph.actor == "roi"
-            else (read.clips[: len(pick.rows)], read.clips[-1])
+            else (read.clips[: len(sample.rows)], read.clips[-1])
         )
         inputs[seconds] = dict(zip(graph.inputs, parts, strict=False))
     return inputs
@@ -97,8 +97,8 @@ def pixels_by_second(model, graph, look, people, entries):
 def filled(window, features, seconds):
     table = torch.zeros(len(window.offsets), window.people, window.width)
     for row, offset in zip(table, window.offsets, strict=True):
-        for seat, feature in zip(row, features.get(seconds + offset, ()), strict=False):
-            seat[:] = torch.from_numpy(feature)
+        for slot, feature in zip(row, features.get(seconds + offset, ()), strict=False):
+            slot[:] = torch.from_numpy(feature)
     return table
 
 
@@ -113,15 +113,15 @@ def test_following_the_card_gives_pytorchs_scores_for_0_1_and_50_people(kind, pr
         pixels = pixels_by_second(model.first_stage, stage, stage.looks[0], confident, prepared.entries)
         features["bank"] = {at: OnnxSession(tmp_path / stage.file).run(inputs)[0] for at, inputs in pixels.items()}
     blank = {name: filled(window, {}, 0) for name, window in windows.items()}
-    for look in action.looks:
-        pixels = pixels_by_second(model, action, look, people, prepared.entries)
+    for view in action.looks:
+        pixels = pixels_by_second(model, action, view, people, prepared.entries)
         if action.memory:
             features["memory"] = {at: session.run(inputs | blank)[1] for at, inputs in pixels.items()}
         parts = [
             session.run(inputs | {name: filled(window, features[name], at) for name, window in windows.items()})[0]
             for at, inputs in pixels.items()
         ]
-        looks.append(np.concatenate(parts)[:, action.mirrored_classes if look.flip else slice(None)])
+        looks.append(np.concatenate(parts)[:, action.mirrored_classes if view.flip else slice(None)])
 
     wanted = model.probabilities(people, prepared.entries)
     assert np.ptp(wanted, axis=0).max() > 0.005, "people must differ by far more than the tolerance"
@@ -138,7 +138,7 @@ def exported(prepared, tmp_path_factory):
     member = sample_settings(network).detector.members["near"]
     card = DetectorCard(network=member.network, pictures=member.pictures, full_precision=True)
     torch.manual_seed(0)
-    save_model(enlivened(CascadeRCNN(card.network, download=False)), card, DETECTOR_CARD, folder / "cascade")
+    save_model(randomised(CascadeRCNN(card.network, download=False)), card, DETECTOR_CARD, folder / "cascade")
     save_random_detector(folder / "detr")
     model = action_model(prepared)
     classes = ClassesCard(thresholds=dict.fromkeys(model.card.classes, 0) | {"walk left": 1})
@@ -198,7 +198,7 @@ def test_a_folder_with_anything_else_is_left_alone(name, command, exported, tmp_
     out = shutil.copytree(exported / "export", tmp_path / "out")
     (out / name).write_text("{}")
     result = command("export", exported / "bundle", "--out", out)
-    assert (result.code, "no part of an export" in result.err, (out / name).read_text()) == (2, True, "{}")
+    assert (result.code, "not part of an export" in result.err, (out / name).read_text()) == (2, True, "{}")
 
 
 @pytest.mark.parametrize(
@@ -214,6 +214,6 @@ def test_a_backbone_that_cannot_be_exported_is_refused(answer, cause, command, p
     (tmp_path / f"{module}.py").write_text(own_backbone(answer))
     backbone = f"action.backbone={{kind: custom, name: '{module}:Own', temporal_kernels: [1, 3, 3, 3, 3]}}"
     task, _ = action_task(prepared, backbone, root=tmp_path)
-    task.save(enlivened(task.build_model()), tmp_path / "model")
+    task.save(randomised(task.build_model()), tmp_path / "model")
     result = command("export", tmp_path / "model", "--out", tmp_path / "out", "--trust-code")
     assert (result.code, cause in result.err, (tmp_path / "out").exists()) == (2, True, False), result.err

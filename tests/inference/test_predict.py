@@ -74,12 +74,12 @@ def test_from_the_store_it_gives_the_rescored_scores_of_evaluation(prepared, tmp
     rescorer = Rescorer(RescoreSettings(**rules), list(CLASSES), tmp_path)
     model, truth = save_random_action_model(prepared, tmp_path / "model"), prepared.dataset.of_videos(["test-00"])
     make_bundle(model, None, tmp_path / "bundle", rescorer)
-    exam = ActionEvaluator(truth, truth.classes, "ava", CLASSES, ground_truth_boxes(truth), prepared.entries)
-    chances = exam.probabilities(ActionModel.load(model))
+    evaluator = ActionEvaluator(truth, truth.classes, "ava", CLASSES, ground_truth_boxes(truth), prepared.entries)
+    chances = evaluator.probabilities(ActionModel.load(model))
     predicted = actorlab.load(tmp_path / "bundle").predict(prepared.entries["test-00"], boxes=truth.boxes)
     assert (
         predicted.score.tolist()
-        == exam.predictions(chances, rescorer)[0].actions.ravel().tolist()
+        == evaluator.predictions(chances, rescorer)[0].actions.ravel().tolist()
         != chances.ravel().tolist()
     )
 
@@ -93,7 +93,7 @@ def test_a_video_with_nobody_in_it(bundle, small_sample, tmp_path):
         0,
         0,
     )
-    assert [moment.seconds for moment in model.stream(video)] == [0, 1, 2, 3, 4, 5]
+    assert [prediction.seconds for prediction in model.stream(video)] == [0, 1, 2, 3, 4, 5]
 
 
 def test_a_video_shorter_than_a_clip(bundle, tmp_path):

@@ -24,7 +24,7 @@ def video(small_sample):
     return small_sample / "videos/test-00.mkv"
 
 
-def test_names_stay_text_and_a_bad_file_costs_only_itself(command, bundle, video, tmp_path):
+def test_names_stay_text_and_a_bad_file_does_not_stop_the_others(command, bundle, video, tmp_path):
     good = shutil.copy(video, tmp_path / "@hall, east.mkv")
     (tmp_path / "bad.mp4").write_text("not a video")
     (tmp_path / "cut.mkv").write_bytes(video.read_bytes()[:900])
@@ -75,11 +75,11 @@ def test_cvat_files_import_again(command, prepared, video, small_sample, tmp_pat
     assert (result := command("import", "cvat", tmp_path / "cvat/test-00.xml", *options)).code == 0, result.err
     again = Dataset.load(tmp_path / "again")
     assert (again.classes, again.manifest.multi_label) == (list(classes), multi_label)
-    for moment in actorlab.load(tmp_path / "bundle").stream(video, boxes=people):
-        here = again.boxes[again.boxes.seconds == moment.seconds]
-        order = np.abs(moment.boxes[:, None] - here[BOX].to_numpy()).sum(axis=2).argmin(axis=1)
-        assert here[BOX].to_numpy()[order] == pytest.approx(moment.boxes, abs=1e-4)
-        assert (len(here), again.action_matrix()[here.index[order]].tolist()) == (len(order), moment.doing.tolist())
+    for prediction in actorlab.load(tmp_path / "bundle").stream(video, boxes=people):
+        here = again.boxes[again.boxes.seconds == prediction.seconds]
+        order = np.abs(prediction.boxes[:, None] - here[BOX].to_numpy()).sum(axis=2).argmin(axis=1)
+        assert here[BOX].to_numpy()[order] == pytest.approx(prediction.boxes, abs=1e-4)
+        assert (len(here), again.action_matrix()[here.index[order]].tolist()) == (len(order), prediction.doing.tolist())
 
 
 def test_a_rendered_video_keeps_its_times_and_shows_the_boxes(command, bundle, video, small_sample, prepared, tmp_path):
@@ -114,7 +114,7 @@ def test_a_name_that_is_not_utf_8(command, bundle, video, tmp_path):
     assert set(pd.read_csv(tmp_path / "predictions.csv").video) == {"caf%e9"}
 
 
-def test_keyframes_past_one_videos_end_cost_only_that_video(command, bundle, small_sample, tmp_path):
+def test_keyframes_past_one_videos_end_fail_only_that_video(command, bundle, small_sample, tmp_path):
     dataset = Dataset.load(folder := shutil.copytree(small_sample, tmp_path / "data"))
     keyframes = pd.DataFrame({"video": ["test-00", "test-00", "test-01"], "seconds": [6, 6.0005, 7]})
     replace(dataset, keyframes=keyframes).save(folder)

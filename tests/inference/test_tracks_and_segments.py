@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from actorlab.inference.predictions import KeyframePrediction, Tracker, segments_of
+from actorlab.inference.predictions import KeyframePrediction, Tracker, find_segments
 
 
 def linked(*lefts, interval=1):
@@ -38,19 +38,19 @@ def test_real_pedestrians(shared, every, least):
 
 
 def test_a_segment_is_an_unbroken_run_of_one_track_and_action():
-    def moment(seconds, tracks, scores):
+    def prediction(seconds, tracks, scores):
         scores = np.array(scores)
         return KeyframePrediction(
             seconds, seconds - 0.5, seconds + 0.5, (0, 0), None, np.array(tracks), scores, scores > 0.5
         )
 
-    moments = [
-        moment(1, [7, 8], [[0.6, 0], [0, 0.9]]),
-        moment(2, [8, 7], [[0, 0.1], [0.8, 0]]),
-        moment(3, [8], [[0, 0.7]]),
-        moment(9, [8], [[0, 0.6]]),
+    predictions = [
+        prediction(1, [7, 8], [[0.6, 0], [0, 0.9]]),
+        prediction(2, [8, 7], [[0, 0.1], [0.8, 0]]),
+        prediction(3, [8], [[0, 0.7]]),
+        prediction(9, [8], [[0, 0.6]]),
     ]
-    assert list(segments_of(moments, ["sit", "run"])) == [
+    assert list(find_segments(predictions, ["sit", "run"])) == [
         (8, "run", 0.5, 1.5, 0.9),
         (7, "sit", 0.5, 2.5, 0.7),
         (8, "run", 2.5, 3.5, 0.7),

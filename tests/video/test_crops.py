@@ -56,12 +56,12 @@ def test_a_clip_spans_the_same_time_at_any_rate(tmp_path, store, rate, numbers):
 
 def test_views():
     settings = ClipSettings(expand=2, size=112, test_size=128)
-    box, (look,) = np.array([[0.4, 0.4, 0.6, 0.6]]), settings.test_views()
-    fixed = CropParams.for_view(settings, look, box)
-    assert (look, fixed.people[0].tolist()) == (ViewSpec(128, flip=False), pytest.approx([0.3, 0.3, 0.7, 0.7]))
+    box, (view,) = np.array([[0.4, 0.4, 0.6, 0.6]]), settings.test_views()
+    fixed = CropParams.for_view(settings, view, box)
+    assert (view, fixed.people[0].tolist()) == (ViewSpec(128, flip=False), pytest.approx([0.3, 0.3, 0.7, 0.7]))
     assert fixed.scene_box(400, 200).tolist() == [0.25, 0, 0.75, 1]
 
     drawn = [CropParams.for_view(settings, ViewSpec(112, seed=(seed,)), box) for seed in range(200)]
-    factors = np.array([view.people[0, 2] - view.people[0, 0] for view in drawn]) / 0.2
+    factors = np.array([params.people[0, 2] - params.people[0, 0] for params in drawn]) / 0.2
     assert 1 <= factors.min() < 1.05 < 1.95 < factors.max() <= 2
-    assert all(0 <= edge <= 1 for view in drawn for edge in view.scene_box(400, 200))
+    assert all(0 <= edge <= 1 for params in drawn for edge in params.scene_box(400, 200))

@@ -1,7 +1,6 @@
 """Damaged recordings and clocks that jump: every frame that is kept is the right one, and the rest is named."""
 
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
 
 import av
 import numpy as np
@@ -30,11 +29,10 @@ def write(path, count=40, **encoding):
 
 
 def read(path):
-    """Each sound frame's number, time and pixels, and the gaps."""
-    with open_source(Media(path)) as (source, first, rest):
+    """Each intact frame's number, time and pixels, and the gaps."""
+    with open_source(Media(path)) as (source, _, decoded):
         frames = {
-            (len(source.starts) - 1, round(source.starts[-1], 3)): frame.to_ndarray().tobytes()
-            for frame in chain([first], rest)
+            (len(source.starts) - 1, round(source.starts[-1], 3)): frame.to_ndarray().tobytes() for frame in decoded
         }
         return frames, source.timeline()
 
@@ -90,9 +88,9 @@ def test_damage_that_the_hevc_decoder_only_logs(tmp_path):
     for at in range(start + 100, start + 900, 100):
         path.write_bytes(content[:at] + b"\xff" * 200 + content[at + 200 :])
         assert assert_only_gaps_are_lost(whole, path, 10) == ((1, 2, DAMAGED),)
-    sound = write(tmp_path / "sound.mp4", **HEVC)
+    intact = write(tmp_path / "sound.mp4", **HEVC)
     with ThreadPoolExecutor(4) as pool:
-        gaps = pool.map(lambda one: len(probe(Media(one), EVERY_FRAME).gaps), [path, sound] * 4)
+        gaps = pool.map(lambda one: len(probe(Media(one), EVERY_FRAME).gaps), [path, intact] * 4)
     assert list(gaps) == [1, 0] * 4
 
 
@@ -144,10 +142,10 @@ def test_an_unknown_codec_is_unreadable(tmp_path):
 
 
 def timeline_of(stamps):
-    clock = TimelineBuilder("matroska", 0, 0)
+    builder = TimelineBuilder("matroska", 0, 0)
     for number, stamp in enumerate(stamps):
-        clock.add(stamp, 0.1, 0, lambda number=number: stamps[number + 1 : number + 4])
-    return clock.timeline()
+        builder.add(stamp, 0.1, 0, lambda number=number: stamps[number + 1 : number + 4])
+    return builder.timeline()
 
 
 @given(st.lists(st.tuples(st.sampled_from([0.5, 1, 4, 10, 600]), st.integers(4, 8)), min_size=1, max_size=4))

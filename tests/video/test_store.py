@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 from painted import RED, copy_stream, number_in, paint, write_video
 from PIL import Image
 
-from actorlab.video import store as layout
 from actorlab.video.clips import crop_clip
 from actorlab.video.media import Media, UnreadableVideo
 from actorlab.video.probe import probe_videos
-from actorlab.video.store import SequentialVideo, StoredVideo
+from actorlab.video.store import MAX_SIDE, RUN_FRAMES, SequentialVideo, StoredVideo, locate_frames
 
 WHOLE = np.array([[0.0, 0.0, 1.0, 1.0]])
 OPEN_GOP = {"x264-params": "open-gop=1:keyint=12:min-keyint=12:bframes=3:b-adapt=0:scenecut=0"}
@@ -60,9 +59,9 @@ def test_every_frame_is_found_by_time(tmp_path, store, name, encoding):
     video = store(write_video(tmp_path / name, **encoding))
     assert_plays(video, range(70), float(encoding.get("rate", 25)))
     width, height = encoding.get("size", (128, 96))
-    glanced = probe_videos({name: Media(tmp_path / name)}, {})[0][name]
-    assert (glanced.width, glanced.height) == (width, height)
-    assert glanced.duration == pytest.approx(video.timeline.duration, abs=0.1)
+    probed = probe_videos({name: Media(tmp_path / name)}, {})[0][name]
+    assert (probed.width, probed.height) == (width, height)
+    assert probed.duration == pytest.approx(video.timeline.duration, abs=0.1)
     assert next(video.rgb_frames([0])).shape == (height, width, 3)
 
 
@@ -208,11 +207,11 @@ def test_the_two_readers_give_the_same_pixels(tmp_path, store, side):
 def test_clips_in_order_share_frames_and_are_the_same(tmp_path, store, monkeypatch, count):
     first, second = (store(write_video(tmp_path / f"{n}.mp4", count, size=(64 + 16 * n, 48))) for n in range(2))
     clips = [(keyframe + np.arange(-32, 32, 2)) / 25 for keyframe in range(0, count, 15)]
-    decoded, decode = [], StoredVideo._frames_in
+    decoded, decode = [], StoredVideo._decode
     for video in (first, second):
         expected = [crop_clip(video, times, WHOLE, (16, 16), flip=False) for times in clips]
         with monkeypatch.context() as patch:
-            patch.setattr(StoredVideo, "_frames_in", lambda *asked: decoded.extend(*asked[1]) or decode(*asked))
+            patch.setattr(StoredVideo, "_decode", lambda *asked: decoded.extend(*asked[1]) or decode(*asked))
             found = [crop_clip(SequentialVideo(video.entry), times, WHOLE, (16, 16), flip=False) for times in clips]
         np.testing.assert_array_equal(found, expected)
     assert sorted(decoded) == sorted([*range(count)] * 2)
@@ -221,7 +220,7 @@ def test_clips_in_order_share_frames_and_are_the_same(tmp_path, store, monkeypat
 def test_a_picture_too_wide_for_the_codec_shrinks(tmp_path, store):
     Image.fromarray(paint(77, 10_000, 100)).save(tmp_path / "panorama.png")
     video = store(tmp_path / "panorama.png")
-    assert (video.width, video.height) == (layout.MAX_SIDE, 82)
+    assert (video.width, video.height) == (MAX_SIDE, 82)
     assert_shows(video, [0], [77])
 
 
@@ -241,13 +240,13 @@ def test_times_outside_the_video_give_its_ends(tmp_path, store):
 
 @given(st.integers(1, 200))
 def test_every_frame_has_its_own_position(count):
-    runs, positions = layout.locate_frames(np.arange(count), count)
+    runs, positions = locate_frames(np.arange(count), count)
     assert sorted(positions) == list(range(count))
-    assert ((positions - runs >= 0) & (positions - runs < layout.RUN_FRAMES)).all()
+    assert ((positions - runs >= 0) & (positions - runs < RUN_FRAMES)).all()
 
 
 @pytest.mark.parametrize(("movflags", "kept"), [("+faststart", 0), ("+faststart", 0.3), ("-faststart", 0.8)])
-def test_a_cut_file_with_no_sound_frame_is_named_and_leaves_nothing(tmp_path, store, movflags, kept):
+def test_a_cut_file_with_no_intact_frame_is_named_and_leaves_nothing(tmp_path, store, movflags, kept):
     path = write_video(tmp_path / "cut.mp4", container_options={"movflags": movflags})
     path.write_bytes(path.read_bytes()[: int(path.stat().st_size * kept)])
     with pytest.raises(UnreadableVideo, match=r"cut\.mp4.*cut short"):

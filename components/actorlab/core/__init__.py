@@ -1,1 +1,1 @@
-"""TODO: say what this package holds."""
+"""Small parts that every layer shares, such as errors, atomic writes and paths. None of them imports torch."""

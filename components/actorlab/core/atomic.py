@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all, and temporary folders that do not outlast a killed command."""
+"""Atomic writes of files and folders, and temporary folders that are cleaned up even after a process is killed."""
 
 import errno
 import shutil
@@ -18,6 +18,18 @@ OTHER_HOST_SECONDS = 7 * 24 * 3600
 
 
 @contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yield a temporary path to write a file or folder at, and move it to `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with scratch_folder(path.parent) as scratch:
+        draft = scratch / path.name
+        yield draft
+        while not _try_rename(draft, path):  # another process may be putting its own there
+            with suppress(FileNotFoundError):
+                path.replace(tempfile.mkdtemp(dir=scratch))  # in one step, so that no reader sees half of it
+
+
+@contextmanager
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """Yield a temporary folder in `parent`, or in the system's. If this process is killed, a later one removes it.
 
@@ -34,19 +46,8 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
             _remove(lock)
 
 
-@contextmanager
-def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a place to build a file or folder, which takes the place of `path` if nothing goes wrong."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with scratch_folder(path.parent) as scratch:
-        draft = scratch / path.name
-        yield draft
-        while not _renamed(draft, path):  # another process may be putting its own there
-            with suppress(FileNotFoundError):
-                path.replace(tempfile.mkdtemp(dir=scratch))  # moved aside whole, so that no reader finds a part of it
-
-
-def _renamed(draft: Path, path: Path) -> bool:
+def _try_rename(draft: Path, path: Path) -> bool:
+    """Rename `draft` to `path`, or return False if a folder that is not empty is in the way."""
     try:
         draft.replace(path)
     except OSError as error:
@@ -56,8 +57,9 @@ def _renamed(draft: Path, path: Path) -> bool:
     return True
 
 
-@cache  # once in a process, because the clip store is a folder of many thousand entries
+@cache  # once per process, because listing a clip store of many thousand entries is slow
 def _remove_abandoned(parent: Path) -> None:
+    """Remove the scratch folders in `parent` whose processes have died."""
     for lock in list(parent.glob(f"{SCRATCH_PREFIX}*.lock")):
         with suppress(OSError):  # it is in use, is another user's, or has just been removed
             # Some shared file systems do not show one host's locks to another.

@@ -1,4 +1,4 @@
-"""How a user's mistake is reported."""
+"""The errors that report a user's mistakes, and the checks that several layers use to raise them."""
 
 import inspect
 import re
@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 MAX_ROWS_SHOWN = 25
-EXIT_REJECTED = 3  # the exit code of a promotion that is turned down; a mistake's is 2, and a crash's 1
-# The password in an address, or the signature or token in its query.
+EXIT_REJECTED = 3  # the exit code of a rejected promotion. A UserError exits with 2, and a crash with 1.
+# Matches the password in a URL, or a signature or token in its query string.
 SECRET_PATTERN = re.compile(
     r"(?<=://)[^/\s:@]*:[^/\s]+(?=@)|(?<=[?&])[\w-]*(?:signature|sig|token|secret|password)=[^&\s]+", re.I
 )
 
 
 class UserError(ValueError):
-    """Something that the user can fix. The command line prints the message alone and exits with 2."""
+    """A mistake that the user can fix. The command line prints the message with no traceback and exits with 2."""
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,14 @@ class Problem:
 
 
 def raise_if_problems(problems: Iterable[Problem], heading: str) -> None:
-    """Raise one error that lists every kind of problem, with its rows and its fix."""
-    kinds: dict[tuple[str, str], list[Problem]] = defaultdict(list)
+    """Raise one `UserError` that lists the problems by cause, with their rows and fixes, if there are any."""
+    groups: dict[tuple[str, str], list[Problem]] = defaultdict(list)
     for problem in problems:
-        kinds[problem.cause, problem.fix].append(problem)
-    if not kinds:
+        groups[problem.cause, problem.fix].append(problem)
+    if not groups:
         return
     lines = [heading]
-    for (cause, fix), cases in kinds.items():
+    for (cause, fix), cases in groups.items():
         lines.append(f"\n{cause} ({len(cases)}):")
         for case in cases[:MAX_ROWS_SHOWN]:
             row = "" if case.row is None else f", row {case.row}"
@@ -50,24 +50,25 @@ def raise_if_problems(problems: Iterable[Problem], heading: str) -> None:
 
 
 def redact_secrets(text: str) -> str:
+    """Replace the passwords, signatures and tokens in any URLs in `text` with `***`."""
     return SECRET_PATTERN.sub("***", text)
 
 
 def check_format_version(found: object, known: int, what: object) -> None:
-    """Refuse stored data in a format that this release cannot read."""
+    """Raise a `UserError` if the stored data `what` has a format version that this release cannot read."""
     if found != known:
         raise UserError(f"{what} has format version {found}, but this actorlab reads {known}. Upgrade actorlab.")
 
 
-# JOINED: Command-line options that only some formats have.
-
-
 def supported_options(function: Callable[..., Any], name: str, **options: Any) -> dict[str, Any]:
-    """Those that were given. A function's parameters say which it takes, and any other is refused, not ignored."""
+    """Return the command-line options that were given, as keyword arguments for `function`.
+
+    Only some formats have each option. One that `function` has no parameter for raises a `UserError` that mentions
+    `name`, so that it is never silently ignored.
+    """
     given = {key: value for key, value in options.items() if value is not None and value is not False}
-    if unused := given.keys() - inspect.signature(function).parameters.keys():
-        raise UserError(f"{name} does not take {', '.join('--' + key.replace('_', '-') for key in sorted(unused))}.")
+    if unsupported := given.keys() - inspect.signature(function).parameters.keys():
+        raise UserError(
+            f"{name} does not take {', '.join('--' + key.replace('_', '-') for key in sorted(unsupported))}."
+        )
     return given
-
-
-# JOINED: Keeping users' names from running as formulas when a CSV file is opened in a spreadsheet.

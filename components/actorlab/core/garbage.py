@@ -1,4 +1,4 @@
-"""Python's garbage collector, in processes that are ours alone."""
+"""Tuning of Python's garbage collector, for processes that actorlab owns."""
 
 import atexit
 import gc
@@ -6,11 +6,15 @@ import sys
 
 
 def reduce_gc_overhead() -> None:
-    """Our libraries make a million lasting objects. Searching them took a third of a flow's start and exit."""
-    gc.set_threshold(5000, 10, 100)  # short-lived cycles still go soon
+    """Make full collections rare, and skip the one at exit.
+
+    Our libraries create about a million long-lived objects, and scanning them takes a third of the time that a command
+    needs to start and exit.
+    """
+    gc.set_threshold(5000, 10, 100)  # short-lived cycles are still collected soon
     atexit.register(_skip_last_collection)
 
 
 def _skip_last_collection() -> None:
-    if "triton" not in sys.modules:  # which would print a page about each object that is left
+    if "triton" not in sys.modules:  # with Triton loaded, a long warning is printed for each leaked object
         gc.freeze()

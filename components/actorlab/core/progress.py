@@ -1,4 +1,4 @@
-"""Progress bars, on standard error, and times as people say them."""
+"""Progress bars on standard error, and readable durations."""
 
 import sys
 
@@ -6,7 +6,7 @@ from tqdm import tqdm
 
 
 def progress_bar(description: str, total: int, unit: str, quiet: bool = False) -> tqdm:
-    """A bar with the time left, which redraws rarely when it is going to a log."""
+    """Create a progress bar that shows the time left. It redraws rarely when standard error is not a terminal."""
     interval = 0.1 if sys.stderr.isatty() else 15
     return tqdm(
         desc=description,
@@ -21,6 +21,6 @@ def progress_bar(description: str, total: int, unit: str, quiet: bool = False) -
 
 
 def format_duration(seconds: float) -> str:
-    """In the largest unit of which there are at least two."""
+    """Format a duration in the largest unit of which there are at least two, such as "90 minutes"."""
     unit, length = next((one for one in (("hours", 3600), ("minutes", 60)) if seconds >= 2 * one[1]), ("seconds", 1))
     return f"{max(2, round(seconds / length)):,} {unit}"

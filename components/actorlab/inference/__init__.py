@@ -1,1 +1,1 @@
-"""Video in, people and actions out."""
+"""Running a trained model on videos, writing its predictions to files, and exporting it to ONNX."""

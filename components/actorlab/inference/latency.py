@@ -1,4 +1,4 @@
-"""How long a model takes over a keyframe."""
+"""Measurement of how long a model takes for each keyframe."""
 
 import time
 from collections.abc import Mapping
@@ -17,39 +17,40 @@ from actorlab.video.store import entry_files
 
 TIMED_KEYFRAMES = 50
 
-
-Run = tuple[StoragePath, np.ndarray]  # a video in the store, and the times of its keyframes
+type _VideoSample = tuple[StoragePath, np.ndarray]  # a video in the store, and the times of its keyframes
 
 
 def measure_latency_ms(
-    model: StoragePath, keyframes: pd.DataFrame, entries: Mapping[str, StoragePath], spread: Executor
+    model: StoragePath, keyframes: pd.DataFrame, entries: Mapping[str, StoragePath], executor: Executor
 ) -> float:
-    """The mean, from stored video to actions, over a sample of these keyframes. One worker is timed."""
-    sample = keyframes.sample(min(len(keyframes), TIMED_KEYFRAMES), random_state=0)
-    runs = [(entries[video], seconds.to_numpy()) for video, seconds in sample.groupby("video").seconds]
-    (seconds,) = spread(_Timing(model), [runs])
-    return 1000 * seconds / len(sample)
+    """Return the mean milliseconds from stored video to actions, over a sample of the keyframes, on one worker."""
+    chosen = keyframes.sample(min(len(keyframes), TIMED_KEYFRAMES), random_state=0)
+    samples = [(entries[video], seconds.to_numpy()) for video, seconds in chosen.groupby("video").seconds]
+    (seconds,) = executor(_LatencyTask(model), [samples])
+    return 1000 * seconds / len(chosen)
 
 
 @dataclass(frozen=True)
-class _Timing:
+class _LatencyTask:
+    """The work that an executor runs: it predicts the samples, and returns the seconds that they took."""
+
     model: StoragePath
 
-    def size(self, runs: list[Run]) -> int:
-        return sum(len(seconds) for _, seconds in runs)
+    def size(self, samples: list[_VideoSample]) -> int:
+        return sum(len(seconds) for _, seconds in samples)
 
-    def reads(self, runs: list[Run]) -> list[StoragePath]:
+    def reads(self, samples: list[_VideoSample]) -> list[StoragePath]:
         return []  # fetching would share the cores with what is timed
 
-    def __call__(self, runs: list[Run]) -> float:
+    def __call__(self, samples: list[_VideoSample]) -> float:
         with cached_copy(self.model) as folder:
             predictor = Predictor(folder)
-        _seconds_over(predictor, *runs[0])  # the first call sets up kernels
-        return sum(_seconds_over(predictor, *run) for run in runs)
+        _time_prediction(predictor, *samples[0])  # the first call sets up kernels
+        return sum(_time_prediction(predictor, *sample) for sample in samples)
 
 
-def _seconds_over(predictor: Predictor, entry: StoragePath, keyframes: np.ndarray) -> float:
-    """Without the time that it takes to fetch the video."""
+def _time_prediction(predictor: Predictor, entry: StoragePath, keyframes: np.ndarray) -> float:
+    """Return the seconds that predicting one video takes, not counting its download."""
     with scratch_folder() as store, ExitStack() as held:
         for file in entry_files(entry):
             Path(store, file.name).symlink_to(held.enter_context(cached_copy(file)).absolute())

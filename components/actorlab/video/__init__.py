@@ -1,1 +1,1 @@
-"""Source videos, the clip store, and the clips cut from it."""
+"""Probing and decoding source videos, the clip store, and the cropping of clips."""

@@ -1,4 +1,4 @@
-"""Decoded frames as upright YUV planes, in the one colour system that the store uses."""
+"""Conversion of decoded frames to the one form that the rest of the package reads: upright SDR in BT.601 YUV."""
 
 import math
 from fractions import Fraction
@@ -9,60 +9,6 @@ import numpy as np
 from av.filter import Graph
 from av.filter.context import FilterContext
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
-
-
-class YuvPlanes(NamedTuple):
-    """Limited-range BT.601 in 4:2:0: `u` and `v` have half the height and width of `y`, rounded up."""
-
-    y: np.ndarray
-    u: np.ndarray
-    v: np.ndarray
-
-    @classmethod
-    def of(cls, frame: av.VideoFrame) -> YuvPlanes:
-        """Views of a yuv420p frame, without a copy."""
-        return cls(
-            *(
-                np.ndarray((plane.height, plane.width), np.uint8, plane, strides=(plane.line_size, 1))
-                for plane in frame.planes
-            )
-        )
-
-    def to_frame(self) -> av.VideoFrame:
-        """A yuv420p frame. Encoders need even sides, so an odd side repeats its last pixel."""
-        height, width = self.y.shape
-        luma = np.pad(self.y, ((0, height % 2), (0, width % 2)), "edge") if height % 2 or width % 2 else self.y
-        frame = av.VideoFrame(luma.shape[1], luma.shape[0], "yuv420p")
-        for target, plane in zip(YuvPlanes.of(frame), (luma, self.u, self.v), strict=True):
-            target[:] = plane
-        return frame
-
-
-class FrameNormalizer:
-    """Turns a video's frames as a player does, with square pixels, all at the size of the first."""
-
-    def __init__(
-        self, first: av.VideoFrame, pixel_aspect: float, max_short_side: int | None, max_side: float = math.inf
-    ) -> None:
-        width, height = first.width * pixel_aspect, first.height
-        shrink = min(1.0, (max_short_side or math.inf) / min(width, height), max_side / max(width, height))
-        self._coded_size = round(width * shrink), round(height * shrink)
-        self._convert = ColourConverter(*self._coded_size)
-
-        # The display matrix sends (x, y) to (a x + c y, b x + d y).
-        matrix = first.side_data.get("DISPLAYMATRIX")
-        a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(matrix, np.int32)[:5].tolist()
-        self._transpose = abs(b) > abs(a)
-        across, down = (c, b) if self._transpose else (a, d)
-        self._mirror = np.s_[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
-        self.width, self.height = self._coded_size[:: -1 if self._transpose else 1]
-
-    def __call__(self, frame: av.VideoFrame) -> av.VideoFrame:
-        turned = ((plane.T if self._transpose else plane)[self._mirror] for plane in YuvPlanes.of(self._convert(frame)))
-        return YuvPlanes(*turned).to_frame()
-
-
-# JOINED: Colour conversion that a file's tags leave to the player: untagged HD, and tone mapping of HDR.
 
 UNTAGGED = 2  # FFmpeg's AVCOL_SPC_UNSPECIFIED
 WHITE_NITS, PEAK_NITS = 203, 1000  # BT.2408's reference white, and the brightest highlight that is not clipped
@@ -95,16 +41,81 @@ TO_BT709: dict[int, str] = {
 HDR_FORMAT = "gbrp16le"
 
 
+class FrameNormalizer:
+    """Converts a video's frames to upright yuv420p with square pixels, all at the size of the first.
+
+    It applies rotation and mirroring as a player does. Frames shrink to fit `max_short_side` and `max_side`, and never
+    grow to reach them. `width` and `height` give the resulting size.
+    """
+
+    def __init__(
+        self, first: av.VideoFrame, pixel_aspect: float, max_short_side: int | None, max_side: float = math.inf
+    ) -> None:
+        width, height = first.width * pixel_aspect, first.height
+        shrink = min(1.0, (max_short_side or math.inf) / min(width, height), max_side / max(width, height))
+        self._coded_size = round(width * shrink), round(height * shrink)
+        self._convert = ColourConverter(*self._coded_size)
+
+        # The display matrix sends (x, y) to (a x + c y, b x + d y).
+        matrix = first.side_data.get("DISPLAYMATRIX")
+        a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(matrix, np.int32)[:5].tolist()
+        self._transpose = abs(b) > abs(a)
+        across, down = (c, b) if self._transpose else (a, d)
+        self._mirror = np.s_[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
+        self.width, self.height = self._coded_size[:: -1 if self._transpose else 1]
+
+    def __call__(self, frame: av.VideoFrame) -> av.VideoFrame:
+        """Return the converted frame, in which an odd side has one pixel of padding."""
+        rotated = (
+            (plane.T if self._transpose else plane)[self._mirror] for plane in YuvPlanes.of(self._convert(frame))
+        )
+        return YuvPlanes(*rotated).to_frame()
+
+
+class YuvPlanes(NamedTuple):
+    """A frame as uint8 planes in limited-range BT.601 4:2:0.
+
+    `y` is (height, width). `u` and `v` have half its height and width, rounded up.
+    """
+
+    y: np.ndarray
+    u: np.ndarray
+    v: np.ndarray
+
+    @classmethod
+    def of(cls, frame: av.VideoFrame) -> YuvPlanes:
+        """Return views of a yuv420p frame's planes, without copying."""
+        return cls(
+            *(
+                np.ndarray((plane.height, plane.width), np.uint8, plane, strides=(plane.line_size, 1))
+                for plane in frame.planes
+            )
+        )
+
+    def to_frame(self) -> av.VideoFrame:
+        """Copy the planes to a yuv420p frame. Encoders need even sides, so an odd side repeats its last pixel."""
+        height, width = self.y.shape
+        luma = np.pad(self.y, ((0, height % 2), (0, width % 2)), "edge") if height % 2 or width % 2 else self.y
+        frame = av.VideoFrame(luma.shape[1], luma.shape[0], "yuv420p")
+        for target, plane in zip(YuvPlanes.of(frame), (luma, self.u, self.v), strict=True):
+            target[:] = plane
+        return frame
+
+
 class ColourConverter:
-    """Converts frames to one size, in limited-range BT.601 4:2:0 with a standard dynamic range."""
+    """Converts frames to one size, in limited-range BT.601 4:2:0 with a standard dynamic range.
+
+    It makes the choices that a file's tags leave to the player: the matrix of untagged HD, and the tone mapping of HDR.
+    """
 
     def __init__(self, width: int, height: int) -> None:
         self._size, self._to_yuv, self._to_rgb = (width, height), VideoReformatter(), VideoReformatter()
         self._tone_mappers: dict[tuple[int, int], Graph] = {}
 
     def __call__(self, frame: av.VideoFrame) -> av.VideoFrame:
+        """Return the converted frame."""
         return self._to_yuv.reformat(
-            source := self._tone_mapped(frame) if frame.color_trc in TO_LIGHT else frame,
+            source := self._tone_map(frame) if frame.color_trc in TO_LIGHT else frame,
             *self._size,
             "yuv420p",
             src_colorspace=_assumed_matrix(source),
@@ -115,7 +126,7 @@ class ColourConverter:
             threads=1,
         )
 
-    def _tone_mapped(self, frame: av.VideoFrame) -> av.VideoFrame:
+    def _tone_map(self, frame: av.VideoFrame) -> av.VideoFrame:
         rgb = self._to_rgb.reformat(
             frame,
             *self._size,
@@ -133,13 +144,16 @@ class ColourConverter:
 
 
 def _assumed_matrix(frame: av.VideoFrame) -> Colorspace | None:
-    """BT.709 for untagged video that is larger than standard definition, by mpv's rule. Otherwise the frame's own."""
+    """Return BT.709 for untagged video above standard definition, by mpv's rule, or None to use the frame's tag."""
     is_hd = frame.width >= 1280 or frame.height > 576
     return Colorspace.ITU709 if is_hd and frame.colorspace == UNTAGGED and not frame.format.is_rgb else None
 
 
 def _tone_mapper(template: av.VideoFrame, transfer: int, primaries: int) -> Graph:
-    """PyAV's FFmpeg has no zscale, and its scale filter takes seconds to set up and dims white to a light grey."""
+    """Build a filter graph that maps HDR to SDR with lookup tables.
+
+    PyAV's FFmpeg has no zscale filter, and its scale filter takes seconds to set up and dims white to a light grey.
+    """
     graph = Graph()
     graph.threads = 1
 

@@ -1,4 +1,4 @@
-"""What a dataset calls a video: a file, a folder of frames, or one still image."""
+"""Descriptions of source videos, and the errors of reading them. Importing this loads no decoder."""
 
 import os
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from actorlab.core.errors import Problem, UserError
 COMMON_VIDEO_EXTENSIONS = frozenset(
     {".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv"}
 )
-# What cameras and recorders write. Such a file often lies beside a copy in one of the common formats.
+# The formats of cameras and recorders. Such a file often lies beside a copy in one of the common formats.
 VIDEO_EXTENSIONS = COMMON_VIDEO_EXTENSIONS | {
     *(".3g2", ".asf", ".dav", ".divx", ".dv", ".f4v", ".ivf", ".m2t", ".mod", ".mpe", ".mxf", ".nut", ".ogm", ".ogv"),
     *(".qt", ".rm", ".rmvb", ".tod", ".trp", ".vob", ".vro", ".wtv", ".y4m"),
@@ -20,38 +20,30 @@ IMAGE_EXTENSIONS = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", 
 
 @dataclass(frozen=True)
 class Media:
-    """Only the frames shown from `start` to `end` are stored. They keep their times."""
+    """A source video: a video file, a folder of frames or one still image.
+
+    Only the frames that are displayed from `start` to `end` seconds are read. They keep their original times.
+    """
 
     path: Path
-    fps: float | None = None  # of a folder of frames
+    fps: float | None = None  # the frame rate, if `path` is a folder of frames
     start: float | None = None
     end: float | None = None
     max_pixels: float | None = None  # a video with a larger frame raises `FrameTooLarge` at that frame
 
     @property
     def is_still(self) -> bool:
+        """Whether this is a single image."""
         return is_image(self.path)
 
     def files(self) -> list[Path]:
+        """List the files that hold the video: the images of a folder, or the one file."""
         return sorted(filter(is_image, self.path.iterdir())) if self.path.is_dir() else [self.path]
 
 
-def is_image(path: Path) -> bool:
-    return path.suffix.lower() in IMAGE_EXTENSIONS and not path.name.startswith(".")
-
-
-def printable_name(name: str) -> str:
-    """A file's name need not be UTF-8, and a table's cells must be."""
-    return os.fsencode(name).decode(errors="backslashreplace").replace("\\x", "%")
-
-
-class FrameTooLarge(UserError):
-    def __init__(self, pixels: int) -> None:
-        super().__init__(f"A frame has {pixels:,} pixels, which is over the limit.")
-        self.pixels = pixels
-
-
 class UnreadableVideo(UserError):
+    """A source video cannot be read. `reason` is a clause that says why, such as "it has no frames"."""
+
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(path, reason)
         self.path, self.reason = path, reason
@@ -59,5 +51,24 @@ class UnreadableVideo(UserError):
     def __str__(self) -> str:
         return f"Cannot read the video {self.path}: {self.reason}"
 
-    def as_problem(self, fix: str = "replace the file with a whole copy.") -> Problem:
+    def as_problem(self, fix: str = "replace the file with a complete copy.") -> Problem:
+        """Convert this error to a `Problem`, to be reported together with others."""
         return Problem(str(self.path), None, self.reason, "Unreadable video", fix)
+
+
+class FrameTooLarge(UserError):
+    """A frame has more pixels than `Media.max_pixels` allows."""
+
+    def __init__(self, pixels: int) -> None:
+        super().__init__(f"A frame has {pixels:,} pixels, which is over the limit.")
+        self.pixels = pixels
+
+
+def is_image(path: Path) -> bool:
+    """Tell whether a path has an image's extension and is not hidden."""
+    return path.suffix.lower() in IMAGE_EXTENSIONS and not path.name.startswith(".")
+
+
+def printable_name(name: str) -> str:
+    """Make a file name valid UTF-8, as a table's cells must be, by writing any other byte as `%xx`."""
+    return os.fsencode(name).decode(errors="backslashreplace").replace("\\x", "%")

@@ -1,4 +1,4 @@
-"""What an export says about itself. docs/export.md explains each field."""
+"""The card of an export, `export.json`. docs/export.md explains each field."""
 
 from typing import Literal
 
@@ -8,17 +8,19 @@ EXPORT_CARD = "export.json"
 
 
 class ExportedMember(Section):
-    """A picture is resized to `size` if that is given, and otherwise by its sides."""
+    """One detector's graph. A frame is resized to `size` if that is given, and otherwise by the two side limits."""
 
     file: str
     weight: float
     short_side: int | None = None
     max_long_side: int | None = None
     size: tuple[int, int] | None = None  # width and height
-    difference: float  # the largest from PyTorch that the check found
+    difference: float  # the largest difference from PyTorch that the check found
 
 
 class ExportedDetector(Section):
+    """The ensemble of detectors, and how their boxes are fused and filtered."""
+
     members: dict[str, ExportedMember]
     min_score: float
     fusion_iou: float
@@ -27,12 +29,14 @@ class ExportedDetector(Section):
 
 
 class ExportedView(Section):
+    """One view of a clip. The probabilities of all views are averaged."""
+
     size: int
     flip: bool
 
 
 class ExportedWindow(Section):
-    """The people of the seconds around a keyframe."""
+    """The shape of a context input, which holds people's features from the seconds around a keyframe."""
 
     offsets: tuple[int, ...]
     people: int
@@ -40,6 +44,8 @@ class ExportedWindow(Section):
 
 
 class ExportedClipGraph(Section):
+    """A graph that takes one keyframe's clip, and how to prepare its inputs."""
+
     file: str
     actor: Literal["crop", "roi"]
     inputs: tuple[str, ...]
@@ -51,17 +57,23 @@ class ExportedClipGraph(Section):
 
 
 class ExportedBank(ExportedWindow):
+    """The feature bank input, and the first-stage graph that computes its features."""
+
     threshold: float
     first_stage: ExportedClipGraph
 
 
 class ExportedActionModel(ExportedClipGraph):
+    """The action model's graph, with its context inputs."""
+
     mirrored_classes: tuple[int, ...]
     bank: ExportedBank | None
     memory: ExportedWindow | None
 
 
 class ExportCard(Section):
+    """The contents of `export.json`."""
+
     format_version: int = 1
     classes: tuple[str, ...]
     class_ids: tuple[int | None, ...]
@@ -74,5 +86,6 @@ class ExportCard(Section):
 
     @property
     def graphs(self) -> list[ExportedMember | ExportedClipGraph]:
+        """Every graph of the export: the detectors, any first stage, and the action model."""
         first_stage = self.action.bank.first_stage if self.action and self.action.bank else None
         return [*self.detector.members.values(), *filter(None, (first_stage, self.action))]

@@ -1,4 +1,4 @@
-"""A bundle's graphs and their card, as one folder."""
+"""Export of a whole bundle as one folder of ONNX graphs with their card."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,10 @@ from actorlab.inference.export.detectors import export_detector
 
 
 def export_bundle(bundle: Bundle, folder: Path, video_size: tuple[int, int] | None = None) -> ExportCard:
-    """With `video_size`, the detectors take pictures of that shape alone. The networks are left on the CPU."""
+    """Write a bundle's graphs and card to `folder`, replacing an earlier export, and return the card.
+
+    With `video_size`, the detectors take only frames of that aspect ratio. The bundle's networks are left on the CPU.
+    """
     if video_size and min(video_size) < 1:
         raise UserError(f"The video size must be a positive width and height, not {video_size}.")
     folder = folder.resolve()
@@ -37,16 +40,18 @@ def export_bundle(bundle: Bundle, folder: Path, video_size: tuple[int, int] | No
 
 
 def _require_replaceable(folder: Path) -> None:
+    """Raise a `UserError` if the folder holds anything but an earlier export."""
     present = {path.name for path in folder.iterdir()} if folder.exists() else set()
     try:
         exported = {EXPORT_CARD, *ExportCard.model_validate(json.loads((folder / EXPORT_CARD).read_bytes())).files}
     except FileNotFoundError, ValueError:
         exported = set()
     if others := present - exported:
-        raise UserError(f"{folder} holds {min(others)}, which is no part of an export. Name a new or empty folder.")
+        raise UserError(f"{folder} holds {min(others)}, which is not part of an export. Name a new or empty folder.")
 
 
 def _not_in_graphs(bundle: Bundle, detector: ExportedDetector, action: ExportedActionModel | None) -> dict[str, str]:
+    """Describe the steps that the user's own code must do around the graphs."""
     steps = {
         "pixels": "Decode the video, turn it upright, and crop and resize its frames.",
         "people": "Keep the detector's best max_people boxes that score above its threshold.",
@@ -56,12 +61,12 @@ def _not_in_graphs(bundle: Bundle, detector: ExportedDetector, action: ExportedA
     if action:
         steps["scores"] = "Multiply each probability by its box's score, and compare that with the class's threshold."
         if len(action.looks) > 1:
-            steps["looks"] = "Run the action graph on each look, and average the probabilities."
+            steps["looks"] = "Run the action graph on each view in looks, and average the probabilities."
         if action.bank:
             steps["bank"] = "Fill the bank input with the first stage's features of the seconds around the keyframe."
         if action.memory:
             steps["memory"] = "Fill the memory input with the action graph's own features, from a first pass."
     if bundle.rescorer:
         rules = "; ".join(map(str, bundle.rescorer.settings.rules))
-        steps["rescoring"] = f"These rules are not exported, so their classes score otherwise than in predict: {rules}."
+        steps["rescoring"] = f"These rules are not exported, so their classes' scores differ from predict's: {rules}."
     return steps | {"tracks": "Link boxes from one keyframe to the next, if you need tracks."}

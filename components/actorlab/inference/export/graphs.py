@@ -1,4 +1,4 @@
-"""From a module to an ONNX file, and from that file to a session."""
+"""Tracing a module to an ONNX file, running that file, and the operators that PyTorch's exporter lacks."""
 
 import io
 import logging
@@ -20,20 +20,22 @@ from torch import Tensor, nn
 from actorlab.core.errors import UserError
 
 TOLERANCE = 1e-4
-PEOPLE = "people"  # the name of the axis that may be empty
-
-log = logging.getLogger(__name__)
+PEOPLE_AXIS = "people"  # the name of the axis that may be empty
 
 GraphInputs = dict[str, Tensor]
 Axes = Mapping[str, Mapping[int, str]]  # the names of each input's dynamic axes
 
+OPSET = 18
+
+log = logging.getLogger(__name__)
+
 
 def write_graph(module: nn.Module, example: GraphInputs, axes: Axes, outputs: list[str], path: Path) -> None:
-    """`module` takes the inputs as one dict. Each output has a row for each person."""
+    """Export a module that takes its inputs as one dict. Each output must have a row for each person."""
     log.info("Exporting %s.", path.name)
     names = ({name: dict(axes.get(name, {})) for name in example},)
     free = ({name: dict.fromkeys(named, torch.export.Dim.DYNAMIC) for name, named in names[0].items()},)
-    with _quietly(), torch.no_grad(), blaming(path):
+    with _silence_exporter(), torch.no_grad(), _explain_failure(path):
         traced = torch.export.export(module.eval(), (example,), dynamic_shapes=free, strict=False)
         program = torch.onnx.export(
             traced,
@@ -47,33 +49,40 @@ def write_graph(module: nn.Module, example: GraphInputs, axes: Axes, outputs: li
     graph = program.model.graph
     for value, named in zip(graph.inputs, names[0].values(), strict=True):
         value.shape = _named(value, named)
-    if crowded := [value for value in graph.inputs if value.shape and value.shape[0] == PEOPLE]:
-        allow_nobody(graph, *crowded)
+    if per_person := [value for value in graph.inputs if value.shape and value.shape[0] == PEOPLE_AXIS]:
+        _allow_zero_people(graph, *per_person)
     for value in graph.outputs:
-        value.shape = _named(value, {0: PEOPLE})
+        value.shape = _named(value, {0: PEOPLE_AXIS})
     for node in graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     program.save(path, external_data=False)
 
 
 class OnnxSession:
+    """An ONNX Runtime session on the CPU, for checking an exported graph."""
+
     def __init__(self, path: Path) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-        with blaming(path):
+        with _explain_failure(path):
             self._path, self._session = path, onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
     def run(self, inputs: GraphInputs) -> list[np.ndarray]:
-        with blaming(self._path):
+        """Run the graph, and return its outputs in order."""
+        with _explain_failure(self._path):
             return self._session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
 
     def mismatch(self, inputs: GraphInputs, found: str) -> UserError:
+        """Build the error for a graph that gave the wrong result on these inputs. `found` says what was wrong."""
         shapes = ", ".join(f"{name} of {tuple(tensor.shape)}" for name, tensor in inputs.items())
         return UserError(f"Cannot export {self._path.name}: given {shapes}, {found}.")
 
 
-def noise(*shape: int) -> Tensor:
-    """RGB pictures of blocks and grain. The features of plain noise are alike everywhere, which would hide faults."""
+def noise_frames(*shape: int) -> Tensor:
+    """Return uint8 RGB frames of shape (*shape, 3), made of random blocks with grain.
+
+    The features of plain noise are alike everywhere, which would hide faults.
+    """
     generator, (*pictures, height, width) = torch.Generator().manual_seed(0), shape
     blocks = torch.randint(192, (*pictures, 7, 7, 3), generator=generator, dtype=torch.uint8)
     spread = blocks[..., torch.arange(height) * 7 // height, :, :][..., torch.arange(width) * 7 // width, :]
@@ -81,8 +90,11 @@ def noise(*shape: int) -> Tensor:
 
 
 @contextmanager
-def blaming(path: Path) -> Iterator[None]:
-    """The model's code may be anyone's, and the tracer, the converter and the runtime share no class of error."""
+def _explain_failure(path: Path) -> Iterator[None]:
+    """Turn any exception into a `UserError` that gives its root cause and the line of the model.
+
+    The model's code may be the user's, and the tracer, the converter and the runtime share no exception class.
+    """
     try:
         yield
     except Exception as error:
@@ -105,8 +117,8 @@ def _named(value: ir.Value, names: Mapping[int, str]) -> ir.Shape:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporter warns of its own internals, and prints the whole graph when it fails."""
+def _silence_exporter() -> Iterator[None]:
+    """Hide the exporter's warnings about its own internals, and the whole graph that it prints on failure."""
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
@@ -115,13 +127,11 @@ def _quietly() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-# JOINED: What PyTorch's exporter lacks, in ONNX's own operators.
+def _allow_zero_people(graph: ir.Graph, people: ir.Value) -> None:
+    """Pad an empty input with one blank person, and slice that person off the outputs.
 
-OPSET = 18
-
-
-def allow_nobody(graph: ir.Graph, people: ir.Value) -> None:
-    """Reshapes and reductions fail on empty tensors, so a blank person stands in for nobody, and is then cut off."""
+    Reshapes and reductions fail on empty tensors.
+    """
     assert people.shape
     before, after, users = ir.tape.Tape(), ir.tape.Tape(), list(people.uses())
     zero, one = (before.op("Constant", [], {"value_ints": [number]}) for number in (0, 1))
@@ -129,9 +139,9 @@ def allow_nobody(graph: ir.Graph, people: ir.Value) -> None:
     missing = before.op("Max", [before.op("Sub", [one, count]), zero])
     shape = before.op("Concat", [missing, before.op("Shape", [people], {"start": 1})], {"axis": 0})
     blank = before.op("CastLike", [before.op("ConstantOfShape", [shape]), people])
-    somebody = before.op("Concat", [people, blank], {"axis": 0})
+    padded = before.op("Concat", [people, blank], {"axis": 0})
     for user, place in users:
-        user.replace_input_with(place, somebody)
+        user.replace_input_with(place, padded)
     for place, output in enumerate(graph.outputs):
         graph.outputs[place] = cut = after.op("Slice", [output, zero, count, zero])
         name, output.name = output.name, f"padded_{output.name}"
@@ -143,12 +153,12 @@ def allow_nobody(graph: ir.Graph, people: ir.Value) -> None:
 
 
 def _stable_sort(self: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
-    """TopK gives ties in their first order."""
+    """Translate a stable sort as TopK, which keeps ties in their original order."""
     return op.TopK(self, op.Gather(op.Shape(self), [dim]), axis=dim, largest=descending)
 
 
 def _adaptive_average(self: Any, output_size: Sequence[int]) -> Any:
-    """The exporter's own needs a fixed size. Along each side, a matrix averages the places that fall in each cell."""
+    """Translate adaptive average pooling for a dynamic size, as a product with an averaging matrix on each side."""
 
     def shares(axis: int, cells: int) -> Any:
         side = op.Gather(op.Shape(self), axis)
@@ -171,7 +181,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """The exporter's own needs an axis of heads."""
+    """Translate attention for inputs that may lack an axis of heads, which the exporter's own version needs."""
     options = dropout_p, is_causal, scale, enable_gqa
     if len(query.shape) == 4:
         return aten_scaled_dot_product_attention(query, key, value, attn_mask, *options)

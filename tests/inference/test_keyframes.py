@@ -1,4 +1,4 @@
-"""Reading a source as a stream."""
+"""Choosing keyframes, and buffering their frames in one pass over a source."""
 
 from itertools import pairwise
 
@@ -8,8 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from painted import number_in, write_video
 
-from actorlab.inference import keyframes
-from actorlab.inference.keyframes import StoredFrameBuffer, open_frame_buffer
+from actorlab.inference.keyframes import (
+    MAX_CHUNK_KEYFRAMES,
+    StoredFrameBuffer,
+    buffered_chunks,
+    given_keyframes,
+    open_frame_buffer,
+    regular_keyframes,
+)
 from actorlab.video.media import Media
 from actorlab.video.store import StoreSettings, ingest
 from actorlab.video.timeline import TIME_TOLERANCE
@@ -30,19 +36,19 @@ def uneven(request, tmp_path_factory):
 @given(st.sampled_from([0.03, 0.1, 0.5, 3, 60]), st.lists(st.floats(-2, 2), min_size=1, max_size=4))
 def test_a_source_shows_the_frames_that_the_store_does(uneven, interval, offsets):
     (media, stored), seen = uneven, []
-    with open_frame_buffer(media) as reel:
-        for lot in keyframes.wound_to(reel, keyframes.every(interval, reel.start, reel.gaps), np.array(offsets)):
-            times = np.add.outer([one.seconds for one in lot], offsets).ravel()
+    with open_frame_buffer(media) as buffer:
+        for chunk in buffered_chunks(buffer, regular_keyframes(interval, buffer.start, buffer.gaps), np.array(offsets)):
+            times = np.add.outer([one.seconds for one in chunk], offsets).ravel()
             ours, theirs = (
                 {i: number_in(planes.y[..., None].repeat(3, 2)) for i, planes in one.planes(times)}
-                for one in (reel, stored)
+                for one in (buffer, stored)
             )
             assert ours == theirs
-            seen += lot
+            seen += chunk
     expected = np.arange(0, stored.duration, interval).round(6)
     ((start, end, _),) = stored.gaps
     expected = expected[
-        (expected >= reel.start) & ((expected < start - TIME_TOLERANCE) | (expected >= end - TIME_TOLERANCE))
+        (expected >= buffer.start) & ((expected < start - TIME_TOLERANCE) | (expected >= end - TIME_TOLERANCE))
     ]
     assert [one.seconds for one in seen] == expected.tolist()
     for one, following in pairwise(seen):
@@ -51,11 +57,11 @@ def test_a_source_shows_the_frames_that_the_store_does(uneven, interval, offsets
 
 def test_frames_that_no_clip_reads_are_not_kept(tmp_path):
     most = 0
-    with open_frame_buffer(Media(write_video(tmp_path / "long.mp4", 2000, size=(32, 24)))) as reel:
-        for _ in keyframes.wound_to(reel, keyframes.every(1, 0), np.array([-0.2, 0])):
-            most = max(most, len(reel._held))
-    assert 3 * keyframes.MOST_KEYFRAMES <= most < 4 * keyframes.MOST_KEYFRAMES
+    with open_frame_buffer(Media(write_video(tmp_path / "long.mp4", 2000, size=(32, 24)))) as buffer:
+        for _ in buffered_chunks(buffer, regular_keyframes(1, 0), np.array([-0.2, 0])):
+            most = max(most, len(buffer._held))
+    assert 3 * MAX_CHUNK_KEYFRAMES <= most < 4 * MAX_CHUNK_KEYFRAMES
 
 
-def test_given_keyframes_share_out_the_time_between_them():
-    assert list(keyframes.at(np.array([0.2, 1.22, 5]), 1, 0)) == [(0, 0.2, 0.71), (0.71, 1.22, 1.72), (4.5, 5, 5.5)]
+def test_given_keyframes_split_the_time_between_them():
+    assert list(given_keyframes(np.array([0.2, 1.22, 5]), 1, 0)) == [(0, 0.2, 0.71), (0.71, 1.22, 1.72), (4.5, 5, 5.5)]
