@@ -1,1 +1,1 @@
-"""TODO: say what this package holds."""
+"""Running work on Ray: the cluster, its resources, one executor, and the jobs that use it."""

@@ -1,16 +1,14 @@
-"""Several workers, or one on a named cluster, started by Ray Train."""
+"""A group of training workers that Ray Train starts. This module is imported late, as Ray Train is slow to import."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-import ray
 import ray.train
-from ray.train.torch import TorchConfig, TorchTrainer
-from ray.train.torch import config as ray_torch
+from ray.train.torch import TorchConfig
 
 from actorlab.core.atomic import scratch_folder
 from actorlab.core.errors import UserError
+from actorlab.runtime.ray.internals import file_rendezvous, interruptible_trainer
 from actorlab.runtime.ray.resources import Resources
 from actorlab.runtime.retry import MAX_OUTAGE_SECONDS
 
@@ -19,30 +17,31 @@ COLLECTIVE_SECONDS = 2 * MAX_OUTAGE_SECONDS
 OUT_OF_MEMORY = MemoryError, ray.exceptions.OutOfMemoryError
 
 
-class _Trainer(TorchTrainer):
-    def _register_sigint_handler(self, controller: object) -> None:
-        """Ray's handler exits with 0, which DVC would record as a success, and it outlives the cluster."""
-
-
 def run_worker_group(
-    work: Callable[[dict[str, Any]], Any], config: dict[str, Any], share: Resources, private: bool
+    function: Callable[[dict[str, Any]], Any], config: dict[str, Any], resources: Resources, private: bool
 ) -> Any:
-    """What the first worker returns. A lost worker raises a `RayError`, as it does in a plain task."""
+    """Call `function(config)` on every worker of a new process group, and return the first worker's result.
+
+    A lost worker raises a `RayError`, as it does in a plain task. A private cluster opens no port to other hosts.
+    """
     with scratch_folder() as ray_files:
-        backend, rendezvous = "nccl" if share.gpu else "gloo", (ray_files / "rendezvous").as_uri()
-        by_file = FileRendezvous(backend, rendezvous, COLLECTIVE_SECONDS)
-        trainer = _Trainer(
-            work,
+        backend = "nccl" if resources.gpu else "gloo"
+        if private:
+            torch_config = file_rendezvous(backend, (ray_files / "rendezvous").as_uri(), COLLECTIVE_SECONDS)
+        else:
+            torch_config = TorchConfig(backend, timeout_s=COLLECTIVE_SECONDS)
+        trainer = interruptible_trainer(
+            function,
             train_loop_config=config,
             scaling_config=ray.train.ScalingConfig(
-                num_workers=share.workers, use_gpu=share.gpu, resources_per_worker={"CPU": share.cores}
+                num_workers=resources.workers, use_gpu=resources.gpu, resources_per_worker={"CPU": resources.cores}
             ),
-            torch_config=by_file if private else TorchConfig(backend, timeout_s=COLLECTIVE_SECONDS),
-            # A fresh place and name, or Ray would resume whichever run last had them.
+            torch_config=torch_config,
+            # A fresh folder and name, or Ray would resume whichever run last had them.
             run_config=ray.train.RunConfig(name=f"actorlab-{ray_files.name}", storage_path=str(ray_files)),
         )
         try:
-            return trainer.fit().return_value  # type: ignore[attr-defined]
+            return trainer.fit().return_value
         except ray.train.TrainingFailedError as error:
             for failure in getattr(error, "worker_failures", {}).values():
                 if isinstance(failure, UserError):
@@ -51,24 +50,3 @@ def run_worker_group(
                 if isinstance(getattr(failure, "health_check_failure", failure), OUT_OF_MEMORY):
                     raise MemoryError(str(failure)) from None
             raise ray.exceptions.RayError(str(error)) from error
-
-
-# JOINED: How the workers of a private cluster find each other: by a file, as torch's port is open to any host.
-
-
-@dataclass
-class FileRendezvous(ray_torch.TorchConfig):
-    """`init_method` is a file:// address."""
-
-    @property
-    def backend_cls(self) -> type:
-        return _Backend
-
-
-class _Backend(ray_torch._TorchBackend):
-    def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        worker_group.execute(ray_torch._set_torch_distributed_env_vars)
-        size, backend, address = len(worker_group), backend_config.backend, backend_config.init_method
-        join, seconds = ray_torch._setup_torch_process_group, backend_config.timeout_s
-        joins = [worker_group.execute_single_async(n, join, backend, n, size, address, seconds) for n in range(size)]
-        ray.get(joins)
