@@ -1,6 +1,9 @@
 """The loop on real DeepSpeed: alone in this process, and on Ray Train's workers."""
 
 import itertools
+import os
+import pickle
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -73,6 +76,21 @@ def test_pausing_changes_nothing(prepared, trained, tmp_path):
     assert distance(*weights[:2]) == 0 == distance(weights[2], trained(*SHORT, MEMORY)[0]) < distance(*weights[1:])
 
 
+@pytest.mark.parametrize(("zero", "file", "variable"), [(0, "*model_states.pt", None), (2, "*optim_states.pt", "0")])
+def test_a_checkpoint_is_not_loaded_by_unrestricted_pickle(prepared, tmp_path, monkeypatch, zero, file, variable):
+    monkeypatch.delenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", raising=False)
+    if variable:
+        monkeypatch.setenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", variable)
+    task, settings = action_task(prepared, *SHORT, f"train.zero={zero}")
+    for until in (1, 2):  # the second call resumes from an untouched checkpoint
+        train(task, settings, 0, tmp_path, Recorder(), until)
+    (path,) = tmp_path.rglob(file)
+    torch.save(torch.load(path, weights_only=False) | {"unexpected": Fraction(1, 3)}, path)
+    with pytest.raises(pickle.UnpicklingError, match="Fraction"):
+        train(task, settings, 0, tmp_path, Recorder())
+    assert os.environ.get("TORCH_FORCE_WEIGHTS_ONLY_LOAD") == variable
+
+
 def test_the_best_weights_are_kept(prepared, tmp_path):
     task, settings = action_task(prepared, *SHORT, "train.validate_every=3", "train.checkpoint_every=2")
     scores = iter([0.2, 0.9, 0.5, 0.4])
@@ -118,7 +136,7 @@ def test_a_loss_that_is_not_finite_names_its_step_and_keyframes(prepared, tmp_pa
     task.summed_loss = lambda *batch: sound(*batch) * (np.nan if next(passes) == 3 * 3 + 1 else 1)
     with pytest.raises(UserError, match="at step 4, on train-0") as error:
         train(task, settings, 0, tmp_path, Recorder())
-    named = "; ".join(dict.fromkeys(task.describe(Sampler(task.pool, 5, 2, 1, 0).share(3, 0, 1))))
+    named = "; ".join(dict.fromkeys(task.describe(Sampler(task.pool, 5, 2, 1, 0).local_batch(3, 0, 1))))
     assert f"on {named}." in str(error.value)
 
 

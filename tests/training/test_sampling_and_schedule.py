@@ -13,7 +13,7 @@ small = st.integers(1, 12)
 @given(small, small, small, small, st.integers(0, 50))
 def test_workers_share_out_exactly_the_global_batch(samples, batch, micro_batch, workers, step):
     sampler = Sampler(SamplePool(np.ones(samples)), batch, micro_batch, workers, seed=0)
-    shares = [sampler.share(step, rank, n) for rank in range(workers) for n in range(sampler.passes)]
+    shares = [sampler.local_batch(step, rank, n) for rank in range(workers) for n in range(sampler.accumulation_steps)]
     assert max(map(len, shares)) <= micro_batch
     assert sorted(np.concatenate(shares)) == sorted(
         Sampler(SamplePool(np.ones(samples)), batch, 1, 1, seed=0).global_batch(step)

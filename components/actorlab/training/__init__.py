@@ -1,1 +1,1 @@
-"""The one training loop."""
+"""The training loop that detectors and action models share, with its sampling, engine and checkpoints."""

@@ -1,4 +1,8 @@
-"""Saving a training in progress, and picking it up again."""
+"""Saving and restoring the checkpoints of a training.
+
+A training's folder holds `state-STEP/worker-RANK/` with DeepSpeed's files, `model-STEP/` with the best weights so far,
+and `latest.json`, which names both steps.
+"""
 
 import json
 import math
@@ -7,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -24,83 +27,104 @@ from actorlab.training.settings import LATEST_CHECKPOINT
 
 FORMAT_VERSION = 1
 ENGINE_STATE, TASK_STATE = "engine", "task.safetensors"
-ZERO_CLASSES = [LossScaler, ZeroStageEnum, fragment_address]
+# The classes that ZeRO pickles into its state, beside tensors and plain values.
+SAFE_GLOBALS = [LossScaler, ZeroStageEnum, fragment_address]
+FORCE_WEIGHTS_ONLY = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
 
 
 @dataclass
-class Position:
-    """With the engine's and the task's state, this is all there is: samples, rates and dropout follow from the step."""
+class TrainState:
+    """The loop's own part of a checkpoint. Samples, learning rates and dropout all follow from the step."""
 
     step: int = 0
     best_score: float = -math.inf
     best_step: int = 0
 
 
-class Checkpoints:
-    """A folder that holds the latest whole checkpoint, and the best model so far."""
+class Checkpointer:
+    """Keeps the latest complete checkpoint and the best model so far in one folder."""
 
     def __init__(self, folder: StoragePath, task_state: dict[str, torch.Tensor]) -> None:
         self._folder, self._task_state = folder, task_state
 
     def model_folder(self, step: int) -> StoragePath:
+        """Return the folder for the weights that are saved after this step."""
         return self._folder / f"model-{step}"
 
-    def save(self, engine: Engine, position: Position) -> None:
-        """Every worker calls this. The checkpoint counts only once all of them have written their part."""
-        state, rank = self._folder / f"state-{position.step}", dist.get_rank()
-        with staged_write(state / f"worker-{rank}") as draft:  # apart, as the workers may share no disk
-            (draft / ENGINE_STATE).mkdir(parents=True)
-            engine.save_checkpoint(draft, tag=ENGINE_STATE, save_latest=False)
+    def save(self, engine: Engine, state: TrainState) -> None:
+        """Write a checkpoint and delete the older ones.
+
+        Every worker calls this. The checkpoint is valid only once all of them have written their part.
+        """
+        current, rank = self._folder / f"state-{state.step}", dist.get_rank()
+        with staged_write(current / f"worker-{rank}") as staged:  # a folder each: workers may share no disk
+            (staged / ENGINE_STATE).mkdir(parents=True)
+            engine.save_checkpoint(staged, tag=ENGINE_STATE, save_latest=False)
             if rank == 0 and self._task_state:
-                save_file(self._task_state, draft / ENGINE_STATE / TASK_STATE)
+                save_file(self._task_state, staged / ENGINE_STATE / TASK_STATE)
         dist.barrier()
         if rank == 0:
-            with staged_write(self._folder / LATEST_CHECKPOINT) as draft:
-                draft.write_text(
-                    json.dumps({"format_version": FORMAT_VERSION, "workers": dist.get_world_size(), **asdict(position)})
+            with staged_write(self._folder / LATEST_CHECKPOINT) as staged:
+                staged.write_text(
+                    json.dumps({"format_version": FORMAT_VERSION, "workers": dist.get_world_size(), **asdict(state)})
                 )
-            everything: list[StoragePath] = [*self._folder.iterdir()]
-            for old in everything:
-                if old.name.startswith(("state-", "model-")) and old not in (
-                    state,
-                    self.model_folder(position.best_step),
-                ):
+            keep = current, self.model_folder(state.best_step)
+            contents: list[StoragePath] = [*self._folder.iterdir()]
+            for old in contents:
+                if old.name.startswith(("state-", "model-")) and old not in keep:
                     remove_tree(old)
         dist.barrier()
 
-    def restore(self, engine: Engine) -> Position:
+    def restore(self, engine: Engine) -> TrainState:
+        """Load the latest checkpoint into the engine and the task's state. With none, return the state of step 0."""
         if not (self._folder / LATEST_CHECKPOINT).exists():
-            return Position()
+            return TrainState()
         fields = json.loads((self._folder / LATEST_CHECKPOINT).read_bytes())
         check_format_version(fields.pop("format_version"), FORMAT_VERSION, self._folder)
-        workers, position = fields.pop("workers"), Position(**fields)
+        workers, state = fields.pop("workers"), TrainState(**fields)
         if workers != dist.get_world_size() and engine.zero_optimization():
             raise UserError(
-                f"ZeRO gave each of {workers} workers its own part of the optimiser's state, and DeepSpeed cannot "
-                f"divide those again. Set `workers` to {workers}, or delete {self._folder} to start afresh."
+                "The checkpoint cannot be resumed with a different number of workers, because ZeRO gave each of "
+                f"{workers} workers its own part of the optimiser's state. Set `workers` to {workers}, or delete "
+                f"{self._folder} to train from the start."
             )
-        with (
-            self._parts(position.step, {0, dist.get_rank() if engine.zero_optimization() else 0}) as parts,
-            # DeepSpeed asks torch for an unrestricted pickle; this variable overrules it.
-            patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"),
-            torch.serialization.safe_globals(ZERO_CLASSES),
-        ):
-            loaded, _ = engine.load_checkpoint(parts.parent, tag=parts.name)
+        ranks = {0, dist.get_rank()} if engine.zero_optimization() else {0}
+        with self._merged_shards(state.step, ranks) as shards, _weights_only_loading():
+            loaded, _ = engine.load_checkpoint(shards.parent, tag=shards.name)
             assert loaded, "DeepSpeed only warns when the files are missing"
-            for name, saved in load_file(parts / TASK_STATE).items() if self._task_state else ():
+            for name, saved in load_file(shards / TASK_STATE).items() if self._task_state else ():
                 self._task_state[name].copy_(saved)
-        return position
+        return state
 
     @contextmanager
-    def _parts(self, step: int, ranks: set[int]) -> Iterator[Path]:
-        """One folder with what these workers wrote."""
+    def _merged_shards(self, step: int, ranks: set[int]) -> Iterator[Path]:
+        """Yield one local folder that links to the files of these workers, as DeepSpeed expects to find them."""
         with scratch_folder() as scratch, ExitStack() as copies:
             for rank in ranks:
-                part = copies.enter_context(fresh_copy(self._folder / f"state-{step}" / f"worker-{rank}"))
-                for file in (part / ENGINE_STATE).iterdir():
+                worker_folder = copies.enter_context(fresh_copy(self._folder / f"state-{step}" / f"worker-{rank}"))
+                for file in (worker_folder / ENGINE_STATE).iterdir():
                     (scratch / file.name).symlink_to(file.absolute())
-            # DeepSpeed wants every worker's shard to be there, but reads only its own.
+            # DeepSpeed checks that every worker's shard exists, but reads only its own.
             for shard in list(scratch.glob("*zero_pp_rank_0_*optim_states.pt")):
                 for rank in set(range(dist.get_world_size())) - ranks:
                     shard.with_name(shard.name.replace("pp_rank_0", f"pp_rank_{rank}")).touch()
             yield scratch
+
+
+@contextmanager
+def _weights_only_loading() -> Iterator[None]:
+    """Make `torch.load` refuse any pickled object but tensors, plain values and ZeRO's own classes.
+
+    DeepSpeed passes `weights_only=False`, and has no setting to change that. This documented variable of torch
+    overrides the argument. It is put back afterwards, so that it does not affect a user's own code in this process.
+    """
+    previous = os.environ.get(FORCE_WEIGHTS_ONLY)
+    os.environ[FORCE_WEIGHTS_ONLY] = "1"
+    try:
+        with torch.serialization.safe_globals(SAFE_GLOBALS):
+            yield
+    finally:
+        if previous is None:
+            del os.environ[FORCE_WEIGHTS_ONLY]
+        else:
+            os.environ[FORCE_WEIGHTS_ONLY] = previous

@@ -1,4 +1,7 @@
-"""The one training loop. Every worker runs it, inside a process group that its caller set up."""
+"""The training loop for detectors and action models.
+
+Every worker runs it, inside a process group that the caller has set up.
+"""
 
 import math
 import os
@@ -11,22 +14,16 @@ import torch.distributed as dist
 from torch import nn
 
 from actorlab.core.paths import StoragePath, staged_write
-from actorlab.training.checkpoints import Checkpoints, Position
-from actorlab.training.engine import Engine, deepspeed_engine, learning_rate, set_learning_rate, whole_model
+from actorlab.training.checkpoints import Checkpointer, TrainState
+from actorlab.training.engine import Engine, deepspeed_engine, gather_model, learning_rate, set_learning_rate
 from actorlab.training.hardware import Hardware
 from actorlab.training.micro_batch import choose_micro_batch
-from actorlab.training.monitoring import Estimate, Meter, divergence
+from actorlab.training.monitoring import DurationEstimator, MetricsMeter, divergence_error
 from actorlab.training.sampling import Sampler
 from actorlab.training.settings import TrainSettings
 from actorlab.training.task import MICRO_BATCH, SECONDS_LEFT, Reporter, TrainTask
 from actorlab.video.clips import Cropper
 from actorlab.video.loaders import get_cropper
-
-
-class MicroBatch(NamedTuple):
-    batch: Any
-    units: int
-    weight: float  # turns its summed loss into its part of the global batch's mean
 
 
 def train(
@@ -38,16 +35,17 @@ def train(
     until: int | None = None,
     halvings: int = 0,
 ) -> StoragePath:
-    """Train, going on from the checkpoint in `folder` if there is one. Returns the best model's folder.
+    """Train the task's model, and return the folder of the best weights.
 
-    It pauses after `until` steps, if that is short of the end, and then returns the model as it is there.
-    `halvings` counts the earlier attempts that ran out of memory.
+    Training resumes from the checkpoint in `folder`, if there is one. If `until` is less than `settings.steps`, it
+    pauses after that step and returns the weights as they are then. `halvings` is the number of earlier attempts that
+    ran out of memory, each of which halves the micro-batch.
     """
     rank, until = dist.get_rank(), until or settings.steps
     if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))  # DeepSpeed's choice; Ray's can differ
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))  # as DeepSpeed will; Ray's choice can differ
     hardware = Hardware.detect(settings.precision, settings.loaders)
-    get_cropper(hardware.loaders)  # their server starts while the model is built
+    get_cropper(hardware.loaders)  # the loaders' fork server starts while the model is built
     micro_batch = choose_micro_batch(task, settings, hardware, halvings)
     sampler = Sampler(task.pool, settings.batch, micro_batch, dist.get_world_size(), seed)
     torch.manual_seed(seed)
@@ -55,83 +53,96 @@ def train(
     torch.backends.cudnn.benchmark = compiled = task.maybe_compile(model, hardware)
 
     with deepspeed_engine(model, task.lr_scale, settings, sampler, hardware) as engine:
-        checkpoints = Checkpoints(folder, task.state())
-        position = checkpoints.restore(engine)
-        micro_batches = _micro_batches(task, sampler, hardware, range(position.step, until))
-        meter, estimate = Meter(hardware.device, task.unit), Estimate(settings, hardware.device, compiled)
+        checkpointer = Checkpointer(folder, task.state())
+        state = checkpointer.restore(engine)
+        micro_batches = _micro_batches(task, sampler, hardware, range(state.step, until))
+        meter, estimator = (
+            MetricsMeter(hardware.device, task.unit),
+            DurationEstimator(settings, hardware.device, compiled),
+        )
 
-        for step in range(position.step, until):
+        for step in range(state.step, until):
             hardware.seed(int(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0]))
             rate = learning_rate(settings, step)
             set_learning_rate(engine, rate)
             loss_share = torch.zeros((), device=hardware.device)
-            for _ in range(sampler.passes):
-                batch, units, weight = meter.wait_for(micro_batches)
+            for _ in range(sampler.accumulation_steps):
+                batch, terms, weight = meter.wait_for(micro_batches)
                 loss = task.summed_loss(engine, batch)
                 engine.backward(loss * weight)
                 engine.step()
-                meter.add(loss * bool(units), units)
-                loss_share += loss.detach() * weight / (sampler.workers * sampler.passes)
+                meter.add(loss * bool(terms), terms)
+                loss_share += loss.detach() * weight / (sampler.workers * sampler.accumulation_steps)
             task.end_step(loss_share)
 
-            position.step = step + 1
-            if (left := estimate.seconds_left(position.step)) is not None and rank == 0:
-                reporter.report(position.step, {SECONDS_LEFT: left, MICRO_BATCH: micro_batch})
-            validating = position.step % settings.validate_every == 0 or position.step == settings.steps
-            saving = (
-                position.step % settings.checkpoint_every == 0 or position.step == until
-            ) and position.step < settings.steps
-            if validating or saving or position.step % settings.log_every == 0:
+            state.step = step + 1
+            if (seconds_left := estimator.seconds_left(state.step)) is not None and rank == 0:
+                reporter.report(state.step, {SECONDS_LEFT: seconds_left, MICRO_BATCH: micro_batch})
+            validating = state.step % settings.validate_every == 0 or state.step == settings.steps
+            checkpoint_due = state.step % settings.checkpoint_every == 0 or state.step == until
+            saving = checkpoint_due and state.step < settings.steps
+            if validating or saving or state.step % settings.log_every == 0:
                 metrics = meter.read() | {"train/lr": rate}
                 if not math.isfinite(metrics["train/loss"]):
-                    raise divergence(meter.losses, position.step, sampler, task)
+                    raise divergence_error(meter.losses, state.step, sampler, task)
                 if validating:
-                    metrics |= _validate(task, engine, hardware, position, checkpoints)
+                    metrics |= _validate(task, engine, hardware, state, checkpointer)
                 if saving:
-                    checkpoints.save(engine, position)
+                    checkpointer.save(engine, state)
                 if rank == 0:
-                    reporter.report(position.step, metrics)
+                    reporter.report(state.step, metrics)
                 meter.restart()
         if until == settings.steps:
-            return checkpoints.model_folder(position.best_step)
-        _save(task, whole_model(engine, task.build_model), folder / "paused")
+            return checkpointer.model_folder(state.best_step)
+        _save(task, gather_model(engine, task.build_model), folder / "paused")
         return folder / "paused"
 
 
+class MicroBatch(NamedTuple):
+    """A task's batch for one forward pass, with the weight of its loss."""
+
+    batch: Any
+    terms: int  # the number of terms in the summed loss
+    weight: float  # scales the summed loss to this micro-batch's part of the global batch's mean loss
+
+
 def _micro_batches(task: TrainTask[Any], sampler: Sampler, hardware: Hardware, steps: range) -> Iterator[MicroBatch]:
-    """This worker's, on its device. The sampler stays on this thread, as it keeps its latest epochs."""
+    """Yield this worker's micro-batches, prefetched and on its device.
 
-    def load(chosen: tuple[int, np.ndarray, np.ndarray], cropper: Cropper) -> MicroBatch:
-        step, mine, everyone = chosen
-        # Workers must keep in step, so one with nothing to do runs a sample that counts for nothing.
-        batch = task.load(mine if len(mine) else everyone[:1], [sampler.seed, step], cropper, everyone)
-        units = int(task.pool.loss_terms[mine].sum())
-        # DeepSpeed averages over workers and passes, which would favour those with few units.
-        weight = sampler.workers * sampler.passes / int(task.pool.loss_terms[everyone].sum())
-        return MicroBatch(batch, units, weight if units else 0.0)
+    Only this thread asks the sampler for batches, because its cache of epochs is not thread-safe.
+    """
 
-    passes = (
-        (step, sampler.share(step, dist.get_rank(), forward_pass), sampler.global_batch(step))
+    def load(key: tuple[int, np.ndarray, np.ndarray], cropper: Cropper) -> MicroBatch:
+        step, local, global_batch = key
+        # Every worker must join each reduction, so a worker with no samples runs one with a weight of 0.
+        batch = task.load(local if len(local) else global_batch[:1], [sampler.seed, step], cropper, global_batch)
+        terms = int(task.pool.loss_terms[local].sum())
+        # DeepSpeed takes a plain mean of the micro-batches, which would favour those with few loss terms.
+        weight = sampler.workers * sampler.accumulation_steps / int(task.pool.loss_terms[global_batch].sum())
+        return MicroBatch(batch, terms, weight if terms else 0.0)
+
+    keys = (
+        (step, sampler.local_batch(step, dist.get_rank(), micro_step), sampler.global_batch(step))
         for step in steps
-        for forward_pass in range(sampler.passes)
+        for micro_step in range(sampler.accumulation_steps)
     )
-    return hardware.prefetch_to_device(hardware.prefetch(load, passes, sampler.micro_batch))
+    return hardware.prefetch_to_device(hardware.prefetch(load, keys, sampler.micro_batch))
 
 
 def _validate(
-    task: TrainTask[Any], engine: Engine, hardware: Hardware, position: Position, checkpoints: Checkpoints
+    task: TrainTask[Any], engine: Engine, hardware: Hardware, state: TrainState, checkpointer: Checkpointer
 ) -> dict[str, float]:
-    """Score the model, and keep it if it is the best so far. With no score, the latest is the best."""
-    model = whole_model(engine, task.build_model)
+    """Score the model, and save it if it is the best so far. Without validation data, the latest is the best."""
+    model = gather_model(engine, task.build_model)
     score = task.validate(model.eval(), hardware)
     model.train()
-    if score is None or score >= position.best_score:
-        position.best_score, position.best_step = score or 0.0, position.step
-        _save(task, model, checkpoints.model_folder(position.step))
+    if score is None or score >= state.best_score:
+        state.best_score, state.best_step = score or 0.0, state.step
+        _save(task, model, checkpointer.model_folder(state.step))
     return {} if score is None else {f"train/val_{task.score_name}": score}
 
 
-def _save(task: TrainTask[Any], model: nn.Module, place: StoragePath) -> None:
+def _save(task: TrainTask[Any], model: nn.Module, folder: StoragePath) -> None:
     if dist.get_rank() == 0:
-        with staged_write(place) as draft:
-            task.save(model, draft)
+        with staged_write(folder) as staged:
+            task.save(model, staged)

@@ -1,4 +1,4 @@
-"""Choosing how many samples a worker puts through the network at once."""
+"""Choosing the micro-batch: the number of samples in one forward pass of one worker."""
 
 import math
 import re
@@ -17,7 +17,7 @@ from actorlab.training.hardware import Hardware, to_device
 from actorlab.training.settings import TrainSettings
 from actorlab.training.task import TrainTask
 
-# The rest is left to kernels' workspaces, batches that wait, and on a CPU the other processes.
+# The rest of the memory is left for kernels' workspaces, prefetched batches and, on a CPU, other processes.
 USABLE_MEMORY = {"cuda": 0.85, "cpu": 0.5}
 OUT_OF_MEMORY = re.compile("DefaultCPUAllocator|out of memory|_ALLOC_FAILED|_ALLOCATION_FAILED")
 OUT_OF_MEMORY_MESSAGE = (
@@ -28,17 +28,18 @@ OUT_OF_MEMORY_MESSAGE = (
 
 
 def choose_micro_batch(task: TrainTask[Any], settings: TrainSettings, hardware: Hardware, halvings: int = 0) -> int:
-    """The settings' own, or the largest that fits; halved for each time that the training has run out of memory.
+    """Return `settings.micro_batch` or, if that is unset, the largest size that fits in memory.
 
-    Every worker calls this, and gets the same answer.
+    The size is halved `halvings` times, once for each attempt that ran out of memory. Every worker calls this, and gets
+    the same result.
     """
-    share = math.ceil(settings.batch / dist.get_world_size())
-    size = min(share, settings.micro_batch or task.max_micro_batch or share)
+    per_worker = math.ceil(settings.batch / dist.get_world_size())
+    size = min(per_worker, settings.micro_batch or task.max_micro_batch or per_worker)
     if settings.micro_batch is None and size > 1:
         fitting = torch.tensor(min(size, _samples_that_fit(task, settings, hardware)), device=hardware.device)
         dist.all_reduce(fitting, dist.ReduceOp.MIN)
         size = max(1, int(fitting))
-    size = math.ceil(share / math.ceil(share / size))  # the passes of a step are made even
+    size = math.ceil(per_worker / math.ceil(per_worker / size))  # even out the micro-batches of a step
     for _ in range(halvings):
         if size == 1:
             raise UserError(OUT_OF_MEMORY_MESSAGE)
@@ -47,30 +48,16 @@ def choose_micro_batch(task: TrainTask[Any], settings: TrainSettings, hardware: 
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only torch's allocator for the GPU has a class for it. The CPU's, CUDA and its libraries say so in words."""
+    """Return whether the error means that memory ran out.
+
+    Only torch's GPU allocator has an exception class for this. The CPU allocator, CUDA and its libraries say it only in
+    their messages.
+    """
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(OUT_OF_MEMORY.search(str(error)))
 
 
-def _samples_that_fit(task: TrainTask[Any], settings: TrainSettings, hardware: Hardware) -> int:
-    """From one pass over the largest sample. Trying larger batches until one fails would kill a process on a CPU."""
-    usable = hardware.usable_memory() * USABLE_MEMORY[hardware.device.type]
-    model = task.build_model()
-    weights, gradients = _bytes(model.parameters()), _bytes(one for one in model.parameters() if one.requires_grad)
-    try:
-        per_sample = activation_bytes(task, model.to(hardware.device), hardware)
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise UserError(OUT_OF_MEMORY_MESSAGE) from error
-    state = gradients * (2 if settings.optimizer == "adamw" else 1)
-    if settings.zero:  # it shares out the optimiser's state, with another copy of the weights
-        on_host = settings.offload and hardware.device.type == "cuda"
-        state = 0 if on_host else (state + gradients) // dist.get_world_size()
-    return int((usable - weights - 2 * gradients - state) // per_sample)  # gradients are copied to be reduced
-
-
 def activation_bytes(task: TrainTask[Any], model: nn.Module, hardware: Hardware) -> int:
-    """The most memory that a forward and backward pass over the task's largest sample takes, beside the model's."""
+    """Measure the peak memory of a forward and backward pass on the largest sample, without weights and gradients."""
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
     sample = to_device(task.largest_sample(), hardware.device)
@@ -82,12 +69,33 @@ def activation_bytes(task: TrainTask[Any], model: nn.Module, hardware: Hardware)
     return memory.peak
 
 
+def _samples_that_fit(task: TrainTask[Any], settings: TrainSettings, hardware: Hardware) -> int:
+    """Extrapolate from the largest sample. On a CPU, trying ever larger batches would get the process killed."""
+    usable = hardware.usable_memory() * USABLE_MEMORY[hardware.device.type]
+    model = task.build_model()
+    weights, gradients = (
+        _bytes(model.parameters()),
+        _bytes(parameter for parameter in model.parameters() if parameter.requires_grad),
+    )
+    try:
+        per_sample = activation_bytes(task, model.to(hardware.device), hardware)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(OUT_OF_MEMORY_MESSAGE) from error
+    state = gradients * (2 if settings.optimizer == "adamw" else 1)
+    if settings.zero:  # ZeRO shards the optimiser's state, and adds a sharded copy of the weights
+        on_host = settings.offload and hardware.device.type == "cuda"
+        state = 0 if on_host else (state + gradients) // dist.get_world_size()
+    return int((usable - weights - 2 * gradients - state) // per_sample)  # gradients are copied to be reduced
+
+
 def _bytes(tensors: Iterable[torch.Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
 class _PeakMemory(TorchDispatchMode):
-    """Counts the bytes of the tensors that are alive, as torch keeps no such figure for a CPU."""
+    """Tracks the peak size of all live tensors, because torch keeps no such figure for a CPU."""
 
     def __init__(self, existing: Iterable[torch.Tensor]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What the training loop is told."""
+"""The settings of the training loop. This module can be imported without DeepSpeed."""
 
 import json
 from typing import Any, ClassVar, Literal, Self
@@ -8,18 +8,15 @@ from pydantic import Field, SerializationInfo, model_serializer, model_validator
 from actorlab.core.paths import StoragePath
 from actorlab.core.section import FINGERPRINT, Section
 
-LATEST_CHECKPOINT = "latest.json"  # written last, so it marks a whole one
-
-
-def checkpointed_step(folder: StoragePath) -> int:
-    latest = folder / LATEST_CHECKPOINT
-    return json.loads(latest.read_bytes())["step"] if latest.exists() else 0
+LATEST_CHECKPOINT = "latest.json"  # written last, so it marks a complete checkpoint
 
 
 class TrainSettings(Section):
-    section: ClassVar[str] = "train"  # its key in params.yaml
-    cpu_recipe: ClassVar[str] = "default-cpu"
-    unset_micro_batch: ClassVar[int] = 8  # in fingerprints
+    """The batch, optimiser, schedule, hardware and logging settings of a training."""
+
+    section: ClassVar[str] = "train"  # this section's key in params.yaml
+    cpu_recipe: ClassVar[str] = "default-cpu"  # the recipe to suggest when a CPU is too slow
+    unset_micro_batch: ClassVar[int] = 8  # what a fingerprint holds when `micro_batch` is null
 
     steps: int = Field(10_000, ge=1, description="The number of optimiser steps.")
     batch: int = Field(16, ge=1, description="The global batch size, whatever the number of workers.")
@@ -81,7 +78,7 @@ class TrainSettings(Section):
 
     @model_serializer(mode="wrap")
     def _serialize(self, serialize: Any, info: SerializationInfo) -> Any:
-        """Results in workspaces are found by the fingerprint that these settings had in version 0.1."""
+        """Keep the fingerprint that these settings had in version 0.1, by which workspaces find their results."""
         fields = serialize(self)
         if info.context == FINGERPRINT:
             del fields["max_cpu_hours"]
@@ -89,6 +86,12 @@ class TrainSettings(Section):
         return fields
 
     def for_fingerprint(self) -> Self:
-        """Without the settings that only say how the work is done, so that changing one keeps the checkpoints."""
-        how = {"workers", "micro_batch", "loaders", "compile", "max_cpu_hours", "log_every", "checkpoint_every"}
-        return type(self)(**self.model_dump(exclude=how))
+        """Reset the settings that only affect how training is executed, so that changing one keeps the checkpoints."""
+        execution = {"workers", "micro_batch", "loaders", "compile", "max_cpu_hours", "log_every", "checkpoint_every"}
+        return type(self)(**self.model_dump(exclude=execution))
+
+
+def checkpointed_step(folder: StoragePath) -> int:
+    """Return the step of the latest complete checkpoint in the folder, or 0 if there is none."""
+    latest = folder / LATEST_CHECKPOINT
+    return json.loads(latest.read_bytes())["step"] if latest.exists() else 0

@@ -100,7 +100,7 @@ def test_it_learns_and_another_member_can_start_from_it(prepared, tmp_path):
     task, settings = detector_task(prepared, "detector.train.steps=120")
     best = train(task, settings, 0, tmp_path, reports := Recorder())
     assert reports[120]["train/val_ap"] > 0.7
-    found = Ensemble.from_member(best).people(open_stored(prepared.entries["train-04"]), np.array([0.5]))
+    found = Ensemble.from_member(best).detect(open_stored(prepared.entries["train-04"]), np.array([0.5]))
     assert abs(len(found) - len(prepared.dataset.boxes.query("video == 'train-04' and seconds == 0.5"))) <= 1
 
     longer = detector_task(prepared, "detector.network.stages=3", start=best)[0].build_model().state_dict()

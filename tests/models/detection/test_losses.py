@@ -6,7 +6,7 @@ from itertools import permutations
 import pytest
 import torch
 
-from actorlab.models.detection.rcnn.heads import SetPredictions, class_loss, emd_loss, without_smoothing
+from actorlab.models.detection.rcnn.heads import SetPredictions, class_loss, emd_loss, undo_smoothing
 from actorlab.models.detection.rcnn.rpn import anchor_labels
 from actorlab.models.detection.rcnn.targets import PictureLabels, set_targets, subsample_labels
 
@@ -57,7 +57,7 @@ def test_kd_leaves_two_classes_apart():
     logits = logits_of(*chances.tolist())
     person, background = (chances[class_loss(logits, torch.tensor(label), 0.1).argmin()] for label in (True, False))
     assert (person.item(), background.item()) == pytest.approx((0.951, 0.049), abs=1e-3)
-    assert without_smoothing(torch.stack([background, person]), 0.1).tolist() == pytest.approx([0, 0.949], abs=1e-3)
+    assert undo_smoothing(torch.stack([background, person]), 0.1).tolist() == pytest.approx([0, 0.949], abs=1e-3)
 
 
 def test_a_proposal_takes_its_two_nearest_people_and_only_the_first_faces_the_stage():

@@ -110,7 +110,7 @@ def test_a_detector_is_not_scored_on_videos_that_it_trained_on(propose, prepared
     resplit = replace(prepared, dataset=replace(prepared.dataset, videos=videos), entries=other_store)
     with pytest.raises(UserError, match="was trained on 1 of the val videos"):
         detector_task(resplit, start=tmp_path / "detector")
-    with pytest.raises(UserError, match="not one member's folder"):
+    with pytest.raises(UserError, match="not the folder of a trained detector"):
         detector_task(prepared, start=tmp_path)
     with pytest.raises(UserError, match="detr was trained on 1 of the val videos, such as train-00"):
         propose(data=resplit, **HUB)

@@ -132,7 +132,7 @@ def test_no_tensor_is_skipped(coco, tmp_path):
     with pytest.raises(UserError, match="21 classes, and does not say which is the person"):
         loaded(tmp_path / "voc.pth")
     torch.save(state | {"roi_heads.mask_head.weight": torch.ones(1)}, tmp_path / "more.pth")
-    with pytest.raises(UserError, match=r"no place for, such as roi_heads\.mask_head"):
+    with pytest.raises(UserError, match=r"does not use, such as roi_heads\.mask_head"):
         loaded(tmp_path / "more.pth")
     del state["backbone.body.layer3.1.conv1.weight"]
     torch.save(state, tmp_path / "fewer.pth")

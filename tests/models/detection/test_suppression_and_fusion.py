@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torchvision.ops import nms
 
 from actorlab.data.geometry import iou
-from actorlab.models.detection.ensemble import fuse, fuse_tables
+from actorlab.models.detection.ensemble import fuse_boxes, fuse_tables
 from actorlab.models.detection.rcnn.heads import set_nms
 
 
@@ -47,10 +47,10 @@ def test_set_nms_is_the_greedy_loop(seed, count):
 
 def test_fusion_by_hand():
     first, second = np.array([[0, 0, 10, 10, 0.9], [50, 0, 60, 10, 0.8]]), np.array([[1, 0, 11, 10, 0.6]])
-    assert fuse([first, second], [1, 1], 0.55) == pytest.approx(
+    assert fuse_boxes([first, second], [1, 1], 0.55) == pytest.approx(
         np.array([[0.4, 0, 10.4, 10, 0.75], [50, 0, 60, 10, 0.4]])
     )
-    assert fuse([first, second], [1, 3], 0.55) == pytest.approx(
+    assert fuse_boxes([first, second], [1, 3], 0.55) == pytest.approx(
         np.array([[2 / 3, 0, 10 + 2 / 3, 10, 0.675], [50, 0, 60, 10, 0.2]])
     )
 
@@ -58,21 +58,23 @@ def test_fusion_by_hand():
 def test_fusion_keeps_an_overlapping_pair_whichever_each_member_prefers():
     first = np.array([[0, 0, 10, 10, 0.99], [2, 0, 12, 10, 0.6]])
     second = np.array([[2, 0, 12, 10, 0.9], [0, 0, 10, 10, 0.6]])
-    assert fuse([first, second], [1, 1], 0.55) == pytest.approx(np.array([[0, 0, 10, 10, 0.795], [2, 0, 12, 10, 0.75]]))
+    assert fuse_boxes([first, second], [1, 1], 0.55) == pytest.approx(
+        np.array([[0, 0, 10, 10, 0.795], [2, 0, 12, 10, 0.75]])
+    )
 
 
 def test_a_faint_sibling_does_not_split_a_person_in_two():
     first, second = np.array([[0, 0, 10, 10, 0.9]]), np.array([[1, 0, 11, 10, 0.9], [0, 0, 10, 10, 0.02]])
-    assert fuse([first, second], [1, 1], 0.55)[:, 4] == pytest.approx([0.9, 0.01])
+    assert fuse_boxes([first, second], [1, 1], 0.55)[:, 4] == pytest.approx([0.9, 0.01])
 
 
 @given(st.integers(0, 1000), st.integers(0, 30), st.integers(0, 30))
 def test_fusion_loses_no_vote_and_merges_no_two_boxes_of_a_member(seed, count, other_count):
     rows, others = crowd(seed, count), crowd(seed + 1, other_count)
-    fused = fuse([rows, others], [2, 1], 0.55)
+    fused = fuse_boxes([rows, others], [2, 1], 0.55)
     assert max(count, other_count) <= len(fused) <= count + other_count
     assert 3 * fused[:, 4].sum() == pytest.approx(2 * rows[:, 4].sum() + others[:, 4].sum())
-    assert fuse([rows, rows, rows], [1, 2, 3], 0.55) == pytest.approx(rows[np.argsort(-rows[:, 4])])
+    assert fuse_boxes([rows, rows, rows], [1, 2, 3], 0.55) == pytest.approx(rows[np.argsort(-rows[:, 4])])
 
 
 def test_tables_fuse_within_a_keyframe():

@@ -1,1 +1,1 @@
-"""Finding people."""
+"""Person detection: the detectors, their training, their ensembles, and the proposals that they make."""

@@ -1,4 +1,4 @@
-"""Keyframes as the detector sees them, in training and after it."""
+"""The detector's preprocessing: resizing at test time, and resizing, cropping and flipping in training."""
 
 from collections.abc import Sequence
 
@@ -18,11 +18,13 @@ from actorlab.video.clips import (
 )
 from actorlab.video.store import VideoReader
 
-GREY = 114  # close to the mean colour, so close to 0 once normalised
-WINDOWS_ON_PEOPLE = 0.75  # the others fall anywhere, so that empty ground is learnt too
+PADDING_VALUE = 114  # a grey close to the mean colour, so close to 0 once normalised
+PERSON_WINDOW_PROBABILITY = 0.75  # the other windows fall anywhere, so that background is learnt too
 
 
 class PictureSettings(Section):
+    """The size and the augmentation of the pictures that a detector sees."""
+
     short_sides: tuple[PositiveInt, ...] = Field(
         (640, 672, 704, 736, 768, 800),
         min_length=1,
@@ -40,12 +42,12 @@ class PictureSettings(Section):
     flip: bool = Field(True, description="Flip half of the training images horizontally.")
 
     def read(self, video: VideoReader, seconds: np.ndarray) -> np.ndarray:
-        """Whole pictures at the test size: uint8 RGB of (len(seconds), height, width, 3)."""
+        """Return the frames at these times at the test size, as uint8 RGB of (len(seconds), height, width, 3)."""
         size = scaled_size(video.width, video.height, self.test_short_side, self.max_long_side)
         return crop_clip(video, seconds, FULL_FRAME[None], round_to_even(size), flip=False)[0]
 
     def training_size(self, video: VideoReader, short_side: int) -> tuple[int, int]:
-        """The width and height of a training picture."""
+        """Return the width and height of a training picture from this video."""
         size = scaled_size(video.width, video.height, short_side, self.max_long_side)
         return round_to_even(np.minimum(size, self.window or np.inf))
 
@@ -58,13 +60,17 @@ class PictureSettings(Section):
         short_side: int,
         rng: np.random.Generator,
     ) -> tuple[CropRequest, np.ndarray, np.ndarray]:
-        """The cut of a training picture, with its people and its ignore regions in its own pixels."""
+        """Plan one randomly cropped and flipped training picture, without decoding it.
+
+        `people` and `ignored` are (boxes, 4) in fractions of the frame. Returns the crop request, and both sets of
+        boxes in the pixels of the crop.
+        """
         width, height = self.training_size(video, short_side)
         flip, window = self.flip and rng.random() < 0.5, FULL_FRAME
         if self.window:
             whole = scaled_size(video.width, video.height, short_side, self.max_long_side)
-            window = _window(np.minimum(1, self.window / whole), people, rng)
-            # Someone who is mostly cut off is neither a person to find nor background.
+            window = _random_window(np.minimum(1, self.window / whole), people, rng)
+            # A person who is mostly outside the window becomes an ignore region.
             cut_off = ioa(people.clip(0, 1), window) < 0.5
             people, ignored = people[~cut_off], np.vstack([ignored, people[cut_off]])
         picture = CropRequest(
@@ -80,17 +86,17 @@ class PictureSettings(Section):
         return picture, in_pixels(people), in_pixels(ignored)
 
 
-def padded(pictures: Sequence[np.ndarray], width: int, height: int) -> np.ndarray:
-    """One array, with each picture in the top left corner of its place."""
-    batch = np.full((len(pictures), height, width, 3), GREY, np.uint8)
-    for place, picture in zip(batch, pictures, strict=True):
-        place[: picture.shape[0], : picture.shape[1]] = picture
+def pad_pictures(pictures: Sequence[np.ndarray], width: int, height: int) -> np.ndarray:
+    """Stack pictures as uint8 (pictures, height, width, 3), padding each on the right and at the bottom."""
+    batch = np.full((len(pictures), height, width, 3), PADDING_VALUE, np.uint8)
+    for slot, picture in zip(batch, pictures, strict=True):
+        slot[: picture.shape[0], : picture.shape[1]] = picture
     return batch
 
 
-def _window(extent: np.ndarray, people: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    spot = rng.random(2)
-    if len(people) and rng.random() < WINDOWS_ON_PEOPLE:
-        spot = rng.choice(people).reshape(2, 2).mean(axis=0)
-    corner = (spot - extent * rng.uniform(0.15, 0.85, 2)).clip(0, 1 - extent)
+def _random_window(extent: np.ndarray, people: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    centre = rng.random(2)
+    if len(people) and rng.random() < PERSON_WINDOW_PROBABILITY:
+        centre = rng.choice(people).reshape(2, 2).mean(axis=0)
+    corner = (centre - extent * rng.uniform(0.15, 0.85, 2)).clip(0, 1 - extent)
     return np.concatenate([corner, corner + extent])

@@ -1,4 +1,4 @@
-"""The detectors that `train-detector` trains."""
+"""The `detector` section of the settings: the ensemble members that `train-detector` trains."""
 
 from typing import Annotated, Any
 
@@ -14,6 +14,8 @@ MemberName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-
 
 
 class DetectorTrainSettings(TrainSettings):
+    """The training loop's settings, with the defaults for a detector."""
+
     section, cpu_recipe, unset_micro_batch = "detector.train", "crowd-cpu", 2
 
     lr: float = Field(4e-4, gt=0, description="The peak learning rate.")
@@ -21,6 +23,8 @@ class DetectorTrainSettings(TrainSettings):
 
 
 class MemberSettings(Section):
+    """Everything that configures the training of one detector."""
+
     seed: int = Field(0, ge=0, description="With a member's name, this seeds its initial weights and its sampling.")
     start_from: str | None = Field(
         None,
@@ -40,11 +44,13 @@ class MemberSettings(Section):
     train: DetectorTrainSettings = DetectorTrainSettings()
 
     def member_seed(self, name: str) -> int:
-        """Members with the same settings must still differ, or fusing them would add nothing."""
+        """Return the named member's seed. Members with equal settings must differ, or fusing them adds nothing."""
         return int(fingerprint(self.seed, name)[:7], 16)
 
 
 class DetectorSettings(MemberSettings):
+    """The settings that all members share, and the members with their own overrides."""
+
     members: dict[MemberName, MemberSettings] = Field(
         {}, description="The detectors to train, by name, each with the `detector` settings in which it differs."
     )
@@ -54,11 +60,11 @@ class DetectorSettings(MemberSettings):
     def _fill_in_shared_settings(cls, members: Any, info: ValidationInfo) -> Any:
         if not isinstance(members, dict):
             return {} if members is None else members
-        return {name: _overlaid(info.data, {} if own is None else own) for name, own in members.items()}
+        return {name: _merge_settings(info.data, {} if own is None else own) for name, own in members.items()}
 
 
-def _overlaid(shared: dict[str, Any], own: Any) -> Any:
-    """A section's keys are replaced one by one; any other value is replaced whole."""
+def _merge_settings(shared: dict[str, Any], own: Any) -> Any:
+    """Override the shared settings with a member's own. Sections merge key by key; other values are replaced whole."""
     if not isinstance(own, dict):
         return own
     sections = [key for key in own if isinstance(shared.get(key), Section) and isinstance(own[key], dict)]

@@ -1,4 +1,4 @@
-"""Any timm model as a source of feature maps, and the pyramid on top of it."""
+"""The detector's backbone, which can be any timm model, and the feature pyramid on top of it."""
 
 import math
 from typing import Self
@@ -14,7 +14,10 @@ from actorlab.models.pretrained import timm_feature_model
 
 
 class ImageBackbone(nn.Module):
-    """Batch-norm statistics stay fixed: a worker holds too few pictures to estimate them."""
+    """A timm model that returns one feature map for each stride of the settings.
+
+    Batch-norm statistics stay fixed, because a worker holds too few pictures to estimate them.
+    """
 
     pixel_mean: Tensor
     pixel_std: Tensor
@@ -23,7 +26,7 @@ class ImageBackbone(nn.Module):
         super().__init__()
         with torch.device("meta"):
             strides = timm_feature_model(settings.backbone).feature_info.reduction()
-        # Where the model has no map of a wanted stride, as a ViT has not, its nearest is resized.
+        # If the model has no feature map of a wanted stride, as with a ViT, the nearest one is resized.
         nearest = [
             min(range(len(strides)), key=lambda n: (abs(math.log2(strides[n] / wanted)), -n))
             for wanted in settings.strides
@@ -39,16 +42,20 @@ class ImageBackbone(nn.Module):
         self.widths = [self.body.feature_info.channels()[source] for source in self._sources]
         for name in ("mean", "std"):
             self.register_buffer(f"pixel_{name}", 255 * torch.tensor(self.body.pretrained_cfg[name]))
-        self._prepare(settings)
+        self._check_and_freeze(settings)
 
     def train(self, mode: bool = True) -> Self:
+        """Set the training mode, but leave the batch norms in evaluation mode."""
         super().train(mode)
         for norm in self._norms():
             norm.eval()
         return self
 
     def forward(self, pictures: Tensor) -> list[Tensor]:
-        """uint8 RGB of (pictures, height, width, 3) in; a map for each stride out, of the pictures padded to fit."""
+        """Map uint8 RGB of (pictures, height, width, 3) to (pictures, channels, rows, columns) at each stride.
+
+        The pictures are first padded to a multiple of the coarsest stride.
+        """
         images = torch.addcmul(-self.pixel_mean / self.pixel_std, pictures, 1 / self.pixel_std)
         images = functional.pad(
             images, (0, 0, 0, -images.shape[2] % self._multiple, 0, -images.shape[1] % self._multiple)
@@ -67,25 +74,28 @@ class ImageBackbone(nn.Module):
     def _norms(self) -> list[nn.BatchNorm2d]:
         return [module for module in self.body.modules() if isinstance(module, nn.BatchNorm2d)]
 
-    def _prepare(self, settings: NetworkSettings) -> None:
-        """One trial picture shows whether the model takes any size, and at which stride each layer works."""
+    def _check_and_freeze(self, settings: NetworkSettings) -> None:
+        """Run one picture to check that the model accepts any size, and to find the early layers to freeze."""
         height, width = 3 * max(64, self._multiple), 2 * max(64, self._multiple)
         frozen: list[nn.Module] = []
         coarsest = 0.0
 
-        def note(layer: nn.Module, _: object, output: Tensor) -> None:
+        def record(layer: nn.Module, _: object, output: Tensor) -> None:
             nonlocal coarsest
             if isinstance(layer, nn.Conv2d) and output.shape[2] > 1:  # squeeze-and-excitation works on one pixel
                 coarsest = max(coarsest, height / output.shape[2])
             if round(coarsest) <= settings.frozen_stride:
                 frozen.append(layer)
 
-        hooks = [layer.register_forward_hook(note) for layer in self.body.modules() if not list(layer.children())]
+        hooks = [layer.register_forward_hook(record) for layer in self.body.modules() if not list(layer.children())]
         try:
             with torch.no_grad():
                 self.eval()(torch.zeros(1, height, width, 3, dtype=torch.uint8))
         except (AssertionError, RuntimeError) as error:
-            raise UserError(f"The backbone {settings.backbone} does not take pictures of any size: {error}") from error
+            raise UserError(
+                f"The backbone {settings.backbone} needs a fixed input size, but a detector's pictures vary. "
+                f"Choose another detector.network.backbone. The error was: {error}"
+            ) from error
         for hook in hooks:
             hook.remove()
         if settings.pretrained:
@@ -96,7 +106,7 @@ class ImageBackbone(nn.Module):
 
 
 class FeaturePyramid(FeaturePyramidNetwork):
-    """torchvision's layers, with a choice of upsampling. Levels go from fine to coarse."""
+    """torchvision's feature pyramid network, with a choice of upsampling."""
 
     def __init__(self, widths: list[int], settings: NetworkSettings) -> None:
         super().__init__(widths, settings.channels)
@@ -104,6 +114,7 @@ class FeaturePyramid(FeaturePyramidNetwork):
         self._extra_level = settings.extra_level
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
+        """Merge the backbone's maps into levels of (pictures, channels, rows, columns), from fine to coarse."""
         merged = [lateral(one) for lateral, one in zip(self.inner_blocks, maps, strict=True)]
         for n in reversed(range(len(merged) - 1)):
             merged[n] = merged[n] + functional.interpolate(merged[n + 1], scale_factor=2, mode=self._upsampling)

@@ -1,7 +1,7 @@
-"""The whole detector: pictures in; a loss, or people, out.
+"""The Cascade R-CNN network, with set prediction in every stage.
 
-A proposal stays one region all through the cascade. Each stage predicts a set for it, and the set's most confident
-box is the region that the next stage looks at. The last stage's set is the answer.
+A proposal stays one region throughout the cascade. Each stage predicts a set of people for it, and the set's most
+confident box becomes the region of the next stage. The last stage's set is the output.
 """
 
 from typing import NamedTuple
@@ -17,15 +17,17 @@ from actorlab.models.detection.rcnn.heads import (
     emd_loss,
     pool_rois,
     set_nms,
-    without_smoothing,
+    undo_smoothing,
 )
-from actorlab.models.detection.rcnn.rpn import SMALLEST_SIDE, RegionProposalNetwork
+from actorlab.models.detection.rcnn.rpn import MIN_BOX_SIDE, RegionProposalNetwork
 from actorlab.models.detection.rcnn.settings import NetworkSettings
 from actorlab.models.detection.rcnn.targets import PictureLabels, SetBoxCoder, SetTargets, set_targets, subsample_labels
 
 
 class CascadeStage(NamedTuple):
-    iou: float  # that makes a proposal foreground
+    """The training parameters of one stage of the cascade."""
+
+    iou: float  # the IoU at which a proposal is foreground
     precision: float  # its deltas are this many times finer than the first stage's
     loss_weight: float
 
@@ -34,8 +36,10 @@ STAGES = (CascadeStage(0.5, 1, 1), CascadeStage(0.6, 2, 0.5), CascadeStage(0.7, 
 
 
 class CascadeRCNN(nn.Module):
+    """A backbone, a feature pyramid, a region proposal network and a cascade of set heads."""
+
     def __init__(self, settings: NetworkSettings, download: bool) -> None:
-        """`download` is false when other weights are about to be loaded."""
+        """Pass `download=False` to skip the backbone's pretrained weights when others are about to be loaded."""
         super().__init__()
         self.settings = settings
         self.backbone = ImageBackbone(settings, download)
@@ -48,45 +52,49 @@ class CascadeRCNN(nn.Module):
         ]
 
     def forward(self, pictures: Tensor, truths: list[PictureLabels]) -> Tensor:
-        """The sum of the pictures' losses. Pictures are uint8 RGB of (pictures, height, width, 3)."""
-        levels, proposals, loss = self._look(pictures, truths)
+        """Return the sum of the pictures' losses. `pictures` is uint8 RGB of (pictures, height, width, 3)."""
+        levels, proposals, loss = self._features_and_proposals(pictures, truths)
         proposals = [self._sample(boxes, truth) for boxes, truth in zip(proposals, truths, strict=True)]
         counts = [len(boxes) for boxes in proposals]
         for head, coder, stage in zip(self.heads, self._coders, STAGES, strict=False):
             targets = [self._targets(boxes, truth, stage) for boxes, truth in zip(proposals, truths, strict=True)]
             regions, present = torch.cat(proposals), torch.cat([one.present for one in targets])
             deltas = coder.encode(torch.cat([one.people for one in targets]), regions)
-            shares = torch.cat([one.counted / one.counted.sum().clamp(min=1) for one in targets])
+            loss_weights = torch.cat([one.counted / one.counted.sum().clamp(min=1) for one in targets])
             predictions = head(pool_rois(levels, proposals, self.settings))
             for sets in predictions:
-                loss = loss + stage.loss_weight * (emd_loss(sets, present, deltas, self.settings.kd) * shares).sum()
-            proposals = list(_ranked(predictions[-1], coder, regions)[0][:, 0].split(counts))
+                loss = (
+                    loss + stage.loss_weight * (emd_loss(sets, present, deltas, self.settings.kd) * loss_weights).sum()
+                )
+            proposals = list(_decode_sorted(predictions[-1], coder, regions)[0][:, 0].split(counts))
         return loss
 
     @torch.no_grad()
-    def detect(self, pictures: Tensor, floor: float | Tensor) -> list[Tensor]:
-        """For each picture, rows of x1, y1, x2, y2 in pixels and a score above `floor`, best first."""
-        levels, proposals, _ = self._look(pictures)
+    def detect(self, pictures: Tensor, min_score: float | Tensor) -> list[Tensor]:
+        """Return each picture's (people, 5) rows of a box in pixels and a score above `min_score`, best first."""
+        levels, proposals, _ = self._features_and_proposals(pictures)
         counts, stage_scores = [boxes.shape[0] for boxes in proposals], []
         for head, coder in zip(self.heads, self._coders, strict=True):
-            boxes, scores = _ranked(head(pool_rois(levels, proposals, self.settings))[-1], coder, torch.cat(proposals))
+            boxes, scores = _decode_sorted(
+                head(pool_rois(levels, proposals, self.settings))[-1], coder, torch.cat(proposals)
+            )
             proposals = list(boxes[:, 0].split(counts))
             stage_scores.append(scores)
-        if self.settings.torchvision_geometry:  # which clips before it suppresses
+        if self.settings.torchvision_geometry:  # torchvision clips boxes before NMS
             boxes = clip_boxes_to_image(boxes, (pictures.shape[1], pictures.shape[2]))
         # A set has no order, so the stages' scores are averaged by rank: the best with the best.
-        scores = without_smoothing(torch.stack(stage_scores).mean(0), self.settings.kd)
-        return [self._suppress(rows, floor) for rows in torch.cat([boxes, scores[..., None]], dim=2).split(counts)]
+        scores = undo_smoothing(torch.stack(stage_scores).mean(0), self.settings.kd)
+        return [self._suppress(rows, min_score) for rows in torch.cat([boxes, scores[..., None]], dim=2).split(counts)]
 
-    def _look(
+    def _features_and_proposals(
         self, pictures: Tensor, truths: list[PictureLabels] | None = None
     ) -> tuple[list[Tensor], list[Tensor], Tensor]:
         levels = self.pyramid(self.backbone(pictures))
         proposals, loss = self.rpn(levels, (pictures.shape[1], pictures.shape[2]), truths)
-        # RoIAlign would make this copy at every stage.
-        pooled_from = levels[: len(self.settings.strides)]
+        # Convert the levels once here, or RoIAlign would copy them at every stage.
+        roi_levels = levels[: len(self.settings.strides)]
         return (
-            [level.to(torch.float32, memory_format=torch.contiguous_format) for level in pooled_from],
+            [level.to(torch.float32, memory_format=torch.contiguous_format) for level in roi_levels],
             proposals,
             loss,
         )
@@ -100,19 +108,19 @@ class CascadeRCNN(nn.Module):
     def _targets(self, proposals: Tensor, truth: PictureLabels, stage: CascadeStage) -> SetTargets:
         return set_targets(proposals, truth, self.settings.instances, stage.iou)
 
-    def _suppress(self, sets: Tensor, floor: float | Tensor) -> Tensor:
-        """`sets` is (proposals, instances, 5)."""
-        proposal, instance = (sets[..., 4] > floor).nonzero().unbind(1)
+    def _suppress(self, sets: Tensor, min_score: float | Tensor) -> Tensor:
+        """Threshold one picture's sets of (proposals, instances, 5), and apply NMS."""
+        proposal, instance = (sets[..., 4] > min_score).nonzero().unbind(1)
         rows = sets[proposal, instance]
-        set_of = proposal if self.settings.set_nms else torch.arange(rows.shape[0], device=rows.device)
-        return rows[set_nms(rows[:, :4], rows[:, 4], set_of, self.settings.nms_iou)]
+        set_ids = proposal if self.settings.set_nms else torch.arange(rows.shape[0], device=rows.device)
+        return rows[set_nms(rows[:, :4], rows[:, 4], set_ids, self.settings.nms_iou)]
 
 
 @torch.no_grad()
-def _ranked(sets: SetPredictions, coder: SetBoxCoder, regions: Tensor) -> tuple[Tensor, Tensor]:
-    """Each set's boxes and scores, most confident first."""
+def _decode_sorted(sets: SetPredictions, coder: SetBoxCoder, regions: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the boxes (proposals, instances, 4) and their scores, with each set's most confident box first."""
     scores, order = sets.scores.sort(dim=1, descending=True, stable=True)
     boxes = coder.decode(sets.deltas, regions).gather(1, order[..., None].expand(-1, -1, 4))
-    # A diverged network must still reach its loss, where the loop reports it, without RoIAlign taking for ever.
+    # RoIAlign is very slow on huge boxes, and a diverged network must still reach its loss for the loop to report it.
     corners = boxes.nan_to_num().clamp(-10_000, 10_000)
-    return torch.cat([corners[..., :2], corners[..., 2:].maximum(corners[..., :2] + SMALLEST_SIDE)], dim=2), scores
+    return torch.cat([corners[..., :2], corners[..., 2:].maximum(corners[..., :2] + MIN_BOX_SIDE)], dim=2), scores

@@ -1,4 +1,7 @@
-"""The region proposal network. torchvision's own knows no ignore regions, and mixes the losses of a batch."""
+"""The region proposal network.
+
+torchvision's own cannot be used, because it has no ignore regions and normalises its loss over the whole batch.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -20,12 +23,14 @@ from actorlab.models.detection.rcnn.targets import (
 FOREGROUND_IOU, BACKGROUND_IOU, NMS_IOU = 0.7, 0.3, 0.7
 SAMPLED_ANCHORS = 256
 CANDIDATES_PER_PROPOSAL = 6
-SMALLEST_SIDE = 1.0
-TORCHVISION_SMALLEST_SIDE = 1e-3
-PEOPLE_AT_ONCE = 64  # bounds the table of overlaps, which has a column for each of up to 300,000 anchors
+MIN_BOX_SIDE = 1.0
+TORCHVISION_MIN_BOX_SIDE = 1e-3
+IOU_BLOCK_PEOPLE = 64  # bounds the IoU matrix, which has a column for each of up to 300,000 anchors
 
 
 class RegionProposalNetwork(nn.Module):
+    """Scores and regresses anchors on every pyramid level, and proposes the best of them."""
+
     def __init__(self, settings: NetworkSettings) -> None:
         super().__init__()
         self._settings, self._anchors = settings, _anchor_generator(settings)
@@ -35,14 +40,17 @@ class RegionProposalNetwork(nn.Module):
     def forward(
         self, levels: list[Tensor], size: tuple[int, int], truths: list[PictureLabels] | None = None
     ) -> tuple[list[Tensor], Tensor]:
-        """Each picture's proposals and, given the truth, the sum of the pictures' losses. `size` is (height, width)."""
+        """Return each picture's proposals as (proposals, 4) in pixels, and the sum of the pictures' losses.
+
+        `size` is the pictures' (height, width). The loss is 0 without `truths`.
+        """
         logits, deltas = (
             torch.cat([level.permute(0, 2, 3, 1).reshape(len(level), -1, width) for level in maps], dim=1).float()
             for maps, width in zip(self.head(levels), (1, 4), strict=True)
         )
         self._anchors.set_cell_anchors(torch.float32, logits.device)
         grids, strides = [level.shape[2:] for level in levels], [(n, n) for n in self._settings.anchor_strides]
-        if self._settings.torchvision_geometry:  # which spreads an extra level's anchors over the padded picture
+        if self._settings.torchvision_geometry:  # it spreads an extra level's anchors over the padded picture
             (rows, columns), finest = grids[0], self._settings.strides[0]
             strides[-1] = (rows * finest // grids[-1][0], columns * finest // grids[-1][1])
         by_level = self._anchors.grid_anchors(grids, strides)
@@ -56,25 +64,25 @@ class RegionProposalNetwork(nn.Module):
         return [self._propose(*output, anchors) for output in outputs], loss
 
     @property
-    def _wanted(self) -> int:
+    def _max_proposals(self) -> int:
         return self._settings.proposals * (2 if self.training else 1)
 
     @torch.no_grad()
     def _propose(self, logits: Tensor, deltas: Tensor, anchors: Tensor) -> Tensor:
-        """Not clipped, because a full-body box may reach past the picture."""
-        boxes, scores = self._candidates(logits, deltas, anchors, CANDIDATES_PER_PROPOSAL * self._wanted)
-        return boxes[_survivors(boxes, scores, SMALLEST_SIDE)[: self._wanted]]
+        """Propose boxes without clipping them, because a full-body box may extend past the picture."""
+        boxes, scores = self._candidates(logits, deltas, anchors, CANDIDATES_PER_PROPOSAL * self._max_proposals)
+        return boxes[_filter_and_nms(boxes, scores, MIN_BOX_SIDE)[: self._max_proposals]]
 
     @torch.no_grad()
     def _propose_by_level(self, logits: Tensor, deltas: Tensor, anchors: list[Tensor], size: tuple[int, int]) -> Tensor:
-        """As torchvision does: each level's best boxes are clipped to the picture, and suppress only each other."""
+        """Propose as torchvision does: boxes are clipped to the picture, and NMS runs on each level separately."""
         counts, kept = [level.shape[0] for level in anchors], []
         for level in zip(logits.split(counts), deltas.split(counts), anchors, strict=True):
-            boxes, scores = self._candidates(*level, self._wanted)
+            boxes, scores = self._candidates(*level, self._max_proposals)
             rows = torch.cat([clip_boxes_to_image(boxes, size), scores[:, None]], dim=1)
-            kept.append(rows[_survivors(rows[:, :4], scores, TORCHVISION_SMALLEST_SIDE)])
+            kept.append(rows[_filter_and_nms(rows[:, :4], scores, TORCHVISION_MIN_BOX_SIDE)])
         rows = torch.cat(kept)
-        return rows[rows[:, 4].argsort(descending=True, stable=True)[: self._wanted], :4]
+        return rows[rows[:, 4].argsort(descending=True, stable=True)[: self._max_proposals], :4]
 
     def _candidates(self, logits: Tensor, deltas: Tensor, anchors: Tensor, count: int) -> tuple[Tensor, Tensor]:
         scores, best = logits.topk(min(logits.shape[0], count))
@@ -82,31 +90,36 @@ class RegionProposalNetwork(nn.Module):
 
     def _loss(self, logits: Tensor, deltas: Tensor, anchors: Tensor, truth: PictureLabels) -> Tensor:
         labels, nearest = anchor_labels(anchors, truth)
-        drawn = subsample_labels(labels, SAMPLED_ANCHORS, truth.seed)
-        right = drawn[labels[drawn] == FOREGROUND]
-        wanted = self._coder.encode(truth.people[nearest[right], None], anchors[right])[:, 0]
-        class_loss = functional.binary_cross_entropy_with_logits(logits[drawn], labels[drawn].float(), reduction="sum")
-        box_loss = functional.smooth_l1_loss(deltas[right], wanted, beta=1 / 9, reduction="sum")
-        return (class_loss + box_loss) / max(1, len(drawn))
-
-
-def _survivors(boxes: Tensor, scores: Tensor, smallest_side: float) -> Tensor:
-    """The positions of the boxes that are large enough and that NMS keeps, best first."""
-    sound = remove_small_boxes(boxes, smallest_side)
-    return sound[nms(boxes[sound], scores[sound], NMS_IOU)]
+        sampled = subsample_labels(labels, SAMPLED_ANCHORS, truth.seed)
+        foreground = sampled[labels[sampled] == FOREGROUND]
+        target_deltas = self._coder.encode(truth.people[nearest[foreground], None], anchors[foreground])[:, 0]
+        class_loss = functional.binary_cross_entropy_with_logits(
+            logits[sampled], labels[sampled].float(), reduction="sum"
+        )
+        box_loss = functional.smooth_l1_loss(deltas[foreground], target_deltas, beta=1 / 9, reduction="sum")
+        return (class_loss + box_loss) / max(1, len(sampled))
 
 
 def anchor_labels(anchors: Tensor, truth: PictureLabels) -> tuple[Tensor, Tensor]:
-    """Each anchor's label, and the person that it overlaps most. Everyone's best anchors are foreground."""
+    """Return each anchor's label and the index of the person that it overlaps most, both as (anchors,).
+
+    Each person's best anchors are foreground, whatever their IoU.
+    """
     overlap, nearest = anchors.new_zeros(len(anchors)), anchors.new_zeros(len(anchors), dtype=torch.long)
-    someones_best = torch.zeros_like(overlap, dtype=torch.bool)
-    for first in range(0, len(truth.people), PEOPLE_AT_ONCE):
-        table = box_iou(truth.people[first : first + PEOPLE_AT_ONCE], anchors)
-        someones_best |= ((table == table.amax(1, keepdim=True)) & (table > 0)).any(0)
-        best, person = table.max(0)
+    is_best_anchor = torch.zeros_like(overlap, dtype=torch.bool)
+    for first in range(0, len(truth.people), IOU_BLOCK_PEOPLE):
+        ious = box_iou(truth.people[first : first + IOU_BLOCK_PEOPLE], anchors)
+        is_best_anchor |= ((ious == ious.amax(1, keepdim=True)) & (ious > 0)).any(0)
+        best, person = ious.max(0)
         overlap, nearest = torch.maximum(best, overlap), torch.where(best > overlap, first + person, nearest)
-    labels = torch.where((overlap < BACKGROUND_IOU) & ~truth.hides(anchors), BACKGROUND, UNUSED)
-    return torch.where(someones_best | (overlap >= FOREGROUND_IOU), FOREGROUND, labels), nearest
+    labels = torch.where((overlap < BACKGROUND_IOU) & ~truth.is_ignored(anchors), BACKGROUND, UNUSED)
+    return torch.where(is_best_anchor | (overlap >= FOREGROUND_IOU), FOREGROUND, labels), nearest
+
+
+def _filter_and_nms(boxes: Tensor, scores: Tensor, smallest_side: float) -> Tensor:
+    """Return the indices of the boxes that are large enough and that NMS keeps, best first."""
+    large_enough = remove_small_boxes(boxes, smallest_side)
+    return large_enough[nms(boxes[large_enough], scores[large_enough], NMS_IOU)]
 
 
 def _anchor_generator(settings: NetworkSettings) -> AnchorGenerator:
@@ -116,6 +129,6 @@ def _anchor_generator(settings: NetworkSettings) -> AnchorGenerator:
         ratios = torch.tensor(settings.anchor_ratios, dtype=torch.float32)
         widths = (32 / ratios.sqrt()).round()
         shapes = torch.stack([widths, (widths * ratios).round()], dim=1)
-        reaches = [(shapes[:, None] * level[:, None] / 64).flatten(0, 1) for level in sizes]
-        generator.cell_anchors = [8 + torch.cat([-reach, reach], dim=1) for reach in reaches]
+        half_sizes = [(shapes[:, None] * level[:, None] / 64).flatten(0, 1) for level in sizes]
+        generator.cell_anchors = [8 + torch.cat([-half_size, half_size], dim=1) for half_size in half_sizes]
     return generator

@@ -1,4 +1,4 @@
-"""The shape of the network, and how it is taught."""
+"""The settings of the Cascade R-CNN network. This module can be imported without torchvision."""
 
 from itertools import pairwise
 from typing import Self
@@ -9,6 +9,8 @@ from actorlab.core.section import Section
 
 
 class NetworkSettings(Section):
+    """The architecture of the detector's network, and the options of its loss and its NMS."""
+
     added_later = ("torchvision_geometry", "other_classes")
 
     backbone: str = Field("resnet50.a1_in1k", description="The name of a timm model.")
@@ -67,7 +69,7 @@ class NetworkSettings(Section):
     )
 
     def starting_from(self, source: NetworkSettings) -> Self:
-        """With the settings that come with the source's weights."""
+        """Return these settings with the options that the source's weights require."""
         inherited = ("torchvision_geometry", "other_classes")
         return self.model_copy(update={key: getattr(source, key) for key in inherited if getattr(source, key)})
 
@@ -78,6 +80,7 @@ class NetworkSettings(Section):
 
     @property
     def anchor_strides(self) -> tuple[int, ...]:
+        """The strides of the levels that have anchors, including any extra level."""
         return (*self.strides, 2 * self.strides[-1]) if self.extra_level else self.strides
 
     @model_validator(mode="after")
@@ -85,7 +88,9 @@ class NetworkSettings(Section):
         if self.strides[0].bit_count() != 1 or any(coarse != 2 * fine for fine, coarse in pairwise(self.strides)):
             raise ValueError(f"strides must be consecutive powers of two, such as [8, 16], not {list(self.strides)}")
         if len(self.anchor_sizes) % len(self.anchor_strides):
-            raise ValueError(f"{len(self.anchor_sizes)} anchor_sizes cannot be dealt to {len(self.strides)} strides")
+            raise ValueError(
+                f"{len(self.anchor_sizes)} anchor_sizes cannot be divided evenly among {len(self.strides)} strides"
+            )
         if self.crowddet_geometry and self.torchvision_geometry:
-            raise ValueError("crowddet_geometry and torchvision_geometry exclude each other")
+            raise ValueError("crowddet_geometry and torchvision_geometry cannot both be true")
         return self
