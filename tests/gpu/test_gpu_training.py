@@ -52,15 +52,15 @@ def weights(task, settings, folder, until=None):
 
 @pytest.mark.parametrize("recipe", recipe_names())
 def test_a_recipes_action_model_trains_and_scores_as_on_the_cpu(recipe, prepared, small_sample, request, tmp_path):
-    overrides, supplies = list(FULL_SIZE), {"recipe": recipe, "proposals": ground_truth_boxes(prepared.dataset)}
+    overrides, inputs = list(FULL_SIZE), {"recipe": recipe, "proposals": ground_truth_boxes(prepared.dataset)}
     action = sample_settings(recipe=recipe).action
     if "dinov2" in action.backbone.name:
         overrides.append(f"action.backbone.name={request.getfixturevalue('dinov2_base')}")
     if action.has_bank:
-        fit(*action_task(prepared, *overrides, "action.bank={}", "action.scene=none", **supplies), tmp_path / "first")
-        model = with_bank(prepared, tmp_path / "first/model", tmp_path, *overrides, **supplies)
+        fit(*action_task(prepared, *overrides, "action.bank={}", "action.scene=none", **inputs), tmp_path / "first")
+        model = with_bank(prepared, tmp_path / "first/model", tmp_path, *overrides, **inputs)
     else:
-        model = fit(*action_task(prepared, *overrides, **supplies), tmp_path)
+        model = fit(*action_task(prepared, *overrides, **inputs), tmp_path)
     assert model.network.classifier.bias.is_cuda and model.network.classifier.bias.abs().min() > 0
 
     boxes = prepared.dataset.boxes[:2]
@@ -68,14 +68,11 @@ def test_a_recipes_action_model_trains_and_scores_as_on_the_cpu(recipe, prepared
     assert predicted.score.between(0, 1, inclusive="neither").sum() == 2 * 7
 
     clip = model.card.clip.model_copy(update={"test_size": (model.card.clip.test_views()[0].size,), "test_flip": False})
-    model, people = (
-        replace(model, card=model.card.model_copy(update={"clip": clip})),
-        ground_truth_boxes(prepared.dataset)[:2],
-    )
+    model = replace(model, card=model.card.model_copy(update={"clip": clip}))
+    people = ground_truth_boxes(prepared.dataset)[:2]
     on_gpu = model.probabilities(people, prepared.entries)
-    on_cpu = ActionModel(model.card, model.network.cpu(), CPU, model.first_stage).probabilities(
-        people, prepared.entries
-    )
+    cpu_model = ActionModel(model.card, model.network.cpu(), CPU, model.first_stage)
+    on_cpu = cpu_model.probabilities(people, prepared.entries)
     assert np.abs(on_gpu - on_cpu).max() < min(0.01, np.ptp(on_cpu) / 10)  # the GPU computes in bf16
 
 

@@ -43,13 +43,12 @@ import multiprocessing, pathlib, sys
 from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from actorlab.runtime.retry import retry
-from actorlab.video import clips as crops
-from actorlab.video import loaders
-from actorlab.video import store as reader
+from actorlab.video import clips, loaders, store
 print("started", flush=True)
 def read(entry):
-    video = reader.open_stored(pathlib.Path(entry))
-    loaders.get_cropper(1)([crops.CropRequest([np.empty((1, 8, 8, 3), "u1")], video, np.zeros(1), crops.FULL_FRAME[None], False)])
+    video = store.open_stored(pathlib.Path(entry))
+    request = clips.CropRequest([np.empty((1, 8, 8, 3), "u1")], video, np.zeros(1), clips.FULL_FRAME[None], False)
+    loaders.get_cropper(1)([request])
 read(sys.argv[1])
 threads = ThreadPoolExecutor()
 threads.submit(read, sys.argv[2])

@@ -56,10 +56,8 @@ def train(
         checkpointer = Checkpointer(folder, task.state())
         state = checkpointer.restore(engine)
         micro_batches = _micro_batches(task, sampler, hardware, range(state.step, until))
-        meter, estimator = (
-            MetricsMeter(hardware.device, task.unit),
-            DurationEstimator(settings, hardware.device, compiled),
-        )
+        meter = MetricsMeter(hardware.device, task.unit)
+        estimator = DurationEstimator(settings, hardware.device, compiled)
 
         for step in range(state.step, until):
             hardware.seed(int(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0]))

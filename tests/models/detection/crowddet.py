@@ -9,7 +9,7 @@ from torch.nn import functional
 from torchvision.ops import nms, roi_align
 
 
-def lively_resnet(resnet):
+def random_resnet(resnet):
     """Random, with norms that do something, and activations that stay near 1."""
     for name, tensor in resnet.state_dict().items():
         if tensor.ndim == 1:
@@ -21,7 +21,7 @@ def lively_resnet(resnet):
 class CrowdDet:
     def __init__(self, kind):
         torch.manual_seed(0)
-        self.resnet = lively_resnet(torchvision.models.resnet50())
+        self.resnet = random_resnet(torchvision.models.resnet50())
         layers = {
             "RPN.rpn_conv": nn.Conv2d(256, 256, 3, padding=1),
             "RPN.rpn_cls_score": nn.Conv2d(256, 6, 1),

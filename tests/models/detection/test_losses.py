@@ -11,8 +11,8 @@ from actorlab.models.detection.rcnn.rpn import anchor_labels
 from actorlab.models.detection.rcnn.targets import PictureLabels, set_targets, subsample_labels
 
 
-def logits_of(*chances):
-    return torch.tensor([[math.log(1 - chance), math.log(chance)] for chance in chances])
+def logits_of(*probabilities):
+    return torch.tensor([[math.log(1 - p), math.log(p)] for p in probabilities])
 
 
 def truth(people=(), ignored=()):
@@ -35,14 +35,14 @@ def test_emd_with_plain_loops(instances, kd):
     present = torch.rand(30, instances) < 0.6
 
     def cost(row, guess, slot):
-        chances = [math.exp(logit) for logit in logits[row, guess].tolist()]
-        chances, label = [chance / sum(chances) for chance in chances], int(present[row, slot])
+        probabilities = [math.exp(logit) for logit in logits[row, guess].tolist()]
+        probabilities, label = [p / sum(probabilities) for p in probabilities], int(present[row, slot])
         teacher = [math.exp((0.99 if kind == label else 0.01) / 20) for kind in (0, 1)]
         teacher = [share / sum(teacher) for share in teacher]
-        divergence = sum(q * math.log(q / p) for q, p in zip(teacher, chances, strict=True))
+        divergence = sum(q * math.log(q / p) for q, p in zip(teacher, probabilities, strict=True))
         errors = (deltas[row, guess] - wanted[row, slot]).abs().tolist()
         box = sum(error**2 / 2 if error < 1 else error - 0.5 for error in errors)
-        return -(1 - kd) * math.log(chances[label]) + kd * divergence + label * box
+        return -(1 - kd) * math.log(probabilities[label]) + kd * divergence + label * box
 
     expected = [
         min(sum(cost(row, *pair) for pair in enumerate(slots)) for slots in permutations(range(instances)))
@@ -53,9 +53,11 @@ def test_emd_with_plain_loops(instances, kd):
 
 def test_kd_leaves_two_classes_apart():
     """With the factor that KD's own code uses, the best score for a person would be under 0.6."""
-    chances = torch.linspace(0.001, 0.999, 999)
-    logits = logits_of(*chances.tolist())
-    person, background = (chances[class_loss(logits, torch.tensor(label), 0.1).argmin()] for label in (True, False))
+    probabilities = torch.linspace(0.001, 0.999, 999)
+    logits = logits_of(*probabilities.tolist())
+    person, background = (
+        probabilities[class_loss(logits, torch.tensor(label), 0.1).argmin()] for label in (True, False)
+    )
     assert (person.item(), background.item()) == pytest.approx((0.951, 0.049), abs=1e-3)
     assert undo_smoothing(torch.stack([background, person]), 0.1).tolist() == pytest.approx([0, 0.949], abs=1e-3)
 

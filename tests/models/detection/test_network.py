@@ -84,7 +84,7 @@ def test_how_a_set_passes_through_the_cascade(set_nms):
     """Each head says the same for any region, so the path of the one proposal can be followed by hand."""
     network = tiny_network(stages=2, refine=False, kd=0, set_nms=set_nms).eval()
     network.rpn.forward = lambda levels, size, truths: ([torch.tensor([[20.0, 20, 40, 60]])], None)
-    # The chance of a person, and a move to the right in widths of the region.
+    # The probability of a person, and a move to the right in widths of the region.
     answers = [[(0.3, -1.0), (0.8, 0.5)], [(0.9, 0.1), (0.5, 0.2)]]
     for head, per_width, stage in zip(network.heads, (10, 20), answers, strict=True):
         for layer, (chance, move) in zip(head.first, stage, strict=True):

@@ -61,7 +61,7 @@ def test_the_threshold_comes_from_validation_alone(propose, prepared, tmp_path):
     assert set(propose("test", **FILE).people.score) == {0.9, 0.8}
 
 
-def test_a_file_is_fused_by_weight_but_does_not_travel(propose, prepared, tmp_path):
+def test_a_file_is_fused_by_weight_but_is_left_out_of_the_ensemble(propose, prepared, tmp_path):
     save_random_detector(tmp_path / "detector")
     rounded = prepared.dataset.boxes.assign(score=1.0, seconds=lambda boxes: boxes.seconds + 0.0004)
     write_boxes(tmp_path / "boxes.csv", rounded, header=True, sep=";")

@@ -8,7 +8,7 @@ from threading import Thread
 
 import pytest
 import torch
-from crowddet import CrowdDet, lively_resnet
+from crowddet import CrowdDet, random_resnet
 from tiny import detector_task
 from torchvision.models.detection import fasterrcnn_resnet50_fpn
 
@@ -40,7 +40,7 @@ def coco(tmp_path_factory):
     model.rpn.head.cls_logits.weight.data *= 10
     model.roi_heads.box_predictor.cls_score.weight.data *= 10
     model.roi_heads.box_predictor.cls_score.bias.data[1] += 3
-    lively_resnet(model.backbone.body)
+    random_resnet(model.backbone.body)
     for module in model.modules():
         module.eps = 0.0
     path = tmp_path_factory.mktemp("coco") / "coco.pth"

@@ -26,7 +26,7 @@ def test_set_nms_by_hand():
     rows = [[0, 0, 10, 10, 0.9], [1, 0, 11, 10, 0.8], [0, 1, 10, 11, 0.7]]
     assert suppressed(rows, [0, 0, 1]) == [0, 1]
     assert suppressed(rows, [0, 1, 1]) == [0]
-    # The last box's sibling survives, but a stranger has suppressed it.
+    # The last box's own set does not suppress it, but a box of another set does.
     assert suppressed([[0, 0, 10, 10, 0.9], [5, 0, 15, 10, 0.8], [2, 0, 12, 10, 0.7]], [0, 1, 1]) == [0, 1]
 
 
@@ -63,7 +63,7 @@ def test_fusion_keeps_an_overlapping_pair_whichever_each_member_prefers():
     )
 
 
-def test_a_faint_sibling_does_not_split_a_person_in_two():
+def test_a_low_scoring_set_member_does_not_split_a_person_in_two():
     first, second = np.array([[0, 0, 10, 10, 0.9]]), np.array([[1, 0, 11, 10, 0.9], [0, 0, 10, 10, 0.02]])
     assert fuse_boxes([first, second], [1, 1], 0.55)[:, 4] == pytest.approx([0.9, 0.01])
 

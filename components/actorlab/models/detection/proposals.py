@@ -242,10 +242,8 @@ class Proposer:
             self._members.require_unseen(self._prepared, split)
             arguments = self._prepared.dataset.of_split(split), self._settings.every, self._prepared.entries
             self._detections[split] = {name: source.boxes(*arguments) for name, source in self._members.sources.items()}
-        tables, weights = (
-            [self._detections[split][name] for name in names],
-            [self._members.weights[name] for name in names],
-        )
+        tables = [self._detections[split][name] for name in names]
+        weights = [self._members.weights[name] for name in names]
         return fuse_tables(tables, weights, self._settings.fusion_iou)
 
     def _truth(self, split: str) -> Dataset:

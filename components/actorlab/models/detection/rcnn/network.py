@@ -63,9 +63,8 @@ class CascadeRCNN(nn.Module):
             loss_weights = torch.cat([one.counted / one.counted.sum().clamp(min=1) for one in targets])
             predictions = head(pool_rois(levels, proposals, self.settings))
             for sets in predictions:
-                loss = (
-                    loss + stage.loss_weight * (emd_loss(sets, present, deltas, self.settings.kd) * loss_weights).sum()
-                )
+                losses = emd_loss(sets, present, deltas, self.settings.kd)
+                loss = loss + stage.loss_weight * (losses * loss_weights).sum()
             proposals = list(_decode_sorted(predictions[-1], coder, regions)[0][:, 0].split(counts))
         return loss
 
@@ -75,9 +74,8 @@ class CascadeRCNN(nn.Module):
         levels, proposals, _ = self._features_and_proposals(pictures)
         counts, stage_scores = [boxes.shape[0] for boxes in proposals], []
         for head, coder in zip(self.heads, self._coders, strict=True):
-            boxes, scores = _decode_sorted(
-                head(pool_rois(levels, proposals, self.settings))[-1], coder, torch.cat(proposals)
-            )
+            sets = head(pool_rois(levels, proposals, self.settings))[-1]
+            boxes, scores = _decode_sorted(sets, coder, torch.cat(proposals))
             proposals = list(boxes[:, 0].split(counts))
             stage_scores.append(scores)
         if self.settings.torchvision_geometry:  # torchvision clips boxes before NMS
@@ -92,12 +90,8 @@ class CascadeRCNN(nn.Module):
         levels = self.pyramid(self.backbone(pictures))
         proposals, loss = self.rpn(levels, (pictures.shape[1], pictures.shape[2]), truths)
         # Convert the levels once here, or RoIAlign would copy them at every stage.
-        roi_levels = levels[: len(self.settings.strides)]
-        return (
-            [level.to(torch.float32, memory_format=torch.contiguous_format) for level in roi_levels],
-            proposals,
-            loss,
-        )
+        levels = levels[: len(self.settings.strides)]
+        return [level.to(torch.float32, memory_format=torch.contiguous_format) for level in levels], proposals, loss
 
     def _sample(self, proposals: Tensor, truth: PictureLabels) -> Tensor:
         boxes = torch.cat([proposals, truth.people])
