@@ -1,4 +1,4 @@
-"""Made-up files with the size and shape of AVA's."""
+"""Synthetic label and prediction files with the size and format of AVA's."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ CLASSES, FIRST_SECOND, SECONDS = 60, 902, 785
 
 
 def people(videos: int, rng: np.random.Generator) -> pd.DataFrame:
-    """1.87 people on each of a video's keyframes, on average."""
+    """Return random boxes, with an average of 1.87 people on each keyframe."""
     keyframes = np.repeat(np.arange(videos * SECONDS), 1 + rng.poisson(0.874, videos * SECONDS))
     corner = rng.uniform(0, 0.6, (len(keyframes), 2))
     table = pd.DataFrame(np.hstack([corner, corner + rng.uniform(0.1, 0.4, corner.shape)]).round(3), columns=BOX)
@@ -23,7 +23,7 @@ def people(videos: int, rng: np.random.Generator) -> pd.DataFrame:
 
 
 def labels(boxes: pd.DataFrame, rng: np.random.Generator) -> pd.DataFrame:
-    """2.2 actions for each person, from a long-tailed list."""
+    """Give each person an average of 2.2 actions, from a long-tailed distribution."""
     popularity = 1 / np.arange(1, CLASSES + 1)
     person = np.repeat(np.arange(len(boxes)), 1 + rng.poisson(1.36, len(boxes)))
     action = 1 + rng.choice(CLASSES, len(person), p=popularity / popularity.sum())
@@ -31,23 +31,25 @@ def labels(boxes: pd.DataFrame, rng: np.random.Generator) -> pd.DataFrame:
 
 
 def predictions(boxes: pd.DataFrame, truth: pd.DataFrame, rng: np.random.Generator) -> pd.DataFrame:
-    """A score for every class, on a shaken copy of each box."""
-    shaken = boxes.copy()
-    shaken[BOX] = (boxes[BOX] + rng.normal(0, 0.02, (len(boxes), 4)).clip(-0.045, 0.045)).round(3)
+    """Return a score for every class, on a jittered copy of each box."""
+    jittered = boxes.copy()
+    jittered[BOX] = (boxes[BOX] + rng.normal(0, 0.02, (len(boxes), 4)).clip(-0.045, 0.045)).round(3)
     logits = rng.normal(-3, 1.5, (len(boxes), CLASSES))
     logits[truth.person, truth.action - 1] += 3.5
-    rows = shaken.iloc[np.repeat(np.arange(len(boxes)), CLASSES)]
+    rows = jittered.iloc[np.repeat(np.arange(len(boxes)), CLASSES)]
     return rows.assign(
         action=np.tile(np.arange(CLASSES) + 1, len(boxes)), score=(1 / (1 + np.exp(-logits))).ravel().round(8)
     )
 
 
 def write(table: pd.DataFrame, path: Path) -> Path:
+    """Write a table as AVA's CSV."""
     rows = pa.Table.from_pandas(table, preserve_index=False)
     csv.write_csv(rows, path, csv.WriteOptions(include_header=False, quoting_style="none"))
     return path
 
 
 def write_label_map(path: Path) -> Path:
+    """Write the classes as AVA's label map."""
     path.write_text("".join(f'item {{\n  name: "action {n}"\n  id: {n}\n}}\n' for n in range(1, CLASSES + 1)))
     return path

@@ -13,20 +13,20 @@ import pandas as pd
 from actorlab.data.tables import BOX
 from actorlab.models.action.batches import ClipSample, InputSpec, KeyframeIndex, PixelReader
 from actorlab.video.clips import ClipSettings, ViewSpec, to_pixel_boxes
-from benchmarks.harness import MMACTION2, conclude, import_peer, race
-from benchmarks.jpegs import FRAME, Copies, on_each_video
+from benchmarks.harness import MMACTION2, add_peer_to_path, print_result, time_against_peer
+from benchmarks.videos import FRAME, VideoCopies, on_each_video
 
 FRAMES, STRIDE, SIZE, CLIPS = 32, 2, 224, 30
 PEER = "MMAction2 1.2.0"
 # Two lossy copies of the same frames agree this well; neighbouring frames do not.
-LEAST_PSNR = 35
+MIN_PSNR = 35
 
 
 class PeerPipeline:
     """MMAction2's training transforms, with the crop given to them and not drawn at random."""
 
     def __init__(self, folder: Path) -> None:
-        import_peer("mmaction2", MMACTION2)
+        add_peer_to_path("mmaction2", MMACTION2)
         from mmaction.datasets.transforms import Flip, FormatShape, RandomCrop, RawFrameDecode, Resize
 
         self._folder = str(folder)
@@ -35,6 +35,7 @@ class PeerPipeline:
         self._flips = Flip(flip_ratio=0), Flip(flip_ratio=1)
 
     def read(self, keyframe: int, rectangle: np.ndarray, flip: bool) -> np.ndarray:
+        """Return the cropped clip around a keyframe, as (3, frames, height, width)."""
         numbers = keyframe + (np.arange(FRAMES) - FRAMES // 2) * STRIDE
         request = {"frame_dir": self._folder, "filename_tmpl": FRAME, "frame_inds": numbers}
         clip = self._decode(request | {"modality": "RGB", "num_clips": 1, "clip_len": FRAMES})
@@ -42,8 +43,8 @@ class PeerPipeline:
         return self._format(self._flips[flip](self._resize(clip)))["imgs"]
 
 
-def race_clips(copies: Copies, keyframes: np.ndarray, in_order: bool) -> dict[str, float]:
-    """One clip about each of these frames."""
+def time_clips(copies: VideoCopies, keyframes: np.ndarray, in_order: bool) -> dict[str, float]:
+    """Check that both pipelines read the same clip around each of these frames, and time them."""
     rng, video, clips = np.random.default_rng(0), copies.stored, range(len(keyframes))
     boxes = np.hstack([rng.uniform(0, 0.3, (len(clips), 2)), rng.uniform(0.7, 1, (len(clips), 2))])
     flips, rectangles = (rng.random(len(clips)) < 0.5).tolist(), to_pixel_boxes(boxes, video.width, video.height)
@@ -52,8 +53,8 @@ def race_clips(copies: Copies, keyframes: np.ndarray, in_order: bool) -> dict[st
     settings = ClipSettings(
         frames=FRAMES, stride=STRIDE, size=SIZE, expand=1, fps=len(starts) / video.timeline.duration
     )
-    sight = InputSpec(settings, whole_frames=False, scene=False, own_slow_frames=False)
-    reader, pipeline = PixelReader(people, {"video": video.entry}, sight, in_order), PeerPipeline(copies.frames)
+    input_spec = InputSpec(settings, whole_frames=False, scene=False, own_slow_frames=False)
+    reader, pipeline = PixelReader(people, {"video": video.entry}, input_spec, in_order), PeerPipeline(copies.frames)
 
     def ours(clip: int) -> np.ndarray:
         return (
@@ -66,16 +67,19 @@ def race_clips(copies: Copies, keyframes: np.ndarray, in_order: bool) -> dict[st
         return pipeline.read(keyframes[clip], rectangles[clip], flips[clip])
 
     agreement = min(cv2.PSNR(ours(clip), peer(clip).transpose(1, 2, 3, 0).copy()) for clip in clips)
-    if agreement < LEAST_PSNR:
+    if agreement < MIN_PSNR:
         sys.exit(f"The two pipelines give different clips of {copies.source}: {agreement:.1f} dB.")
-    times = race(lambda: [ours(c).shape for c in clips], lambda: [peer(c).shape for c in clips], len(clips))
+    times = time_against_peer(
+        lambda: [ours(c).shape for c in clips], lambda: [peer(c).shape for c in clips], len(clips)
+    )
     return times | {"agreement_db": round(agreement, 1)}
 
 
-def measure(copies: Copies) -> dict[str, float]:
+def measure(copies: VideoCopies) -> dict[str, float]:
+    """Time clips at random positions in the video."""
     inner = np.arange(FRAMES, len(copies.stored.timeline.starts) - FRAMES)
-    return race_clips(copies, np.random.default_rng(0).choice(inner, CLIPS, replace=False), in_order=False)
+    return time_clips(copies, np.random.default_rng(0).choice(inner, CLIPS, replace=False), in_order=False)
 
 
 if __name__ == "__main__":
-    conclude("clips", PEER, on_each_video(measure))
+    print_result("clips", PEER, on_each_video(measure))

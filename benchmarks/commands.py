@@ -16,9 +16,9 @@ from unittest.mock import patch
 
 from actorlab.data.sample import generate_sample
 from actorlab.runtime.params_file import write_params
-from benchmarks.harness import cost_of, processor, run
+from benchmarks.harness import cpu_name, measure_command, run
 
-BRIEFLY = {"train.steps": 2, "detector.train.steps": 2, "propose.threshold": 0, "propose.max_people": 5}
+SHORT_TRAINING = {"train.steps": 2, "detector.train.steps": 2, "propose.threshold": 0, "propose.max_people": 5}
 MODEL, VIDEO = "models:/action@candidate", "data/videos/test-00.mkv"
 COMMANDS = {
     "check": "actorlab check data",
@@ -37,13 +37,17 @@ COMMANDS = {
 
 
 def free_port() -> int:
+    """Return a loopback port that is not in use."""
     with socket.create_server(("127.0.0.1", 0)) as listening:
         return listening.getsockname()[1]
 
 
 @contextmanager
 def ray_head() -> Iterator[None]:
-    """On loopback. A home of its own keeps its token apart, and the file there stops it asking any cloud."""
+    """Run a Ray head on loopback.
+
+    A temporary home folder keeps its token apart, and the file in it stops Ray from querying any cloud.
+    """
     with tempfile.TemporaryDirectory() as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         dashboard, private = free_port(), {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo"}
@@ -64,20 +68,20 @@ def main() -> None:
     seconds = {}
 
     def time(name: str, *command: str) -> None:
-        seconds[name] = round(cost_of(*command).wall_seconds, 1)
+        seconds[name] = round(measure_command(*command).wall_seconds, 1)
         print(f"{name}: {seconds[name]} s", file=sys.stderr)
 
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         time("init", "actorlab", "init", ".", "--recipe", "sample")
         generate_sample(Path("data"))
-        write_params(Path("params.yaml"), BRIEFLY)
+        write_params(Path("params.yaml"), SHORT_TRAINING)
         run("dvc", "add", "data")
         for name, command in COMMANDS.items():
             time(name, *command.split())
         time("predict by Python", sys.executable, "-c", f"import actorlab; actorlab.load({MODEL!r}).predict({VIDEO!r})")
         with ray_head():
             time("train-action by ray job submit", "ray", "job", "submit", "flows/train_action.py")
-    print(json.dumps({"name": "commands", "ratio": None, "cpu": processor(), "seconds": seconds}))
+    print(json.dumps({"name": "commands", "ratio": None, "cpu": cpu_name(), "seconds": seconds}))
 
 
 if __name__ == "__main__":

@@ -17,28 +17,28 @@ from actorlab.models.action.card import MODEL_CARD_FILE
 from actorlab.models.weights import save_model
 from actorlab.video.clips import CropParams, to_pixel_boxes
 from actorlab.video.store import StoreSettings
-from benchmarks.harness import conclude, race, require_same
-from benchmarks.jpegs import Copies, on_each_video, read_crops
-from benchmarks.reference_models import CLIP, PEER, i3d_twins, settings_of
+from benchmarks.harness import print_result, require_close, time_against_peer
+from benchmarks.reference_models import CLIP, PEER, hardware_facts, i3d_pair
+from benchmarks.videos import VideoCopies, on_each_video, read_crops
 
 PEOPLE, SECONDS = 20, 2.0
 TOLERANCE = 0.05  # of the logits: the peer's pixels have been through JPEG
-SHRUNK = StoreSettings(max_short_side=480)  # as the JPEGs are
+STORE_480P = StoreSettings(max_short_side=480)  # as the JPEGs are
 
 
 @torch.no_grad()
 def main() -> None:
-    model, twin = i3d_twins(scene=True)
+    model, reference = i3d_pair(scene=True)
     with tempfile.TemporaryDirectory() as folder:
         save_model(
-            model.network, model.card.model_copy(update={"store": SHRUNK}), MODEL_CARD_FILE, Path(folder, "model")
+            model.network, model.card.model_copy(update={"store": STORE_480P}), MODEL_CARD_FILE, Path(folder, "model")
         )
         predictor = actorlab.load(Path(folder, "model"))
     corners = np.random.default_rng(0).uniform(0, (0.9, 0.7), (PEOPLE, 2))
     boxes = np.hstack([corners, corners + np.array([0.1, 0.3])])
     view = CropParams.for_view(CLIP, CLIP.test_views()[0], boxes)
 
-    def measure(copies: Copies) -> dict[str, object]:
+    def measure(copies: VideoCopies) -> dict[str, object]:
         size, numbers = (
             (copies.stored.width, copies.stored.height),
             copies.stored.timeline.frame_at(CLIP.times(SECONDS)),
@@ -51,16 +51,16 @@ def main() -> None:
         def one_box(box: np.ndarray) -> torch.Tensor:
             rectangles = to_pixel_boxes(np.vstack([box, view.scene_box(*size)]), *size)
             crops = torch.from_numpy(read_crops(copies.frames, numbers, rectangles, 224, flip=False))
-            return twin.head(twin.features(crops).flatten())
+            return reference.head(reference.features(crops).flatten())
 
         def peer() -> torch.Tensor:
             return torch.stack(list(map(one_box, view.people)))
 
-        layout = twin.choose_layout(lambda: one_box(view.people[0]))
-        error = require_same("logits", ours(), peer(), TOLERANCE)
-        return race(ours, peer, 1, repeats=3) | {"error": error, "peer_layout": layout}
+        layout = reference.choose_layout(lambda: one_box(view.people[0]))
+        error = require_close("logits", ours(), peer(), TOLERANCE)
+        return time_against_peer(ours, peer, 1, repeats=3) | {"error": error, "peer_layout": layout}
 
-    conclude("crowd", f"{PEER}, a box at a time", on_each_video(measure), **settings_of(model.hardware))
+    print_result("crowd", f"{PEER}, a box at a time", on_each_video(measure), **hardware_facts(model.hardware))
 
 
 if __name__ == "__main__":

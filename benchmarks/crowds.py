@@ -1,4 +1,4 @@
-"""The sample's figures in throngs, where most stand so close behind another that plain NMS keeps only one."""
+"""Generated crowds, in which most people overlap another so much that plain NMS keeps only one of the two."""
 
 import random
 from pathlib import Path
@@ -13,25 +13,25 @@ FRAMES = 50
 
 
 def generate_crowds(folder: Path, videos: dict[str, int]) -> None:
-    """`videos` says how many each split has. Every frame is a new scene, and a keyframe."""
+    """Write a dataset with `videos[split]` videos in each split. Every frame is a new scene and a keyframe."""
     rng, rows, keyframes, boxes = random.Random(0), [], [], []
     for name, split in [(f"{split}-{number}", split) for split, count in videos.items() for number in range(count)]:
-        scenes = {frame / sample.FPS: _throng(rng) for frame in range(FRAMES)}
+        scenes = {frame / sample.FPS: _crowd(rng) for frame in range(FRAMES)}
         pictures = [sample.draw_figures(sample.draw_ground(rng), figures) for figures in scenes.values()]
         sample.write_lossless_video(pictures, folder / f"videos/{name}.mkv")
         rows.append((name, f"videos/{name}.mkv", sample.WIDTH, sample.HEIGHT, split, []))
         keyframes += [(name, seconds) for seconds in scenes]
         boxes += [(name, seconds, *figure.box) for seconds, figures in scenes.items() for figure in figures]
     Dataset(
-        Manifest(sources=("throngs",), classes={}, multi_label=True),
+        Manifest(sources=("crowds",), classes={}, multi_label=True),
         pd.DataFrame(rows, columns=["video", "path", "width", "height", "split", "labelled"]),
         pd.DataFrame(keyframes, columns=KEYFRAME),
         pd.DataFrame(boxes, columns=[*KEYFRAME, *BOX]),
     ).save(folder)
 
 
-def _throng(rng: random.Random) -> list[sample.Figure]:
-    """Ten people at random, of whom most have another a few pixels away. Furthest first."""
+def _crowd(rng: random.Random) -> list[sample.Figure]:
+    """Place ten people at random, most with another a few pixels away, and return them from back to front."""
     places = []
     for _ in range(10):
         x, y = rng.randint(4, sample.WIDTH - 16), rng.randint(4, sample.HEIGHT - 28)

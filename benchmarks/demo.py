@@ -11,7 +11,7 @@ from pathlib import Path
 
 from actorlab.data.sample import generate_sample
 from actorlab.runtime.params_file import write_params
-from benchmarks.harness import cost_of, processor
+from benchmarks.harness import cpu_name, measure_command
 
 IDLE = {"train.steps": 2, "detector.train.steps": 2, "data.validation": 0.25, "propose.threshold": 0}
 IDLE_DEMO = """
@@ -24,13 +24,13 @@ demo.demo(Path("{}"))
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        whole, idle = cost_of("actorlab", "demo", Path(scratch, "whole")).wall_seconds, Path(scratch, "idle")
-        fixed = cost_of("actorlab", "init", idle, "--recipe", "sample").wall_seconds
+        whole, idle = measure_command("actorlab", "demo", Path(scratch, "whole")).wall_seconds, Path(scratch, "idle")
+        fixed = measure_command("actorlab", "init", idle, "--recipe", "sample").wall_seconds
         generate_sample(idle / "data", train_videos=6, test_videos=2)
         write_params(idle / "params.yaml", IDLE | {"propose.max_people": 2, "promote.minimum": 0})
-        fixed += cost_of(sys.executable, "-c", IDLE_DEMO.format(idle)).wall_seconds
+        fixed += measure_command(sys.executable, "-c", IDLE_DEMO.format(idle)).wall_seconds
     figures = {"seconds": round(whole), "fixed_seconds": round(fixed), "fixed_share": round(fixed / whole, 2)}
-    print(json.dumps({"name": "demo", "ratio": round(whole / 4 / fixed, 2), **figures, "cpu": processor()}))
+    print(json.dumps({"name": "demo", "ratio": round(whole / 4 / fixed, 2), **figures, "cpu": cpu_name()}))
 
 
 if __name__ == "__main__":

@@ -13,15 +13,15 @@ from pathlib import Path
 import av
 import numpy as np
 
-from benchmarks.harness import cost_of, processor, proposal_figures
+from benchmarks.harness import cpu_name, measure_command, proposal_figures
 
 FRAMES = {"train": (1, 500), "val": (501, 600), "test": (601, 795)}
-MOST_MINUTES = 60
+MAX_MINUTES = 60
 DETR = ("detector.members={}", "propose.members={detr: {model: facebook/detr-resnet-50, short_side: 800}}")
 
 
-def cut(source: Path, first: int, last: int, video: Path) -> Path:
-    """These frames as a video of their own, without loss. Returns its labels, which count from 1 again."""
+def cut_video(source: Path, first: int, last: int, video: Path) -> Path:
+    """Write these frames losslessly as a video of their own, and return its label file, renumbered from 1."""
     with av.open(source / "S2L1.avi") as whole, av.open(video, "w") as part:
         original = whole.streams.video[0]
         stream = part.add_stream(
@@ -40,9 +40,10 @@ def cut(source: Path, first: int, last: int, video: Path) -> Path:
 
 
 def import_pets(source: Path, scratch: Path) -> None:
+    """Cut PETS 2009 into its splits, and import them into the current workspace."""
     for split, (first, last) in FRAMES.items():
-        labels = cut(source, first, last, scratch / f"{split}.mkv")
-        cost_of(
+        labels = cut_video(source, first, last, scratch / f"{split}.mkv")
+        measure_command(
             "actorlab", "import", "mot", labels, "--videos", scratch, "--out", "data", "--split", split, "--interval", 0
         )
 
@@ -52,11 +53,13 @@ def main() -> None:
     if not source.is_dir():
         sys.exit(f"There is no {source}. Set ACTORLAB_TEST_DATA to the folder of real data.")
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as workspace, chdir(workspace):
-        cost_of("actorlab", "init", ".", "--recipe", "crowd-cpu")
+        measure_command("actorlab", "init", ".", "--recipe", "crowd-cpu")
         import_pets(source, Path(scratch))
-        cost_of("actorlab", "prepare")
-        training = cost_of("timeout", "--verbose", "--signal=INT", f"{MOST_MINUTES}m", "actorlab", "train-detector")
-        tuned, ours = proposal_figures()["fusion"], proposal_figures("split=test")
+        measure_command("actorlab", "prepare")
+        training = measure_command(
+            "timeout", "--verbose", "--signal=INT", f"{MAX_MINUTES}m", "actorlab", "train-detector"
+        )
+        validation, ours = proposal_figures()["fusion"], proposal_figures("split=test")
         detr = proposal_figures("split=test", "propose.threshold=0.8", *DETR)["fusion"]
     figures = {
         name: {key: round(one[key], 4) for key in ("ap", "mmr", "ji")} for name, one in (ours | {"detr": detr}).items()
@@ -64,7 +67,7 @@ def main() -> None:
     for name, one in figures.items():
         print(f"{name:12} AP {100 * one['ap']:.1f}  mMR {100 * one['mmr']:.1f}  JI {100 * one['ji']:.1f}")
     ratio, minutes = round(ours["fusion"]["ap"] / detr["ap"], 4), round(training.wall_seconds / 60, 1)
-    context = {"val_ap": round(tuned["ap"], 4), "training_minutes": minutes, "cpu": processor()}
+    context = {"val_ap": round(validation["ap"], 4), "training_minutes": minutes, "cpu": cpu_name()}
     print(json.dumps({"name": "detector", "ratio": ratio, **context, **figures}))
 
 

@@ -10,14 +10,14 @@ import numpy as np
 
 from actorlab.video.frames import FrameNormalizer, YuvPlanes
 from actorlab.video.store import entry_files
-from benchmarks.harness import conclude
-from benchmarks.jpegs import Copies, on_each_video
+from benchmarks.harness import print_result
+from benchmarks.videos import VideoCopies, on_each_video
 
-LEAST_PSNR = 42
+MIN_PSNR = 42
 
 
-def psnr(copies: Copies) -> float:
-    """Over the samples of all three planes."""
+def psnr(copies: VideoCopies) -> float:
+    """Return the PSNR of the stored video against its source, over all three planes."""
     with av.open(copies.source) as container:
         frames = container.decode(video=0)
         upright = FrameNormalizer(first := next(frames), 1, 480)
@@ -30,11 +30,12 @@ def psnr(copies: Copies) -> float:
     return 10 * np.log10(255**2 / np.mean(errors))
 
 
-def measure(*videos: Copies) -> dict[str, float]:
+def measure(*videos: VideoCopies) -> dict[str, float]:
+    """Compare the sizes of both copies of these videos, and check the store's quality."""
     ours = np.array([sum(file.stat().st_size for file in entry_files(one.stored.entry)) for one in videos])
     peers = np.array([sum(file.stat().st_size for file in one.frames.iterdir()) for one in videos])
     qualities, ratios = list(map(psnr, videos)), peers / ours
-    if np.mean(qualities) < LEAST_PSNR:
+    if np.mean(qualities) < MIN_PSNR:
         sys.exit(f"The store is only {np.mean(qualities):.1f} dB from {videos[0].source}.")
     figures = {"ratio": peers.sum() / ours.sum(), "ratio_min": ratios.min(), "ratio_max": ratios.max()}
     figures |= {"psnr_db": np.mean(qualities), "psnr_db_min": min(qualities)}
@@ -46,8 +47,8 @@ def main() -> None:
     if "ACTORLAB_TEST_DATA" in os.environ:
         clips = sorted(Path(os.environ["ACTORLAB_TEST_DATA"], "data/jhmdb/videos").rglob("*.mp4"))[::20]
         with tempfile.TemporaryDirectory() as scratch:
-            inputs["jhmdb"] = measure(*(Copies.of(clip, Path(scratch, str(n))) for n, clip in enumerate(clips)))
-    conclude("disk", "JPEG frames of quality 95", inputs)
+            inputs["jhmdb"] = measure(*(VideoCopies.of(clip, Path(scratch, str(n))) for n, clip in enumerate(clips)))
+    print_result("disk", "JPEG frames of quality 95", inputs)
 
 
 if __name__ == "__main__":

@@ -34,41 +34,42 @@ from actorlab.training.sampling import Sampler
 from actorlab.training.settings import TrainSettings
 from actorlab.training.task import TrainTask
 from actorlab.video.clips import ClipSettings, to_pixel_boxes
-from benchmarks.footage import videos
-from benchmarks.harness import processor, require_same
-from benchmarks.jpegs import Copies, read_crops
-from benchmarks.shapes import people_on
+from benchmarks.harness import cpu_name, require_close
+from benchmarks.shapes import random_boxes
+from benchmarks.videos import VideoCopies, benchmark_videos, read_crops
 
 HAS_GPU = torch.cuda.is_available()
-# The first laps also use up the batches that the loaders made while the model warmed up.
-LAP, LAPS, WARM_LAPS, REPEATS = (10, 10, 4, 3) if HAS_GPU else (1, 3, 1, 1)  # steps, and laps of them
+# Steps are timed in intervals. The first intervals also use up the batches that were prefetched during warm-up.
+INTERVAL, INTERVALS, WARMUP_INTERVALS, REPEATS = (10, 10, 4, 3) if HAS_GPU else (1, 3, 1, 1)
 BATCH, FRAMES, SIZE, PICTURE = (16, 32, 224, 800) if HAS_GPU else (2, 4, 32, 64)
-SAMPLES = np.arange(BATCH) * 7  # of the batch on which the two sides are compared
+SAMPLES = np.arange(BATCH) * 7  # the batch on which the two sides are compared
 BACKBONES = {"i3d_nl": {"kind": "i3d", "non_local": True}, "slowfast": {"kind": "slowfast"}}
 CLASSES = [f"action {number}" for number in range(80)]
 
 
 @dataclass
 class Stopwatch:
-    """The reporter of a training. Each report comes after the host has waited for the device."""
+    """A reporter that records when each report arrives. The host has waited for the device before each one."""
 
     times: list[float] = field(default_factory=list)
 
     def report(self, step: int, metrics: dict[str, float]) -> None:
+        """Record the time."""
         self.times.append(time.time())
 
     @property
     def span(self) -> tuple[float, float]:
-        """Without the first laps, which compile, and the last, which saves."""
-        return self.times[WARM_LAPS - 1], self.times[LAPS - 2]
+        """The timed span. It omits the first intervals, which compile, and the last, which saves."""
+        return self.times[WARMUP_INTERVALS - 1], self.times[INTERVALS - 2]
 
     def rate(self, batch: int) -> float:
-        return (LAPS - 1 - WARM_LAPS) * LAP * batch / (self.span[1] - self.span[0])
+        """Return the samples per second within the span."""
+        return (INTERVALS - 1 - WARMUP_INTERVALS) * INTERVAL * batch / (self.span[1] - self.span[0])
 
 
 @contextmanager
 def utilisation() -> Iterator[list[tuple[float, float]]]:
-    """Filled at the end with times, and the share of the moment before each in which a kernel ran."""
+    """Yield a list that is filled on exit with nvidia-smi's readings, as pairs of time and utilisation."""
     readings: list[tuple[float, float]] = []
     if not HAS_GPU:
         yield readings
@@ -88,22 +89,26 @@ def utilisation() -> Iterator[list[tuple[float, float]]]:
 
 @dataclass(frozen=True)
 class JpegReader:
+    """Reads an action task's crops from JPEG frames, in place of the clip store."""
+
     keyframes: KeyframeIndex
-    copies: Copies
+    copies: VideoCopies
     clip: ClipSettings
 
-    def read(self, picks: Sequence[ClipSample], cropper: object = None) -> CropInputs:
+    def read(self, samples: Sequence[ClipSample], cropper: object = None) -> CropInputs:
+        """Return the samples' person crops, followed by their scene crops."""
         video, people, scenes = self.copies.stored, [], []
-        for pick in picks:
-            view, size = crop_params_for(self.keyframes, pick, self.clip), (video.width, video.height)
-            numbers = video.timeline.frame_at(self.clip.times(self.keyframes.seconds[pick.keyframe]))
+        for sample in samples:
+            view, size = crop_params_for(self.keyframes, sample, self.clip), (video.width, video.height)
+            numbers = video.timeline.frame_at(self.clip.times(self.keyframes.seconds[sample.keyframe]))
             rectangles = to_pixel_boxes(np.vstack([view.people, view.scene_box(*size)]), *size)
-            *own, scene = read_crops(self.copies.frames, numbers, rectangles, pick.view.size, pick.view.flip)
+            *own, scene = read_crops(self.copies.frames, numbers, rectangles, sample.view.size, sample.view.flip)
             people, scenes = people + own, [*scenes, scene]
         return CropInputs(torch.from_numpy(np.stack(people + scenes)))
 
 
 def ours(task: TrainTask, settings: TrainSettings) -> dict[str, float | None]:
+    """Train with our loop, and return the samples per second and the GPU's idle share."""
     stopwatch = Stopwatch()
     with tempfile.TemporaryDirectory() as folder, utilisation() as readings:
         train(task, settings, 0, Path(folder), stopwatch)
@@ -111,7 +116,8 @@ def ours(task: TrainTask, settings: TrainSettings) -> dict[str, float | None]:
     return {"rate": stopwatch.rate(settings.batch), "idle": 1 - statistics.mean(busy) if busy else None}
 
 
-def eager(task: ActionTask, settings: TrainSettings) -> float:
+def eager_rate(task: ActionTask, settings: TrainSettings) -> float:
+    """Train with a plain eager loop and a DataLoader, and return the samples per second."""
     hardware, stopwatch = Hardware.detect(), Stopwatch()
     sampler, network = Sampler(task.pool, BATCH, BATCH, 1, 0), task.build_model().to(hardware.device)
     optimizer = torch.optim.SGD(network.parameters(), settings.lr, momentum=0.9, nesterov=True, fused=True)
@@ -130,16 +136,16 @@ def eager(task: ActionTask, settings: TrainSettings) -> float:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step % LAP == 0:
+        if step % INTERVAL == 0:
             stopwatch.report(step, {"loss": loss.item()})
     return stopwatch.rate(BATCH)
 
 
-def answers(task: ActionTask, tuned: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """The actors' features on a batch, and the first layer's gradient."""
+def features_and_gradient(task: ActionTask, compiled: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the actors' features on a fixed batch, and the first layer's gradient."""
     hardware = Hardware.detect()
     network = task.build_model().to(hardware.device)
-    if tuned:
+    if compiled:
         task.maybe_compile(network, hardware)
     hardware.seed(0)
     with hardware.autocast():
@@ -147,11 +153,11 @@ def answers(task: ActionTask, tuned: bool) -> tuple[torch.Tensor, torch.Tensor]:
     return features.cpu(), torch.autograd.grad(logits.square().sum(), next(network.parameters()))[0].cpu()
 
 
-def prepared_from(copies: Copies) -> PreparedDataset:
-    """The one video under several names."""
+def repeated_dataset(copies: VideoCopies) -> PreparedDataset:
+    """Return a dataset of one video under several names, with random labels."""
     rng, names = np.random.default_rng(0), [f"copy-{number}" for number in range(50)]
     seconds = copies.stored.timeline.starts[FRAMES:-FRAMES:10]
-    boxes = people_on(names, seconds, 2)
+    boxes = random_boxes(names, seconds, 2)
     boxes = boxes.assign(actions=[[name] for name in rng.choice(CLASSES, len(boxes)).tolist()], track=None)
     size = {"width": copies.stored.width, "height": copies.stored.height}
     table = pd.DataFrame({"video": names, "split": "train", "labelled": [CLASSES] * len(names), **size})
@@ -161,32 +167,36 @@ def prepared_from(copies: Copies) -> PreparedDataset:
     return PreparedDataset(dataset, dict.fromkeys(names, copies.stored.entry))
 
 
-def settings_for(copies: Copies, backbone: dict[str, object]) -> Settings:
-    training = {"steps": LAP * LAPS, "log_every": LAP, "validation_keyframes": 1, "optimizer": "sgd", "lr": 1e-5}
+def settings_for(copies: VideoCopies, backbone: dict[str, object]) -> Settings:
+    """Return the settings of the timed trainings."""
+    steps = INTERVAL * INTERVALS
+    training = {"steps": steps, "log_every": INTERVAL, "validation_keyframes": 1, "optimizer": "sgd", "lr": 1e-5}
     rate = len(copies.stored.timeline.starts) / copies.stored.timeline.duration
     member = {"network": {"pretrained": False}, "pictures": {"short_sides": [PICTURE], "test_short_side": PICTURE}}
     tree = {
         "clip": {"frames": FRAMES, "stride": 2, "size": SIZE, "fps": rate},
         "action": {"backbone": backbone | {"pretrained": False}},
-        "train": training | {"batch": BATCH, "compile": HAS_GPU},  # as a longer one is
+        "train": training | {"batch": BATCH, "compile": HAS_GPU},  # as a long training would be
         "detector": {"members": {"one": member | {"train": training | {"batch": 2}}}},
     }
     return settings_from(tree, ())
 
 
-def measure_action(copies: Copies, backbone: dict[str, object], scratch: Path) -> dict[str, object]:
-    settings, prepared, supplies = settings_for(copies, backbone), prepared_from(copies), TrainInputs(scratch, scratch)
-    task = ActionTask(prepared, settings.model_card(prepared, supplies), settings.train, supplies, 0)
+def measure_action(copies: VideoCopies, backbone: dict[str, object], scratch: Path) -> dict[str, object]:
+    """Check that both loops compute the same on this backbone, and time them in turn."""
+    settings, prepared, inputs = settings_for(copies, backbone), repeated_dataset(copies), TrainInputs(scratch, scratch)
+    task = ActionTask(prepared, settings.model_card(prepared, inputs), settings.train, inputs, 0)
     for name, weight in task._first_weights.items():  # residual branches start at zero, which would hide their faults
         if weight.ndim == 5 and not weight.any():
             task._first_weights[name] = torch.randn_like(weight) * 0.2 / weight.shape[1] ** 0.5
     from_jpegs = copy(task)
     from_jpegs._reader = JpegReader(task._reader.keyframes, copies, settings.clip)
-    require_same("pixels", *(one.load(SAMPLES, [0]).inputs.inputs.clips for one in (task, from_jpegs)), 0.1)
-    (features, gradient), (plain_features, plain_gradient) = answers(task, tuned=True), answers(task, tuned=False)
-    error = require_same("features", features, plain_features, 0.05)
-    require_same("gradients", gradient, plain_gradient, 0.2)
-    pairs = [(ours(task, settings.train), eager(from_jpegs, settings.train)) for _ in range(REPEATS)]
+    require_close("pixels", *(one.load(SAMPLES, [0]).inputs.inputs.clips for one in (task, from_jpegs)), 0.1)
+    features, gradient = features_and_gradient(task, compiled=True)
+    plain_features, plain_gradient = features_and_gradient(task, compiled=False)
+    error = require_close("features", features, plain_features, 0.05)
+    require_close("gradients", gradient, plain_gradient, 0.2)
+    pairs = [(ours(task, settings.train), eager_rate(from_jpegs, settings.train)) for _ in range(REPEATS)]
     ratios = [round(mine["rate"] / theirs, 2) for mine, theirs in pairs]
     return {
         "ours_per_second": round(statistics.median(mine["rate"] for mine, _ in pairs), 1),
@@ -204,18 +214,18 @@ def main() -> None:
     dist.init_process_group("nccl" if HAS_GPU else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        footage, source = videos(scratch, 800 if HAS_GPU else 30).popitem()  # the real one, if it is there
-        copies, figures = Copies.of(source, scratch / "copies"), {}
+        video_name, source = benchmark_videos(scratch, 800 if HAS_GPU else 30).popitem()  # the real one, if it is there
+        copies, figures = VideoCopies.of(source, scratch / "copies"), {}
         for name, backbone in BACKBONES.items():
             figures[name] = measure_action(copies, backbone, scratch)
             print(name, figures[name], file=sys.stderr)
         settings = settings_for(copies, {})
         member = settings.detector.members["one"]
-        detector = ours(DetectorTask(member, prepared_from(copies), settings.store), member.train)
+        detector = ours(DetectorTask(member, repeated_dataset(copies), settings.store), member.train)
     dist.destroy_process_group()
     ratio = min(one["ratio"] for one in figures.values()) if HAS_GPU else None
-    hardware = {"gpu": torch.cuda.get_device_name() if HAS_GPU else None, "cpu": processor()}
-    print(json.dumps({"name": "gpu", "ratio": ratio, **hardware, "video": footage, **figures, "detector": detector}))
+    hardware = {"gpu": torch.cuda.get_device_name() if HAS_GPU else None, "cpu": cpu_name()}
+    print(json.dumps({"name": "gpu", "ratio": ratio, **hardware, "video": video_name, **figures, "detector": detector}))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What every benchmark shares: a peer's own folder of packages, and alternating repeats."""
+"""Shared benchmark code: installing a peer, timing both sides in turn, and measuring commands."""
 
 import json
 import platform
@@ -21,8 +21,11 @@ MMACTION2 = [
 PYTORCHVIDEO = ["pytorchvideo==0.1.5", "fvcore", "iopath", "portalocker", "tabulate", "termcolor", "yacs"]
 
 
-def use_peer(name: str, packages: list[str]) -> Path:
-    """Install the peer apart from our environment. It shares our torch, NumPy and OpenCV, to keep the race even."""
+def install_peer(name: str, packages: list[str]) -> Path:
+    """Install the peer's packages in a folder of their own, and return it.
+
+    The peer shares our torch, NumPy and OpenCV, to keep the comparison fair.
+    """
     folder = PEERS / name
     if not (folder / "ready").exists():
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target"]
@@ -31,12 +34,15 @@ def use_peer(name: str, packages: list[str]) -> Path:
     return folder
 
 
-def import_peer(name: str, packages: list[str]) -> None:
-    sys.path.append(str(use_peer(name, packages)))
+def add_peer_to_path(name: str, packages: list[str]) -> None:
+    """Install the peer if needed, and make it importable."""
+    sys.path.append(str(install_peer(name, packages)))
 
 
-def race(ours: Callable[[], object], peer: Callable[[], object], items: int, repeats: int = 7) -> dict[str, float]:
-    """Milliseconds for each item, and the median and range of the repeats' ratios."""
+def time_against_peer(
+    ours: Callable[[], object], peer: Callable[[], object], items: int, repeats: int = 7
+) -> dict[str, float]:
+    """Time both sides in turn. Return the milliseconds per item, and the median and range of the speed ratios."""
     pairs = [(_seconds(ours), _seconds(peer)) for _ in range(repeats)]
     ratios = [theirs / mine for mine, theirs in pairs]
     figures = {
@@ -49,16 +55,19 @@ def race(ours: Callable[[], object], peer: Callable[[], object], items: int, rep
     return {name: round(value, 2) for name, value in figures.items()}
 
 
-def conclude(name: str, peer: str, inputs: dict[str, dict], **facts: object) -> None:
-    """The last line. Its `ratio` is that of the input on which we do worst."""
+def print_result(name: str, peer: str, inputs: dict[str, dict], **facts: object) -> None:
+    """Print the benchmark's last line, as JSON. Its `ratio` is that of the input on which we do worst."""
     for source, figures in inputs.items():
         print(source, *(f"{key}={value}" for key, value in figures.items()), file=sys.stderr)
     worst = min(figures["ratio"] for figures in inputs.values())
-    print(json.dumps({"name": name, "ratio": worst, "peer": peer, "cpu": processor(), **facts, **inputs}))
+    print(json.dumps({"name": name, "ratio": worst, "peer": peer, "cpu": cpu_name(), **facts, **inputs}))
 
 
-def require_same(what: str, ours: object, peers: object, tolerance: float) -> float:
-    """The norm of their difference over the peer's. It must also be well below that between unrelated rows."""
+def require_close(what: str, ours: object, peers: object, tolerance: float) -> float:
+    """Return the relative error between our result and the peer's, and exit if it exceeds the tolerance.
+
+    The error must also be well below that between unrelated rows.
+    """
     ours, peers = (np.asarray(one, float) for one in (ours, peers))
     error, unrelated = (np.linalg.norm(ours - one) / np.linalg.norm(peers) for one in (peers, np.roll(peers, 1, 0)))
     if not error <= (allowed := min(tolerance, unrelated / 2)):
@@ -66,7 +75,8 @@ def require_same(what: str, ours: object, peers: object, tolerance: float) -> fl
     return float(f"{error:.2g}")
 
 
-def processor() -> str:
+def cpu_name() -> str:
+    """Return the processor's model name."""
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return named[1] if named else platform.machine()
 
@@ -78,7 +88,9 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 @dataclass(frozen=True)
-class Cost:
+class CommandCost:
+    """A command's output, and the time and memory that it used."""
+
     output: str
     wall_seconds: float
     cpu_seconds: float  # with its child processes
@@ -86,14 +98,15 @@ class Cost:
 
 
 def run(*command: object) -> str:
+    """Run a command and return its output. Exit with its error output if it fails."""
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
     return done.stdout
 
 
-def cost_of(*command: object) -> Cost:
-    """Run a command as a user would, start-up included."""
+def measure_command(*command: object) -> CommandCost:
+    """Run a command as a user would, and measure it with its start-up."""
     # Through a small process of its own, because Linux starts a child's peak memory at its parent's.
     measure = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
@@ -102,11 +115,11 @@ def cost_of(*command: object) -> Cost:
     began = time.perf_counter()
     output, _, usage = run(sys.executable, "-c", measure, *command).strip().rpartition("\n")
     cpu, kibibytes = map(float, usage.split())
-    return Cost(output, round(time.perf_counter() - began, 2), round(cpu, 2), round(kibibytes * 1024 / 1e9, 2))
+    return CommandCost(output, round(time.perf_counter() - began, 2), round(cpu, 2), round(kibibytes * 1024 / 1e9, 2))
 
 
 def proposal_figures(*overrides: str) -> dict[str, dict]:
     """Run `actorlab propose` in the current workspace. Returns its figures for each member and for `fusion`."""
-    page = cost_of("actorlab", "propose", *overrides).output.rpartition(": ")[2]
+    page = measure_command("actorlab", "propose", *overrides).output.rpartition(": ")[2]
     metrics = json.loads(Path(page).with_name("metrics.json").read_text())
     return metrics["members"] | {"fusion": metrics}

@@ -27,7 +27,7 @@ from actorlab.training import loop
 from actorlab.training.hardware import Hardware
 from actorlab.video.clips import crop_in_process
 from actorlab.video.store import StoreSettings, ingest
-from benchmarks.harness import conclude, run
+from benchmarks.harness import print_result, run
 
 LOADERS, REPEATS = (2, 8), 3
 SETTINGS = (
@@ -37,17 +37,19 @@ SETTINGS = (
 
 
 def forked(hardware: Hardware, load: Callable, keys: Iterable, clips_per_key: int = 1) -> Iterator:
+    """Stand in for `Hardware.prefetch`, with torch's DataLoader and forked workers."""
     options = {"batch_size": None, "num_workers": hardware.loaders, "multiprocessing_context": "fork"}
     yield from DataLoader(list(keys), collate_fn=lambda key: load(key, crop_in_process), **options)
 
 
-class Costs:
-    """The time from asking for batches to getting the first, and the memory that the other processes add."""
+class LoaderCosts:
+    """Measures the wait for the first batch, and the memory that the loader processes add."""
 
     def __init__(self, prefetch: Callable[..., Iterator]) -> None:
         self._prefetch, self.seconds, self.megabytes = prefetch, 0.0, 0.0
 
     def prefetch(self, *arguments: Any) -> Iterator:
+        """Yield the wrapped function's batches, and time the first."""
         began, batches = time.perf_counter(), self._prefetch(*arguments)
         first = next(batches)
         self.seconds += time.perf_counter() - began
@@ -56,10 +58,12 @@ class Costs:
         yield from batches
 
     def report(self, *_: object) -> None:
-        """Each page of the family is counted once, less this process's own. Mapped files are left out."""
+        """Sample the memory of the child processes. A shared page counts once, and mapped files are left out."""
         me = psutil.Process()
-        family = sum(_bytes(one, "smaps_rollup", "Pss_Anon", "Pss_Shmem") for one in (me, *me.children(recursive=True)))
-        self.megabytes = max(self.megabytes, (family - _bytes(me, "status", "RssAnon", "RssShmem")) / 1e6)
+        process_tree = sum(
+            _bytes(one, "smaps_rollup", "Pss_Anon", "Pss_Shmem") for one in (me, *me.children(recursive=True))
+        )
+        self.megabytes = max(self.megabytes, (process_tree - _bytes(me, "status", "RssAnon", "RssShmem")) / 1e6)
 
 
 def _bytes(process: psutil.Process, file: str, *names: str) -> int:
@@ -68,15 +72,16 @@ def _bytes(process: psutil.Process, file: str, *names: str) -> int:
 
 
 def measure(side: str, loaders: int, folder: Path) -> dict[str, float]:
+    """Train in this process with one side's loaders, and return their costs."""
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     dataset = Dataset.load(folder)
     dataset.videos["split"] = ["train", "val"] * (len(dataset.videos) // 2)
     prepared = PreparedDataset(dataset, {video: folder / "store" / video for video in dataset.videos.video})
     settings = load_settings(RECIPES / "default.yaml", [*SETTINGS, f"train.loaders={loaders}"])
-    supplies = TrainInputs(folder, folder)
-    task = ActionTask(prepared, settings.model_card(prepared, supplies), settings.train, supplies, 0)
-    costs = Costs(Hardware.prefetch if side == "ours" else forked)
+    inputs = TrainInputs(folder, folder)
+    task = ActionTask(prepared, settings.model_card(prepared, inputs), settings.train, inputs, 0)
+    costs = LoaderCosts(Hardware.prefetch if side == "ours" else forked)
     Hardware.prefetch = lambda *arguments: costs.prefetch(*arguments)
     if side == "forked":
         loop.get_cropper = lambda loaders: None
@@ -86,6 +91,7 @@ def measure(side: str, loaders: int, folder: Path) -> dict[str, float]:
 
 
 def compare(loaders: int, folder: Path) -> dict[str, float]:
+    """Run both sides in turn, each in a new process, and return the medians."""
     runs: dict[str, list[dict[str, float]]] = {"ours": [], "forked": []}
     for side in [*runs] * REPEATS:
         printed = run(sys.executable, "-m", "benchmarks.loaders", side, loaders, folder)
@@ -107,7 +113,7 @@ def main() -> None:
         generate_sample(folder := Path(scratch), train_videos=10, test_videos=2)
         for video, media in Dataset.load(folder).media(folder).items():
             ingest(media, folder / "store" / video, StoreSettings())
-        conclude("loaders", "forked DataLoader", {f"{count} loaders": compare(count, folder) for count in LOADERS})
+        print_result("loaders", "forked DataLoader", {f"{count} loaders": compare(count, folder) for count in LOADERS})
 
 
 if __name__ == "__main__":

@@ -6,18 +6,19 @@ so no repeat finds its first frames decoded.
 
 import numpy as np
 
-from benchmarks.clips import FRAMES, PEER, race_clips
-from benchmarks.harness import conclude
-from benchmarks.jpegs import Copies, on_each_video
+from benchmarks.clips import FRAMES, PEER, time_clips
+from benchmarks.harness import print_result
+from benchmarks.videos import VideoCopies, on_each_video
 
 
-def measure(copies: Copies) -> dict[str, float]:
+def measure(copies: VideoCopies) -> dict[str, float]:
+    """Time clips that are 30 frames apart, and also 29."""
     count = len(copies.stored.timeline.starts)
     # At some rates, such as 25 frames a second, neighbouring clips read different halves of the frames.
-    awkward = race_clips(copies, np.arange(FRAMES, count - FRAMES, 29), in_order=True)
-    usual = race_clips(copies, np.arange(FRAMES, count - FRAMES, 30), in_order=True)
+    awkward = time_clips(copies, np.arange(FRAMES, count - FRAMES, 29), in_order=True)
+    usual = time_clips(copies, np.arange(FRAMES, count - FRAMES, 30), in_order=True)
     return usual | {"ratio_with_odd_gaps": awkward["ratio"]}
 
 
 if __name__ == "__main__":
-    conclude("ordered", PEER, on_each_video(measure))
+    print_result("ordered", PEER, on_each_video(measure))

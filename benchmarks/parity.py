@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from actorlab.models.action.batches import ActionBatch, ActorIndex, ClipSample, FrameInputs
-from benchmarks.reference_models import imported, peer_model
+from benchmarks.reference_models import convert_peer, peer_model
 
 TOLERANCE = 1e-4
 BOXES = torch.tensor([[0, 10.0, 20, 120, 200], [0, 90, 5, 220, 150]])
@@ -17,7 +17,8 @@ BOXES = torch.tensor([[0, 10.0, 20, 120, 200], [0, 90, 5, 220, 150]])
 
 @torch.no_grad()
 def compare(name: str, peer: nn.Module) -> dict[str, float]:
-    tensors, card = imported(peer)
+    """Return the largest difference between the peer's output and ours, with the same weights."""
+    tensors, card = convert_peer(peer)
     detects, frames = name.endswith("detection"), 8 if name.startswith("i3d") else 32
     backbone = card.action.backbone.model_copy(update={"dilate": detects})
     changes = {

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import ava_files
-from benchmarks.harness import MMACTION2, cost_of, processor, use_peer
+from benchmarks.harness import MMACTION2, cpu_name, install_peer, measure_command
 
 VIDEOS = 64
 # The peer works in single precision.
@@ -38,8 +38,10 @@ def main() -> None:
         command = ["actorlab", "score", "--truth", truth, "--pred", pred, "--labels", labels, "--json", "--protocol"]
         runs = []
         for _ in range(int(os.environ.get("REPEATS", 3))):  # the peer takes minutes each time
-            ours, capped = cost_of(*command, "ava-uncapped"), cost_of(*command, "ava")
-            peer = cost_of(sys.executable, "-c", PEER, use_peer("mmaction2", MMACTION2), pred, labels, truth)
+            ours, capped = measure_command(*command, "ava-uncapped"), measure_command(*command, "ava")
+            peer = measure_command(
+                sys.executable, "-c", PEER, install_peer("mmaction2", MMACTION2), pred, labels, truth
+            )
             answers = json.loads(ours.output)["map"], float(peer.output.split()[-1])
             if abs(answers[0] - answers[1]) > TOLERANCE:
                 sys.exit(f"The two evaluators disagree: {answers}.")
@@ -53,7 +55,7 @@ def main() -> None:
     ratios = [round(run["peer"].cpu_seconds / run["ours"].cpu_seconds, 1) for run in runs]
     summary = {"name": "score", "ratio": statistics.median(ratios), "ratio_min": min(ratios), "ratio_max": max(ratios)}
     sizes = {"truth_rows": len(true_rows), "predictions": len(boxes) * ava_files.CLASSES}
-    print(json.dumps(summary | figures | sizes | {"peer": "MMAction2 1.2.0", "cpu": processor()}))
+    print(json.dumps(summary | figures | sizes | {"peer": "MMAction2 1.2.0", "cpu": cpu_name()}))
 
 
 if __name__ == "__main__":

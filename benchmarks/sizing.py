@@ -19,19 +19,21 @@ from actorlab.tuning.cost import count_gflops
 from actorlab.video.clips import ViewSpec
 from actorlab.video.media import Media
 from actorlab.video.store import StoreSettings, entry_files, ingest, open_stored
-from benchmarks.footage import videos
-from benchmarks.harness import processor
+from benchmarks.harness import cpu_name
+from benchmarks.videos import benchmark_videos
 
 CLIPS = 100
 
 
-def card_of(*overrides: str) -> ModelCard:
+def recipe_card(*overrides: str) -> ModelCard:
+    """Return the card of the recipe's model, without a feature bank."""
     settings = load_settings(RECIPES / "crcnn-ava.yaml", ["action.bank={}", *overrides])
     parts = {"store": settings.store, "clip": settings.clip, "action": settings.action}
     return ModelCard(classes=tuple(map(str, range(80))), multi_label=True, blueprint=BackboneSpec(), **parts)
 
 
-def reader_of(entry: Path, card: ModelCard) -> PixelReader:
+def random_clip_reader(entry: Path, card: ModelCard) -> PixelReader:
+    """Return a reader of random boxes at random times of one stored video."""
     rng = np.random.default_rng(0)
     boxes = np.hstack([rng.uniform(0, 0.3, (CLIPS, 2)), rng.uniform(0.7, 1, (CLIPS, 2))])
     seconds = rng.uniform(1.5, open_stored(entry).timeline.duration - 1.5, CLIPS)
@@ -39,17 +41,19 @@ def reader_of(entry: Path, card: ModelCard) -> PixelReader:
     return PixelReader(KeyframeIndex(table), {"video": entry}, card.input_spec, in_order=False)
 
 
-def pick(reader: PixelReader, number: int) -> list[ClipSample]:
+def clip_samples(reader: PixelReader, number: int) -> list[ClipSample]:
+    """Return a batch of one training sample, for the keyframe with this index."""
     return [ClipSample(number, reader.keyframes.rows_of(number), ViewSpec(224, False, (number,)))]
 
 
 def video_rates(source: Path, entry: Path) -> dict[str, float]:
+    """Measure how fast a video is ingested, its stored size, and the time to read a sample."""
     began = time.process_time()
     ingest(Media(source), entry, StoreSettings(max_short_side=480))
-    storing, video, reader = time.process_time() - began, open_stored(entry), reader_of(entry, card_of())
+    storing, video, reader = time.process_time() - began, open_stored(entry), random_clip_reader(entry, recipe_card())
     began = time.process_time()
     for number in range(CLIPS):
-        reader.read(pick(reader, number))
+        reader.read(clip_samples(reader, number))
     pixels = video.width * video.height * len(video.timeline.starts)
     return {
         "stored_megapixels_per_second": round(pixels / storing / 1e6, 1),
@@ -59,19 +63,19 @@ def video_rates(source: Path, entry: Path) -> dict[str, float]:
 
 
 def training_gflops(entry: Path, card: ModelCard) -> int:
-    """Of one box, forwards and backwards."""
-    reader, network = reader_of(entry, card), card.build()
-    batch = ActionBatch(reader.read(pick(reader, 0)), ActorIndex.of(pick(reader, 0)))
+    """Count the GFLOPs of a forward and backward pass over one box."""
+    reader, network = random_clip_reader(entry, card), card.build()
+    batch = ActionBatch(reader.read(clip_samples(reader, 0)), ActorIndex.of(clip_samples(reader, 0)))
     return round(count_gflops(lambda: network(batch)[0].sum().backward()))
 
 
 def main() -> None:
     cv2.setNumThreads(1)
     with tempfile.TemporaryDirectory() as scratch:
-        rates = {name: video_rates(path, Path(scratch, name)) for name, path in videos(Path(scratch)).items()}
-        stages = {"first_stage_gflops": card_of("action.scene=none"), "second_stage_gflops": card_of()}
+        rates = {name: video_rates(path, Path(scratch, name)) for name, path in benchmark_videos(Path(scratch)).items()}
+        stages = {"first_stage_gflops": recipe_card("action.scene=none"), "second_stage_gflops": recipe_card()}
         work = {name: training_gflops(Path(scratch, "generated"), card) for name, card in stages.items()}
-    print(json.dumps({"name": "sizing", "cpu": processor(), **rates, **work}))
+    print(json.dumps({"name": "sizing", "cpu": cpu_name(), **rates, **work}))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ CONTEXT = "action.bank={block: attention, threshold: 0, width: 64}", "action.int
 
 
 def save_bundle(folder: Path, people: int) -> Path:
-    """It finds this many people on every keyframe."""
+    """Write a model that finds this many people on every keyframe, and return its folder."""
     torch.manual_seed(0)
     first, second = (load_settings(RECIPES / "sample.yaml", changes) for changes in (["action.scene=none"], CONTEXT))
     card = ModelCard(classes=CLASSES, clip=first.clip, action=first.action, full_precision=True)

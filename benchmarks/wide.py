@@ -16,14 +16,15 @@ import numpy as np
 
 from actorlab.runtime.params_file import write_params
 from benchmarks import ava_files
-from benchmarks.harness import Cost, cost_of, processor, run
+from benchmarks.harness import CommandCost, cpu_name, measure_command, run
 from benchmarks.shapes import SHAPES
 from benchmarks.untrained import save_bundle
 
 SETTINGS = {"train.steps": 20, "detector.members": {}, "propose.boxes": "truth", "clip.flip_swaps": []}
 
 
-def measure(shape: str, scale: int, folder: Path) -> dict[str, Cost]:
+def measure(shape: str, scale: int, folder: Path) -> dict[str, CommandCost]:
+    """Generate a dataset of this shape and scale, and measure each command on it."""
     (videos := folder / "videos").mkdir()
     labels = ava_files.labels(SHAPES[shape](videos, scale), np.random.default_rng(0))
     source, names = ava_files.write(labels, folder / "labels.csv"), ava_files.write_label_map(folder / "labels.pbtxt")
@@ -35,7 +36,7 @@ def measure(shape: str, scale: int, folder: Path) -> dict[str, Cost]:
         "train-action": [],
         "evaluate": split,
         "predict": [
-            save_bundle(folder, 10 * scale if shape == "throng" else 5),
+            save_bundle(folder, 10 * scale if shape == "crowd" else 5),
             film if split else videos,
             "--out",
             "out",
@@ -48,7 +49,7 @@ def measure(shape: str, scale: int, folder: Path) -> dict[str, Cost]:
         write_params(Path("params.yaml"), SETTINGS)
         costs = {}
         for name, arguments in commands.items():
-            costs[name] = cost = cost_of("actorlab", name, *arguments)
+            costs[name] = cost = measure_command("actorlab", name, *arguments)
             print(f"{shape} x{scale} {name}: {cost.wall_seconds} s, {cost.peak_gb} GB", file=sys.stderr)
     return costs
 
@@ -62,7 +63,7 @@ def main() -> None:
             for kind in ("wall_seconds", "peak_gb"):
                 figures[f"{shape}/{name}/{kind}"] = getattr(small[name], kind), getattr(large[name], kind)
     ratio = min(10 * small / large for small, large in figures.values())
-    print(json.dumps({"name": "wide", "ratio": round(ratio, 2), "cpu": processor(), **figures}))
+    print(json.dumps({"name": "wide", "ratio": round(ratio, 2), "cpu": cpu_name(), **figures}))
 
 
 if __name__ == "__main__":
