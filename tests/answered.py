@@ -1,4 +1,4 @@
-"""Made-up labels, and the answers of made-up models to them."""
+"""Synthetic labels, and the predictions of synthetic models for them."""
 
 import numpy as np
 import pandas as pd
@@ -25,7 +25,7 @@ def made_up_truth(rng, videos=20, seconds=12, classes=CLASSES):
 
 def answers_of(truth, rng, skill, protocol="ava-uncapped"):
     """Like a real model, it is better at some videos than at others. `skill` may differ by class."""
-    form = rng.normal(0, 0.6, (len(truth.videos), 1))[pd.factorize(truth.boxes.video)[0]]
-    does = truth.action_matrix()
-    logits = (does - 0.5) * (np.array(skill) + form) + rng.normal(size=does.shape)
+    video_skill = rng.normal(0, 0.6, (len(truth.videos), 1))[pd.factorize(truth.boxes.video)[0]]
+    labels = truth.action_matrix()
+    logits = (labels - 0.5) * (np.array(skill) + video_skill) + rng.normal(size=labels.shape)
     return Predictions(truth, truth.boxes.assign(score=1.0), 1 / (1 + np.exp(-logits)), protocol)

@@ -8,7 +8,7 @@ def overlap(a, b, extra=0):
     return shared / (areas - shared) if shared else 0
 
 
-def outcomes(truths, ranked, closeness, threshold, second_choice):
+def matches(truths, ranked, closeness, threshold, second_choice):
     taken, right = set(), []
     for detection in ranked:
         options = [n for n in range(len(truths)) if not (second_choice and n in taken)]
@@ -43,7 +43,7 @@ def frame_aps(truth, detections, protocol):
     for label in sorted({row[1] for row in truth}):
         truths, mine = ([row for row in rows if row[1] == label] for rows in (truth, ranked))
         thresholds = (0.5, 0.6, 0.75) if protocol == "hie" else (0.5,)
-        each = [average_precision(outcomes(truths, mine, closeness, t, act), len(truths), not act) for t in thresholds]
+        each = [average_precision(matches(truths, mine, closeness, t, act), len(truths), not act) for t in thresholds]
         aps[label] = sum(each) / len(each)
     return aps
 

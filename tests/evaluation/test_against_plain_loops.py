@@ -71,15 +71,15 @@ def test_video_map(seed, truths, detected):
         return pd.DataFrame(table, columns=["video", "class", "track", "frame", "score", "x1", "y1", "x2", "y2"])
 
     truth, found = tubes(truths), tubes(detected)
-    figures = video_map(rows(truth), rows(found), ["a"])
+    metrics = video_map(rows(truth), rows(found), ["a"])
 
     def expected(threshold):
         right = reference.matches(truth, found, reference.tube_overlap, threshold, second_choice=True)
         return reference.average_precision(right, truths, envelope=False)
 
     overall = np.mean([expected(step / 20) for step in range(10, 20)])
-    assert figures["map_at"] == pytest.approx({f"{t}": expected(t) for t in (0.2, 0.5, 0.75)} | {"0.5:0.95": overall})
-    assert figures["map"] == pytest.approx(expected(0.5))
+    assert metrics["map_at"] == pytest.approx({f"{t}": expected(t) for t in (0.2, 0.5, 0.75)} | {"0.5:0.95": overall})
+    assert metrics["map"] == pytest.approx(expected(0.5))
 
 
 def test_crowddets_worked_example():
@@ -88,7 +88,7 @@ def test_crowddets_worked_example():
     def at(*lefts):
         return Boxes(*np.zeros((2, len(lefts)), int), np.array([[x, 0, x + 5, 9] for x in lefts], float))
 
-    figures = crowdhuman_metrics(
+    metrics = crowdhuman_metrics(
         at(0, 10, 20, 30), at(50), at(0, 50, 10, 70, 20), np.array([0.9, 0.8, 0.7, 0.6, 0.5]), 1
     )
-    assert figures == pytest.approx({"ap": 0.427083, "mmr": 0.5, "ji": 3 / 5}, abs=1e-6)
+    assert metrics == pytest.approx({"ap": 0.427083, "mmr": 0.5, "ji": 3 / 5}, abs=1e-6)

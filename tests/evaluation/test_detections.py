@@ -22,21 +22,21 @@ TRUTH = Dataset(
 )
 
 
-def test_figures_by_hand():
+def test_metrics_of_a_worked_example():
     found = boxes((0.9, 0.5, 0.95), (0, 0.8, 0.9), (0.3, 0.5, 0.2), (0.5, 0.2, 0.8), (0.7, 0.5, 0.4), (0.3, 0.9, 0.3))
-    verdict = DetectionMatches.of(TRUTH, found)
-    assert verdict.curve().to_numpy()[:3].ravel() == pytest.approx(
+    matches = DetectionMatches.of(TRUTH, found)
+    assert matches.curve().to_numpy()[:3].ravel() == pytest.approx(
         [0.9, 1, 1 / 3, 0, 0.8, 1, 2 / 3, 0, 0.4, 2 / 3, 2 / 3, 0.5]
     )
-    assert verdict.best_threshold() == pytest.approx(0.6)
-    figures = DetectionMetrics(verdict, 0.6).details
+    assert matches.best_threshold() == pytest.approx(0.6)
+    metrics = DetectionMetrics(matches, 0.6).details
     # CrowdDet's AP starts at the first detection, so it loses one step of recall.
     expected = {"ap": 1 / 3, "mmr": 1 / 3, "ji": 2 / 3, "precision": 1, "recall": 2 / 3}
-    assert {key: figures[key] for key in expected} == pytest.approx(expected)
-    assert verdict.ap == figures["ap"]
+    assert {key: metrics[key] for key in expected} == pytest.approx(expected)
+    assert matches.ap == metrics["ap"]
     alone, pair = {"people": 1, "recall": 1}, {"people": 2, "recall": 0.5}
-    assert figures["by_occlusion"] == {"under 0.1": alone, "0.5 and over": pair}
-    assert figures["by_height"] == {"under 40": alone, "80 to 160": pair}
+    assert metrics["by_occlusion"] == {"under 0.1": alone, "0.5 and over": pair}
+    assert metrics["by_height"] == {"under 40": alone, "80 to 160": pair}
 
 
 def test_a_threshold_cannot_part_equal_scores():
@@ -44,6 +44,6 @@ def test_a_threshold_cannot_part_equal_scores():
 
 
 def test_nobody_found():
-    verdict = DetectionMatches.of(TRUTH, boxes((0, 1, 1))[:0])
-    headline = DetectionMetrics(verdict, verdict.best_threshold()).summary
-    assert headline == {"ap": 0, "mmr": 1, "ji": 0, "threshold": 0.5, "precision": 0, "recall": 0}
+    matches = DetectionMatches.of(TRUTH, boxes((0, 1, 1))[:0])
+    summary = DetectionMetrics(matches, matches.best_threshold()).summary
+    assert summary == {"ap": 0, "mmr": 1, "ji": 0, "threshold": 0.5, "precision": 0, "recall": 0}

@@ -50,6 +50,24 @@ def test_changed_classes_are_compared_on_those_shared_and_new_ones_need_the_mini
     assert "new class" in failed(unlabelled, replace(champion, truth=unlabelled.truth.of_classes(CLASSES[:2])))
 
 
+def test_a_failed_check_explains_its_cause_and_its_limit(model):
+    def explanations(candidate, champion):
+        comparison = Comparison.of(champion, candidate, Bootstrap.of(champion.truth.videos.video))
+        checks = challenger_checks(candidate, champion, comparison, PromoteSettings())
+        return {check.name: check.words for check in checks}
+
+    weak, strong = model(0.3), model(3)
+    worse = explanations(weak, strong)
+    assert "is no better: it must gain more than 0." in worse["gain"]
+    assert "(paired bootstrap over 20 videos or groups, p < 0.05)" in worse["gain"]
+    assert "(promote.max_class_drop): '" in worse["classes"]
+    assert "is significant" in explanations(strong, weak)["gain"]
+    only_run = replace(strong, truth=replace(strong.truth, boxes=strong.truth.boxes.assign(actions=[["run"]] * 240)))
+    new = explanations(only_run, only_run.of_classes(CLASSES[:2]))["new class"]
+    assert "'wave', and no validation video has a label of it" in new
+    assert "Add validation videos" in new
+
+
 def test_a_first_model_needs_the_minimum(model):
     settings = PromoteSettings(minimum=0.6)
     assert [first_model_checks(model(skill), settings)[0].passed for skill in (0, 3)] == [False, True]

@@ -30,34 +30,38 @@ HOSTILE = {"jump": "<b>sit</b>", "wave": "=1+1", "stand": '"><img src=x.png>'}
 
 
 @pytest.fixture
-def answers(prepared):
+def predictions(prepared):
     """With every kind of mistake, hostile names, and a class that nobody does."""
     truth = rename_classes(prepared.dataset.of_split("train"), HOSTILE).without_videos({"<b>hall": "it is cut short"})
     truth = replace(
         truth, manifest=truth.manifest.model_copy(update={"classes": truth.manifest.classes | {"fly": None}})
     )
-    answers = answers_of(truth, np.random.default_rng(0), 2).part(slice(None), np.arange(len(truth.boxes)) % 9 > 0)
-    strays = np.arange(len(answers.people)) % 11 == 0
+    predictions = answers_of(truth, np.random.default_rng(0), 2).subset(
+        slice(None), np.arange(len(truth.boxes)) % 9 > 0
+    )
+    strays = np.arange(len(predictions.people)) % 11 == 0
     return replace(
-        answers,
-        people=answers.people.assign(y1=answers.people.y1.mask(strays, 0), y2=answers.people.y2.mask(strays, 0.1)),
+        predictions,
+        people=predictions.people.assign(
+            y1=predictions.people.y1.mask(strays, 0), y2=predictions.people.y2.mask(strays, 0.1)
+        ),
     )
 
 
-def evaluation_report(folder, answers, entries):
+def evaluation_report(folder, predictions, entries):
     method = {"protocol": "jhmdb", "split": "val", "boxes": "x", "videos": 4, "keyframes": 24, "every": 1, "model": "m"}
     method["rescoring"] = [{"rule": "<b>sit</b>", "strength": 1, "people": 2, "before": 0.2, "after": 0.25}]
-    write_evaluation_report(folder, answers, Bootstrap.of(answers.truth.videos.video), method, entries)
+    write_evaluation_report(folder, predictions, Bootstrap.of(predictions.truth.videos.video), method, entries)
     return folder / "index.html"
 
 
-def test_the_figures_of_an_evaluation(answers, prepared, tmp_path):
-    page = evaluation_report(tmp_path / "report", answers, prepared.entries).read_text()
+def test_the_metrics_of_an_evaluation(predictions, prepared, tmp_path):
+    page = evaluation_report(tmp_path / "report", predictions, prepared.entries).read_text()
     assert ("<b>" in page, "left out of the mean" in page) == (False, True)
     assert "Left out &lt;b&gt;hall: it is cut short." in page
     metrics = json.loads((tmp_path / "report/metrics.json").read_text())
-    assert (metrics["per_class"], metrics["protocol"]) == (answers.metrics.per_class, "jhmdb")
-    assert metrics["interval"][0] < metrics["map"] == answers.metrics.map < metrics["interval"][1]
+    assert (metrics["per_class"], metrics["protocol"]) == (predictions.metrics.per_class, "jhmdb")
+    assert metrics["interval"][0] < metrics["map"] == predictions.metrics.map < metrics["interval"][1]
     assert sum(metrics["lost_to"].values()) == pytest.approx(1 - metrics["map"])
 
 
@@ -129,18 +133,20 @@ def test_the_detector_page_in_a_browser(prepared, tmp_path):
     write_detection_report(tmp_path / "report", fusion, members, {name: prepared.entries["train-04"]}, "val")
     seen = in_a_browser(tmp_path / "report/index.html")
     assert (seen["widths"], seen["fetched"]) == ([640] * 4, [])
-    assert seen["headings"][-3:] == [f"Worst frames: {one}" for one in ("All, fused", *members)]
+    assert seen["headings"][-3:] == [f"Worst frames: {one}" for one in ("Fused ensemble", *members)]
     assert [max(seen["reaches"][:3]), min(seen["reaches"][:3])] == pytest.approx([100, 50], abs=3)
 
 
 @pytest.mark.slow
-def test_the_evaluation_and_comparison_pages_in_a_browser(answers, prepared, tmp_path):
-    seen = in_a_browser(evaluation_report(tmp_path / "report", answers, prepared.entries))
-    assert (seen["widths"], len(seen["reaches"])) == ([400] * 16, len(answers.metrics.per_class))
+def test_the_evaluation_and_comparison_pages_in_a_browser(predictions, prepared, tmp_path):
+    seen = in_a_browser(evaluation_report(tmp_path / "report", predictions, prepared.entries))
+    assert (seen["widths"], len(seen["reaches"])) == ([400] * 16, len(predictions.metrics.per_class))
     assert {"By class", "By box size", "By number of actors", "By video, worst first"} < set(seen["headings"])
 
     comparison = Comparison.of(
-        answers, answers_of(answers.truth, np.random.default_rng(1), 9), Bootstrap.of(answers.truth.videos.video)
+        predictions,
+        answers_of(predictions.truth, np.random.default_rng(1), 9),
+        Bootstrap.of(predictions.truth.videos.video),
     )
     write_comparison_report(tmp_path / "both", comparison, comparison_tables(comparison), {"A": "<b>a", "B": "b"}, [])
     both = in_a_browser(tmp_path / "both/index.html")
@@ -152,13 +158,13 @@ def test_the_evaluation_and_comparison_pages_in_a_browser(answers, prepared, tmp
 
 @pytest.mark.slow
 def test_the_sweep_page_in_a_browser(tmp_path):
-    names, ledger = ["<b>sit</b>", r"$\\nosuch$"], TrialStore(tmp_path)
+    names, store = ["<b>sit</b>", r"$\\nosuch$"], TrialStore(tmp_path)
     settings = SweepSettings(space={"rule": names, "lr": {"low": 0.001, "high": 1, "log": True}}, search="random")
     for number, status in enumerate(["finished", "stopped", "failed"]):
         readings = [RungResult(progress=100, step=9, score=0.5, gflops=2)] * (status != "failed")
         point = {"rule": names[number % 2], "lr": 10**-number}
-        ledger.record(Trial(number=number, point=point, status=status, readings=readings, error="<b>no"))
-    write_sweep_report(tmp_path / "report", settings, ledger, "AP", "one person")
+        store.record(Trial(number=number, point=point, status=status, readings=readings, error="<b>no"))
+    write_sweep_report(tmp_path / "report", settings, store, "AP", "one person")
     seen = in_a_browser(tmp_path / "report/index.html")
     assert (seen["widths"], seen["fetched"], seen["markup"]) == ([896] * 2, [], 0)
     assert {*names, "stopped", "failed: <b>no"} < set(seen["cells"])

@@ -14,8 +14,8 @@ from actorlab.tuning.trial_store import RungResult, Trial, TrialStore
 def searched(settings, score=lambda point: 0.5, seed=0, trials=()):
     trials = list(trials)
     while (point := next_point(settings, trials, seed)) is not None:
-        reading = RungResult(progress=1000, step=1, score=score(point), gflops=1)
-        trials.append(Trial(number=len(trials), point=point, status="finished", readings=[reading]))
+        result = RungResult(progress=1000, step=1, score=score(point), gflops=1)
+        trials.append(Trial(number=len(trials), point=point, status="finished", readings=[result]))
     return trials
 
 
@@ -25,7 +25,7 @@ def test_the_default_grid_is_run_whole_and_shuffled():
 
 
 @pytest.mark.parametrize("search", ["random", "optuna"])
-def test_draws_keep_to_the_space_never_repeat_and_go_on_from_a_saved_ledger(search, tmp_path):
+def test_draws_keep_to_the_space_never_repeat_and_resume_from_saved_trials(search, tmp_path):
     space = {"lr": {"low": 1e-5, "high": 0.1, "log": True}, "n": {"low": 1, "high": 3}, "sizes": [[8, 16], None, "x"]}
     settings = SweepSettings(space=space, search=search, trials=9)
     trials = searched(settings)
@@ -38,7 +38,7 @@ def test_draws_keep_to_the_space_never_repeat_and_go_on_from_a_saved_ledger(sear
     assert len(searched(SweepSettings(space={"n": [1, 2, 3]}, search=search))) == 3
 
 
-def test_optuna_closes_in_on_a_peak_and_chance_does_not():
+def test_optuna_closes_in_on_a_peak_and_random_search_does_not():
     def mean_score(search):
         settings = SweepSettings(space={"x": {"low": 0.0, "high": 10.0}}, search=search, trials=24)
         trials = searched(settings, lambda point: math.exp(-abs(point["x"] - 7)))
@@ -48,11 +48,11 @@ def test_optuna_closes_in_on_a_peak_and_chance_does_not():
 
 
 def test_the_winner_was_trained_to_the_end_and_is_the_cheapest_of_equals(tmp_path):
-    ledger = TrialStore(tmp_path)
+    store = TrialStore(tmp_path)
     for number, (status, score, cost) in enumerate([("stopped", 0.9, 1), ("finished", 0.8, 3), ("finished", 0.8, 2)]):
-        reading = RungResult(progress=100, step=1, score=score, gflops=cost)
-        ledger.record(Trial(number=number, point={}, status=status, readings=[reading]))
-    assert ledger.winner.number == 2
+        result = RungResult(progress=100, step=1, score=score, gflops=cost)
+        store.record(Trial(number=number, point={}, status=status, readings=[result]))
+    assert store.winner.number == 2
 
 
 @given(st.permutations(range(16)), st.integers(1, 4), st.integers(1, 16))
@@ -64,17 +64,17 @@ def test_asha_trains_the_best_to_its_end_and_stops_most_others(ranks, at_once, c
             running.append(trial)
         else:
             trial = running.pop(0)
-            reading = RungResult(
+            result = RungResult(
                 progress=sweep.rungs[len(trial.readings)], step=1, score=trial.point["rank"] / 16, gflops=1
             )
-            status = "finished" if reading.progress == 1000 else "stopped"
-            trials[trial.number] = trial.model_copy(update={"readings": (*trial.readings, reading), "status": status})
+            status = "finished" if result.progress == 1000 else "stopped"
+            trials[trial.number] = trial.model_copy(update={"readings": (*trial.readings, result), "status": status})
     finished = [trial.point["rank"] for trial in trials.values() if trial.status == "finished"]
     assert (len(trials), max(finished)) == (count, max(ranks[:count]))
     assert len(finished) <= max(1, count // 3)
 
 
-def test_looks():
+def test_rungs():
     assert [SweepSettings(first_look=share).rungs for share in (0.1, 0.25, 1)] == [
         [100, 400, 1000],
         [250, 1000],

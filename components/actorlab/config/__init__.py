@@ -1,1 +1,1 @@
-"""TODO: say what this package holds."""
+"""The settings tree, the recipes that start a `params.yaml`, and the generator of the settings page."""

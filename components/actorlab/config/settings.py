@@ -1,11 +1,11 @@
-"""The whole settings tree: `params.yaml`, with `key=value` arguments on top."""
+"""The settings tree, and how it is loaded and checked from `params.yaml` and `key=value` arguments."""
 
 import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from pydantic import Field, ValidationError, model_validator
 from ruamel.yaml import YAML, YAMLError
@@ -28,8 +28,16 @@ from actorlab.tuning.settings import SearchRange, SweepSettings
 from actorlab.video.clips import ClipSettings
 from actorlab.video.store import StoreSettings
 
+MAY_BE_BLANK = "action.interaction.blocks", "action.backbone.options."
+# These match the end of a key, because a detector's settings occur once for each member.
+ABOVE_ZERO = "action.hidden", "clip.test_growth", "train.drop_at"
+NO_REPEATS = "action.exclusive", "evaluate.classes", "network.anchor_ratios"
+MIN_SHORT_SIDE = 16  # as for `test_short_side`
+
 
 class Settings(Section):
+    """All of a workspace's settings. Each section is defined beside the code that it configures."""
+
     seed: int = Field(0, ge=0, description="The seed of the action model's initial weights, sampling and augmentation.")
     data: DataSettings = DataSettings()
     store: StoreSettings = StoreSettings()
@@ -49,7 +57,7 @@ class Settings(Section):
     )
 
     @model_validator(mode="after")
-    def _members_have_one_source(self) -> Self:
+    def _check_member_sources(self) -> Self:
         for name, own in self.propose.members.items():
             if name in self.detector.members and (own.model or own.file):
                 raise ValueError(f"propose.members.{name} is trained in detector.members, so it takes no model or file")
@@ -58,7 +66,7 @@ class Settings(Section):
         return self
 
     @model_validator(mode="after")
-    def _parts_fit_together(self) -> Self:
+    def _check_combinations(self) -> Self:
         if self.action.interaction.blocks and self.train.batch_of != "clips":
             raise ValueError("interaction needs everyone in a clip at once, so train.batch_of must be clips")
         if self.action.interaction.has_memory and self.train.every > 1:
@@ -84,24 +92,25 @@ class Settings(Section):
         return self
 
     def for_fingerprint(self) -> Self:
-        """With only those training settings that decide the weights."""
+        """Return a copy in which the training settings that do not affect the weights are at their defaults."""
         return self.model_copy(update={"train": self.train.for_fingerprint()})
 
     @property
     def trains_on_proposals(self) -> bool:
+        """Whether training the action model needs proposals on the training videos."""
         return self.action.has_bank or self.train.detected is not None
 
     def extra_datasets(self, sections: Collection[str] = ("detector", "train")) -> list[str]:
-        """Those that these sections name."""
+        """Return the names of the datasets in these sections' `extra_data`."""
         users = [*self.detector.members.values()] if "detector" in sections else []
         names = {name for user in users for name in user.extra_data}
         return sorted(names.union(self.train.extra_data if "train" in sections else ()))
 
-    def model_card(self, prepared: PreparedDataset, supplies: TrainInputs, bank_model: str | None = None) -> ModelCard:
-        """Describes the model that these settings train on that data."""
-        start, multi_label = supplies.init_checkpoint, prepared.dataset.manifest.multi_label
+    def model_card(self, prepared: PreparedDataset, inputs: TrainInputs, bank_model: str | None = None) -> ModelCard:
+        """Build the card of the model that these settings train on this data."""
+        start, multi_label = inputs.init_checkpoint, prepared.dataset.manifest.multi_label
         earlier, who = start.card.training_videos if start else (), f"The model {self.action.start_from}"
-        seen = prepared.training_content_ids(self.train.splits, supplies.extras.values(), earlier, who)
+        seen = prepared.training_content_ids(self.train.splits, inputs.extras.values(), earlier, who)
         return ModelCard(
             classes=tuple(prepared.dataset.classes),
             multi_label=multi_label,
@@ -109,11 +118,11 @@ class Settings(Section):
             store=self.store,
             clip=self.clip,
             action=self.action,
-            # A custom backbone's code is the workspace's, which may have been mended since.
+            # A custom backbone's code is the workspace's, which may have been edited since.
             blueprint=start.card.blueprint
             if start and self.action.backbone.kind != "custom"
-            else resolve_backbone_spec(self.action.backbone, supplies.root),
-            bank_width=supplies.bank.features.shape[1] if supplies.bank else 0,
+            else resolve_backbone_spec(self.action.backbone, inputs.root),
+            bank_width=inputs.bank.features.shape[1] if inputs.bank else 0,
             bank_model=bank_model,
             full_precision=self.train.precision == "fp32",
             training_videos=seen,
@@ -121,16 +130,18 @@ class Settings(Section):
         )
 
     def flat(self) -> dict[str, Any]:
-        """Every setting by its dotted key. A sweep's space is one setting."""
+        """Return every setting by its dotted key. `sweep.space` is one setting, as JSON."""
         tree = self.model_dump(mode="json")
         return flatten(tree | {"sweep": tree["sweep"] | {"space": json.dumps(tree["sweep"]["space"])}})
 
 
 def load_settings(path: Path, arguments: Sequence[str] = ()) -> Settings:
+    """Load a `params.yaml`, with `key=value` arguments on top."""
     return settings_from(read_params(path), arguments)
 
 
 def read_params(path: Path) -> dict[str, Any]:
+    """Parse a `params.yaml` without validating it."""
     tree = _parse_yaml(path, str(path)) or {}
     if not isinstance(tree, dict):
         raise UserError(f"{path} should hold `key: value` lines.")
@@ -138,6 +149,7 @@ def read_params(path: Path) -> dict[str, Any]:
 
 
 def settings_from(params: dict[str, Any], arguments: Sequence[str]) -> Settings:
+    """Validate parsed `params` with `key=value` arguments on top. Raise a `UserError` that lists every mistake."""
     tree = _unshared(params)
     for key, text in _pairs(arguments):
         section, last = section_of(tree, key)
@@ -150,15 +162,15 @@ def settings_from(params: dict[str, Any], arguments: Sequence[str]) -> Settings:
     try:
         settings = Settings.model_validate(tree)
     except ValidationError as error:
-        faults = [line for fault in error.errors() for line in _explain(fault)]
+        messages = [line for detail in error.errors() for line in _explain(detail)]
     else:
-        if not (faults := list(find_mistakes(settings))):
+        if not (messages := list(_find_mistakes(settings))):
             return settings
-    raise UserError("\n  ".join(["The settings (params.yaml and the arguments) are not valid:", *faults]))
+    raise UserError("\n  ".join(["The settings (params.yaml and the arguments) are not valid:", *messages]))
 
 
 def section_of(tree: Any, key: str) -> tuple[Any, str]:
-    """The mapping that holds a dotted key, made if it is missing, and the key's last part."""
+    """Return the mapping that holds a dotted key, creating it if need be, and the key's last part."""
     *sections, last = key.split(".")
     for name in sections:
         if not isinstance(tree.get(name), dict):
@@ -168,12 +180,12 @@ def section_of(tree: Any, key: str) -> tuple[Any, str]:
 
 
 def _unshared(tree: Any) -> Any:
-    """A copy in which an anchor and its aliases are apart, so that setting one leaves the others."""
+    """Copy the tree so that a YAML anchor and its aliases are separate, and setting one leaves the others."""
     return {key: _unshared(value) for key, value in tree.items()} if isinstance(tree, dict) else tree
 
 
 def _pairs(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """`key=value`, and `--key value` as `mlflow run` passes its parameters."""
+    """Parse `key=value`, and also `--key value`, which is how `mlflow run` passes its parameters."""
     remaining = iter(arguments)
     for argument in remaining:
         key, equals, inline = argument.removeprefix("--").partition("=")
@@ -195,56 +207,48 @@ def _member_keys(section: str, name: str) -> list[str]:
     return list(flatten(own.model_dump(), f"{section}.members.{name}."))
 
 
-def _explain(fault: Any) -> Iterator[str]:
-    key = ".".join(map(str, fault["loc"]))
-    if fault["type"] != "extra_forbidden":
-        yield f"{key}: {fault['msg']}".removeprefix(": ") + (
-            "" if fault["type"] == "value_error" else f", not {fault['input']!r}"
+def _explain(detail: Any) -> Iterator[str]:
+    key = ".".join(map(str, detail["loc"]))
+    if detail["type"] != "extra_forbidden":
+        yield f"{key}: {detail['msg']}".removeprefix(": ") + (
+            "" if detail["type"] == "value_error" else f", not {detail['input']!r}"
         )
         return
-    where = fault["loc"]
+    where = detail["loc"]
     known = _member_keys(where[0], where[2]) if len(where) > 3 and where[1] == "members" else list(Settings().flat())
-    for unknown in flatten({key: fault["input"]}) or [key]:
+    for unknown in flatten({key: detail["input"]}) or [key]:
         same_name = [name for name in known if name.rpartition(".")[2] == unknown.rpartition(".")[2]]
         nearest = get_close_matches(unknown, same_name or known, n=1, cutoff=0)[0]
         yield f"{unknown}: no such setting. Did you mean {nearest}?"
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turn nested mappings into one mapping with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) and value else {f"{prefix}{key}": value}
     return flat
 
 
-# JOINED: Values that have the right type, but can only be mistakes.
-# JOINED:
-# JOINED: These checks are for params.yaml and the arguments alone. They are not validators of the sections, because a model's
-# JOINED: card holds some of those, and a model that was trained with such a value must still open.
+def _find_mistakes(settings: Settings) -> Iterator[str]:
+    """Yield a line for each value that has the right type but can only be a mistake.
 
-if TYPE_CHECKING:
-    pass
-
-MAY_BE_BLANK = "action.interaction.blocks", "action.backbone.options."
-# By the end of the key, as a detector's settings occur once for each member.
-ABOVE_ZERO = "action.hidden", "clip.test_growth", "train.drop_at"
-NO_REPEATS = "action.exclusive", "evaluate.classes", "network.anchor_ratios"
-SMALLEST_PICTURE = 16  # as for `test_short_side`
-
-
-def find_mistakes(settings: Settings) -> Iterator[str]:
-    """A line for each mistake, which starts with the setting's key."""
+    These checks apply only to params.yaml and the arguments. They are not validators of the sections, because a model's
+    card holds some sections, and a model that was trained with such a value must still open.
+    """
     for key, value in settings.flat().items():
         if not key.startswith(MAY_BE_BLANK):
-            yield from (f"{key}: {reason}, not {value!r}" for reason in _faults_of_value(key, value))
-    yield from _faults_of_rules(settings)
+            yield from (f"{key}: {reason}, not {value!r}" for reason in _value_mistakes(key, value))
+    for number, rule in enumerate(settings.rescore.company):
+        if rule.together == rule.alone:
+            yield f"rescore.company.{number}: `together` and `alone` should differ, but both are {rule.alone!r}"
     if settings.sweep.search == "grid":
         for key, axis in settings.sweep.space.items():
             if not isinstance(axis, SearchRange) and _has_repeats(map(repr, axis)):
                 yield f"sweep.space.{key}: a grid should list each value once, not {axis!r}"
 
 
-def _faults_of_value(key: str, value: Any) -> Iterator[str]:
+def _value_mistakes(key: str, value: Any) -> Iterator[str]:
     items = value if isinstance(value, list) else [value]
     if _has_blank_text(value):
         yield "A name should not be empty"
@@ -252,8 +256,8 @@ def _faults_of_value(key: str, value: Any) -> Iterator[str]:
         yield "Each number should be greater than 0"
     if key.endswith(NO_REPEATS) and _has_repeats(items):
         yield "Each entry should be listed once"
-    if key.endswith("pictures.short_sides") and min(items) < SMALLEST_PICTURE:
-        yield f"Each side should be at least {SMALLEST_PICTURE} pixels"
+    if key.endswith("pictures.short_sides") and min(items) < MIN_SHORT_SIDE:
+        yield f"Each side should be at least {MIN_SHORT_SIDE} pixels"
     if key == "action.backbone.temporal_kernels" and any(item < 1 or item % 2 == 0 for item in items):
         yield "Each kernel must be odd and positive"
     if key == "action.exclusive" and len(items) == 1:
@@ -266,12 +270,6 @@ def _faults_of_value(key: str, value: Any) -> Iterator[str]:
         yield "torch needs it to be below 2**64"
     if key == "name" and not any(letter.isalnum() for letter in value):
         yield "It should have a letter or a digit"
-
-
-def _faults_of_rules(settings: Settings) -> Iterator[str]:
-    for number, rule in enumerate(settings.rescore.company):
-        if rule.together == rule.alone:
-            yield f"rescore.company.{number}: `together` and `alone` should differ, but both are {rule.alone!r}"
 
 
 def _has_blank_text(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The base of every settings section."""
+"""The base class of settings sections and stored cards, and the fingerprint that names results after them."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ FINGERPRINT = "fingerprint"  # the context in which a section is serialized to b
 
 
 class Section(BaseModel):
-    """Immutable, and strict about unknown keys."""
+    """A frozen pydantic model that rejects unknown keys, NaN, infinity, and booleans given for numbers."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
     # Fields that version 0.1 lacked. A fingerprint omits them at their defaults, so its results are still found.
@@ -36,7 +36,7 @@ class Section(BaseModel):
     @field_validator("*", mode="wrap")
     @classmethod
     def _booleans_are_not_numbers(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-        """pydantic reads `true` as 1 unless it is strict, and then it would refuse lists for tuples too."""
+        """Reject `true` for a number. pydantic's strict mode would do that, but it also rejects lists for tuples."""
         value = validate(given)
         if _took_boolean_for_number(given, value):
             raise PydanticCustomError("number_type", "Input should be a number")
@@ -52,7 +52,7 @@ def _took_boolean_for_number(given: Any, value: Any) -> bool:
 
 
 def fingerprint(*parts: object) -> str:
-    """A short name for whatever is made from these sections and JSON values."""
+    """Hash sections and JSON values to 24 hexadecimal digits. Stored results are found by it, so it must not change."""
     text = json.dumps(
         parts, sort_keys=True, default=lambda section: section.model_dump(mode="json", context=FINGERPRINT)
     )

@@ -1,1 +1,1 @@
-"""Matching, average precision and the named protocols built on them."""
+"""Metrics and the decisions made from them: matching, mAP protocols, error analysis, comparison and promotion."""

@@ -1,4 +1,4 @@
-"""Whether a candidate may take the champion's place."""
+"""The promotion gate: the checks that a candidate must pass to become the champion."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from actorlab.evaluation.predictions import Predictions
 
 
 class PromoteSettings(Section):
+    """The `promote` section: the limits of the gate's checks."""
+
     error_rate: float = Field(
         0.05,
         gt=0,
@@ -17,7 +19,9 @@ class PromoteSettings(Section):
         description="The significance level of the test that a candidate beats the champion: how often a model that is"
         " no better may pass.",
     )
-    max_class_drop: float = Field(0.1, ge=0, description="The most AP that any class may lose against the champion.")
+    max_class_drop: float = Field(
+        0.1, ge=0, description="The most AP, from 0 to 1, that any class may lose against the champion."
+    )
     minimum: float = Field(
         0.1, ge=0, le=1, description="The least frame-mAP of a first champion, and the least AP of each new class."
     )
@@ -30,55 +34,83 @@ class PromoteSettings(Section):
 
 
 class GateCheck(NamedTuple):
+    """The result of one check. These fields are stored with each decision, and printed by `promote --json`."""
+
     name: str
     passed: bool
-    found: float | None  # None if the validation videos cannot tell
+    found: float | None  # None if the validation videos cannot measure it
     limit: float
-    words: str
+    words: str  # the explanation for the user
 
 
 def first_model_checks(candidate: Predictions, settings: PromoteSettings) -> list[GateCheck]:
-    found, least = candidate.metrics.map, settings.minimum
-    return [
-        GateCheck("minimum", found >= least, found, least, f"Frame-mAP is {found:.4f}, and must be {least:g} or more.")
-    ]
+    """Check a candidate when there is no champion yet."""
+    found, minimum = candidate.metrics.map, settings.minimum
+    words = f"The candidate's frame-mAP is {found:.4f}. A first champion needs at least {minimum:g} (promote.minimum)."
+    return [GateCheck("minimum", found >= minimum, found, minimum, words)]
 
 
 def challenger_checks(
     candidate: Predictions, champion: Predictions, comparison: Comparison | None, settings: PromoteSettings
 ) -> list[GateCheck]:
-    """Each has answered for the dataset's classes that it knows, and `comparison` is on those that both do."""
-    checks = [_beats(comparison, settings), _keeps_every_class(comparison, settings)] if comparison else []
+    """Check a candidate against the champion.
+
+    Each has predictions for those of the dataset's classes that it knows, and `comparison` is on those that both know.
+    """
+    checks = [_gain_check(comparison, settings), _class_drop_check(comparison, settings)] if comparison else []
     if lost := [name for name in champion.metrics.per_class if name not in candidate.truth.classes]:
-        words = f"It does not know {', '.join(lost)}, which the champion does and the validation videos still have."
+        words = (
+            f"The candidate lacks classes that the champion knows and the validation videos have: {', '.join(lost)}. "
+            "Train it on them, or retire them by leaving them out of evaluate.classes."
+        )
         checks.append(GateCheck("lost classes", False, len(lost), 0, words))
     new = [name for name in candidate.truth.classes if name not in champion.truth.classes]
-    return checks + [_new_class(name, candidate.metrics.per_class.get(name), settings.minimum) for name in new]
+    return checks + [_new_class_check(name, candidate.metrics.per_class.get(name), settings.minimum) for name in new]
 
 
 def latency_check(milliseconds: float, budget: float) -> GateCheck:
-    words = f"A keyframe takes {milliseconds:.1f} ms, and may take {budget:g}."
+    """Check the candidate's measured time for one keyframe."""
+    words = f"A keyframe takes {milliseconds:.1f} ms. The limit is {budget:g} ms (promote.max_latency_ms)."
     return GateCheck("latency", milliseconds <= budget, milliseconds, budget, words)
 
 
-def _beats(comparison: Comparison, settings: PromoteSettings) -> GateCheck:
-    gain, margin, units = comparison.gain, comparison.margin(settings.error_rate), comparison.bootstrap.units
-    before, after = comparison.first.metrics.map, comparison.second.metrics.map
-    change = f"On {len(comparison.gains)} shared classes, frame-mAP goes from {before:.4f} to {after:.4f}"
+def _gain_check(comparison: Comparison, settings: PromoteSettings) -> GateCheck:
+    gain, margin = comparison.gain, comparison.margin(settings.error_rate)
+    words = (
+        f"On the classes that both models know, frame-mAP goes from {comparison.first.metrics.map:.4f} for the "
+        f"champion to {comparison.second.metrics.map:.4f} for the candidate. "
+    )
     if margin is None:
-        return GateCheck("gain", False, None, 0, f"{change}, but one video or group cannot tell a gain from luck.")
-    words = f"{change}: {gain:+.4f}, where more than {margin:+.4f} is beyond luck on {units} videos or groups."
+        words += (
+            "The validation split has only one video or group, and a significance test needs at least two. "
+            "Add validation videos from other groups."
+        )
+        return GateCheck("gain", False, None, 0, words)
+    test = f"paired bootstrap over {comparison.bootstrap.units} videos or groups, p < {settings.error_rate:g}"
+    if gain > margin:
+        words += f"The gain of {gain:.4f} is significant, as it is more than {margin:.4f} ({test})."
+    else:
+        words += f"The gain of {gain:.4f} is too small" if gain > 0 else "The candidate is no better"
+        words += f": it must gain more than {margin:.4f} to be significantly better ({test})."
     return GateCheck("gain", gain > margin, gain, margin, words)
 
 
-def _keeps_every_class(comparison: Comparison, settings: PromoteSettings) -> GateCheck:
-    drops, most = {name: -gain for name, gain in comparison.gains.items()}, settings.max_class_drop
+def _class_drop_check(comparison: Comparison, settings: PromoteSettings) -> GateCheck:
+    drops, limit = {name: -gain for name, gain in comparison.gains.items()}, settings.max_class_drop
     worst = sorted(drops, key=lambda name: -drops[name])
-    named = ", ".join(f"{name} loses {drops[name]:.4f}" for name in worst if drops[name] > most)
-    words = f"No class may lose more than {most:g} AP, " + (f"but {named}." if named else "and none does.")
-    return GateCheck("classes", not named, drops[worst[0]], most, words)
+    failing = ", ".join(f"'{name}' by {drops[name]:.4f}" for name in worst if drops[name] > limit)
+    rule = f"falls by more than the limit of {limit:g} (promote.max_class_drop)"
+    words = f"The AP of some classes {rule}: {failing}." if failing else f"No class's AP {rule}."
+    return GateCheck("classes", not failing, drops[worst[0]], limit, words)
 
 
-def _new_class(name: str, ap: float | None, least: float) -> GateCheck:
-    found = "has no validation label" if ap is None else f"has an AP of {ap:.4f}"
-    return GateCheck("new class", (ap or 0) >= least, ap, least, f"The new class {name} {found}, and needs {least:g}.")
+def _new_class_check(name: str, ap: float | None, minimum: float) -> GateCheck:
+    passed = (ap or 0) >= minimum
+    found = "no validation video has a label of it, so its AP is unknown" if ap is None else f"its AP is {ap:.4f}"
+    words = (
+        f"The candidate adds the class '{name}', and {found}. "
+        f"A new class needs an AP of at least {minimum:g} (promote.minimum)."
+    )
+    if ap is None and not passed:
+        words += " Add validation videos in which it is labelled, or leave it out of evaluate.classes."
+    return GateCheck("new class", passed, ap, minimum, words)

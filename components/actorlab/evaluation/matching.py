@@ -1,4 +1,7 @@
-"""Deciding which detections are right."""
+"""Greedy matching of detections to ground truth, and the sorts that make it fast on millions of rows.
+
+The stable sorts here are built on NumPy's plain sort, because its own stable sort is many times slower.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +17,7 @@ Overlap = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 @dataclass(frozen=True)
 class Boxes:
-    """Parallel arrays. A person with two actions is two rows."""
+    """Boxes as parallel arrays of frame, class and corners. A person with two actions is two rows."""
 
     frames: np.ndarray
     classes: np.ndarray
@@ -22,7 +25,7 @@ class Boxes:
 
     @classmethod
     def from_table(cls, keyframes: pd.DataFrame, table: pd.DataFrame) -> Boxes:
-        """A table's boxes, all of one class, with their keyframes' numbers as frames."""
+        """Return a table's boxes as class 0, with their keyframes' rows in `keyframes` as frames."""
         frames = keyframe_indices(keyframes, table).to_numpy()
         assert (frames >= 0).all(), "people are found on the keyframes that are scored"
         return cls(frames, np.zeros_like(frames), table[BOX].to_numpy(float))
@@ -36,7 +39,10 @@ class Boxes:
 
 @dataclass(frozen=True)
 class Pairs:
-    """Each detection beside each true item that it could claim. Only detections of one group compete."""
+    """Every pair of a detection and a true box or tube that it could match, with their overlap.
+
+    Only detections of the same group, such as one frame and class, compete with each other.
+    """
 
     detections: np.ndarray
     truths: np.ndarray
@@ -45,14 +51,14 @@ class Pairs:
 
     @classmethod
     def of(cls, detections: Boxes, truth: Boxes, order: np.ndarray) -> Pairs:
-        """Those of one frame and class. Detections are numbered by their place in `order`."""
+        """Pair the boxes that share a frame and a class. Detections are numbered by their position in `order`."""
         detected, true = (boxes.frames.astype(np.int64) << 20 | boxes.classes for boxes in (detections, truth))
         i, j, groups = join_indices(detected[order], true)
         return cls(i, j, groups, iou(detections.corners[order[i]], truth.corners[j]))
 
 
 def max_overlap(boxes: Boxes, regions: Boxes, overlap: Overlap) -> np.ndarray:
-    """Each box's greatest overlap with a region of its frame, whatever their classes."""
+    """Return each box's greatest overlap with a region on its frame, whatever their classes."""
     i, j, _ = join_indices(boxes.frames, regions.frames)
     best = np.zeros(len(boxes))
     np.maximum.at(best, i, overlap(boxes.corners[i], regions.corners[j]))
@@ -60,10 +66,10 @@ def max_overlap(boxes: Boxes, regions: Boxes, overlap: Overlap) -> np.ndarray:
 
 
 def match(pairs: Pairs, detections: int, threshold: float, second_choice: bool) -> np.ndarray:
-    """For each detection, numbered best first, the true item that it claims, or -1.
+    """Return the index of the true item that each detection matches, or -1. Detections are numbered best first.
 
-    Each wants the one that it overlaps most. If that is taken it is wrong, or with `second_choice`
-    it tries the next.
+    Each takes the item that it overlaps most, if that is by `threshold` or more. If a better detection has taken the
+    item, it is a false positive or, with `second_choice`, tries the next item.
     """
     close = np.flatnonzero(pairs.overlaps >= threshold)
     close = close[np.lexsort((-pairs.overlaps[close], pairs.detections[close]))]
@@ -74,26 +80,23 @@ def match(pairs: Pairs, detections: int, threshold: float, second_choice: bool) 
         turns = turns[np.cumsum(first_choice) - 1]
     else:
         close = close[first_choice]
-    claims, taken = np.full(detections, -1, np.int32), np.zeros(pairs.truths.max(initial=0) + 1, bool)
+    matched, taken = np.full(detections, -1, np.int32), np.zeros(pairs.truths.max(initial=0) + 1, bool)
     for turn in np.split(close[np.argsort(turns, kind="stable")], np.cumsum(np.bincount(turns))[:-1]):
         free = turn[~taken[pairs.truths[turn]]]
         winners, best = np.unique(pairs.detections[free], return_index=True)
-        claims[winners] = pairs.truths[free[best]]
-        taken[claims[winners]] = True
-    return claims
-
-
-# JOINED: Stable orders of millions of rows. NumPy's own stable sort is many times slower than its plain one.
+        matched[winners] = pairs.truths[free[best]]
+        taken[matched[winners]] = True
+    return matched
 
 
 def stable_argsort(keys: np.ndarray) -> np.ndarray:
-    """The order of non-negative 31-bit integers."""
+    """Return the stable ascending order of non-negative 31-bit integers."""
     assert keys.max(initial=0) < 2**31
     return _order_by_high_bits(keys.astype(np.int64) << 32)
 
 
 def argsort_descending(scores: np.ndarray) -> np.ndarray:
-    """By descending score; equal scores stay in their given order."""
+    """Return the order by descending score. Equal scores keep their given order."""
     keys = np.subtract(0.0, scores, dtype=np.float64).view(np.int64)
     np.bitwise_xor(keys, 2**63 - 1, out=keys, where=keys < 0)  # now the integers sort as the floats do
     order = _order_by_high_bits(keys)
@@ -104,7 +107,7 @@ def argsort_descending(scores: np.ndarray) -> np.ndarray:
 
 
 def _order_by_high_bits(keys: np.ndarray) -> np.ndarray:
-    """A plain sort in place, with each row's position written over its key's low bits."""
+    """Argsort by a plain sort in place, with each row's position written over its key's low bits."""
     low_bits = 2 ** len(keys).bit_length() - 1
     keys &= ~low_bits
     keys |= np.arange(len(keys), dtype=np.uint32)
@@ -114,7 +117,7 @@ def _order_by_high_bits(keys: np.ndarray) -> np.ndarray:
 
 
 def rank_within(groups: np.ndarray) -> np.ndarray:
-    """For each row, how many earlier rows share its group. Groups are numbered from 0, with few gaps."""
+    """Return, for each row, how many earlier rows share its group. Groups are numbered from 0, with few gaps."""
     sizes = np.bincount(groups).astype(np.int32)
     ranks = np.empty(len(groups), np.int32)
     firsts = np.cumsum(sizes, dtype=np.int32) - sizes
@@ -123,12 +126,12 @@ def rank_within(groups: np.ndarray) -> np.ndarray:
 
 
 def rows_by_group(groups: np.ndarray, count: int) -> list[np.ndarray]:
-    """The rows of each of `count` groups, in their given order."""
+    """Return the rows of each of `count` groups, in their given order."""
     return np.split(stable_argsort(groups), np.cumsum(np.bincount(groups, minlength=count))[:-1])
 
 
 def join_indices(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Every (i, j) with left[i] == right[j], by i and then by j, and a small number for the value that they share."""
+    """Return every (i, j) with left[i] == right[j], sorted by i and then j, and a group number for each pair."""
     group_of_right, values = pd.factorize(right)
     groups = pd.Index(values).get_indexer(left)
     matched = np.flatnonzero(groups >= 0)

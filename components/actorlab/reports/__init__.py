@@ -1,1 +1,1 @@
-"""Pictures and pages for people to read."""
+"""HTML reports, terminal tables and annotated images."""

@@ -1,4 +1,4 @@
-"""Two models side by side, on the terminal and as a page."""
+"""The comparison of two models, for the terminal, as an HTML page and as JSON."""
 
 import json
 from pathlib import Path
@@ -12,28 +12,40 @@ from actorlab.evaluation.error_analysis import ErrorAnalysis
 from actorlab.evaluation.predictions import Slices
 from actorlab.reports.pages import precision_curve, write_page
 
+# The tables' names are keys of comparison.json. These are shown under a longer heading.
+HEADINGS = {"By class": "AP by class", "Lost to": "Frame-mAP lost to each kind of error (lower is better)"}
+MARGIN_NOTE = (
+    "A difference is significant if it is larger than its 95% margin of error, which comes from a paired bootstrap. "
+    "Only frame-mAP and the classes have a margin, and only if they occur in at least two videos or groups."
+)
+
 
 class ComparisonRow(NamedTuple):
+    """One metric for the models A and B."""
+
     name: str
     a: float
     b: float
-    margin: float | None = None  # of B's gain, for 95%
+    margin: float | None = None  # the 95% margin of error of B's gain
 
     @property
     def gain(self) -> float:
+        """B's value minus A's."""
         return self.b - self.a
 
     @property
-    def is_clear(self) -> bool:
+    def is_significant(self) -> bool:
+        """Whether the 95% interval of the difference excludes 0."""
         return self.margin is not None and abs(self.gain) > self.margin
 
 
 def comparison_tables(comparison: Comparison) -> dict[str, list[ComparisonRow]]:
+    """Return the rows of each table: overall, by class, by slice and by kind of error."""
     a, b, margins = comparison.first, comparison.second, comparison.margins()
     classes = [
         ComparisonRow(name, a.metrics.per_class[name], b.metrics.per_class[name], margins[name]) for name in margins
     ]
-    lost = [ErrorAnalysis(one).losses() for one in (a, b)]
+    lost = [ErrorAnalysis(one).map_losses() for one in (a, b)]
     return {
         "Overall": [ComparisonRow("Frame-mAP", a.metrics.map, b.metrics.map, comparison.margin())],
         "By class": sorted(classes, key=lambda row: -row.gain),
@@ -44,14 +56,19 @@ def comparison_tables(comparison: Comparison) -> dict[str, list[ComparisonRow]]:
 
 
 def print_comparison(tables: dict[str, list[ComparisonRow]]) -> None:
-    table = Table(Column("", overflow="fold"), *(Column(name, justify="right") for name in ("A", "B", "B - A", "95%")))
+    """Print the tables to the terminal."""
+    table = Table(
+        Column("", overflow="fold"), *(Column(name, justify="right") for name in ("A", "B", "B - A", "95% margin"))
+    )
     for title, rows in tables.items():
-        table.add_row(title, style="bold")
+        table.add_row(HEADINGS.get(title, title), style="bold")
         for row in rows:
             margin = "" if row.margin is None else f"±{row.margin:.3f}"
             table.add_row(f"  {row.name}", f"{row.a:z.3f}", f"{row.b:z.3f}", f"{row.gain:+z.3f}", margin)
     table.box = None
-    Console(markup=False, emoji=False, highlight=False).print(table)
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.print(table)
+    console.print(f"\n{MARGIN_NOTE}")
 
 
 def write_comparison_report(
@@ -61,7 +78,10 @@ def write_comparison_report(
     facts: dict[str, str],
     cautions: list[str],
 ) -> None:
-    """`facts` name the two models, under A and B, and say how they were scored."""
+    """Create `folder` with `index.html` and `comparison.json`.
+
+    `facts` names the two models, under the keys A and B, and says how they were scored.
+    """
     figures = {title: [row._asdict() for row in rows] for title, rows in tables.items()}
     curves = {
         row.name: [
@@ -72,7 +92,8 @@ def write_comparison_report(
     }
     folder.mkdir()
     (folder / "comparison.json").write_text(json.dumps(facts | figures, indent=2) + "\n")
-    write_page(folder, "comparison.html", tables=tables, curves=curves, facts=facts, cautions=cautions)
+    text = {"titles": HEADINGS, "margin_note": MARGIN_NOTE}
+    write_page(folder, "comparison.html", **text, tables=tables, curves=curves, facts=facts, cautions=cautions)
 
 
 def _rows(first: Slices, second: Slices) -> list[ComparisonRow]:

@@ -1,4 +1,4 @@
-"""A dataset's profile, for the terminal and as a page with a contact sheet for each class."""
+"""A dataset's profile, for the terminal and as an HTML page with example images of each class."""
 
 from pathlib import Path
 
@@ -16,6 +16,7 @@ EXAMPLES, THUMBNAIL = 4, 400
 
 
 def print_profile(profile: DatasetProfile) -> None:
+    """Print the counts, histograms and warnings of a profile."""
     console = Console(markup=False, emoji=False, highlight=False)
     counts = ("videos", "keyframes", "boxes", "ignore_regions")
     console.print(", ".join(f"{getattr(profile, name):,} {name.replace('_', ' ')}" for name in counts))
@@ -32,7 +33,7 @@ def print_profile(profile: DatasetProfile) -> None:
 
 
 def write_dataset_report(folder: Path, prepared: PreparedDataset, profile: DatasetProfile) -> None:
-    """The pictures are never of the test split."""
+    """Create `folder` with `index.html`. Its images never come from the test split."""
     dataset = prepared.dataset
     dataset = dataset.of_videos(dataset.videos.video[dataset.videos.split != "test"])
     chosen = dict(zip(dataset.classes, dataset.action_matrix().T, strict=True)) or {"People": slice(None)}
@@ -43,7 +44,7 @@ def write_dataset_report(folder: Path, prepared: PreparedDataset, profile: Datas
 
 
 def _contact_sheet(prepared: PreparedDataset, people: pd.DataFrame) -> list[tuple[str, str]]:
-    """Captions and JPEGs of a few keyframes."""
+    """Return the captions and JPEGs of a few keyframes with these people."""
     keyframes = people[KEYFRAME].sample(min(len(people), 200), random_state=0).drop_duplicates()
     examples = []
     for video, seconds in spread_over_videos(keyframes, EXAMPLES):

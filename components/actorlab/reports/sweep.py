@@ -1,4 +1,4 @@
-"""A sweep's heat map, its accuracy against cost, and a page with both."""
+"""The report of `sweep`: a heat map, a plot of accuracy against cost, and an HTML page with both."""
 
 import base64
 import json
@@ -17,24 +17,25 @@ from actorlab.reports.pages import write_page
 from actorlab.tuning.settings import FULL_PROGRESS, SearchAxis, SearchRange, SweepSettings, format_point
 from actorlab.tuning.trial_store import Trial, TrialStore
 
-BANDS = 4  # into which the heat map cuts a range
+BANDS = 4  # the number of heat map cells into which a range is divided
 NO_AXIS: SearchAxis = [""]
 STYLE = {"text.parse_math": False, "font.size": 10, "axes.spines.top": False, "axes.spines.right": False}
 BLUE, ORANGE, GREY = "#3b7dd8", "#e8710a", "#777777"
 
 
 def write_sweep_report(
-    folder: Path, settings: SweepSettings, ledger: TrialStore, score_name: str, cost_unit: str
+    folder: Path, settings: SweepSettings, store: TrialStore, score_name: str, cost_unit: str
 ) -> None:
-    winner, pictures = ledger.winner, {}
+    """Create `folder` with the report on a sweep that has a winner. GFLOPs are counted for one `cost_unit`."""
+    winner, pictures = store.winner, {}
     assert winner
-    ranked = sorted(ledger.trials.values(), key=lambda trial: (trial is winner, trial.objective), reverse=True)
+    ranked = sorted(store.trials.values(), key=lambda trial: (trial is winner, trial.objective), reverse=True)
     scored = [trial for trial in ranked if trial.has_result]
     folder.mkdir()
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
         figures = {name: Figure((5.6, 4), 160, layout="constrained") for name in ("heat-map", "cost")}
         _heat_map(figures["heat-map"].subplots(), settings, scored, score_name)
-        _cost(figures["cost"].subplots(), scored, score_name, cost_unit)
+        _cost_plot(figures["cost"].subplots(), scored, score_name, cost_unit)
         for name, figure in figures.items():
             figure.savefig(folder / f"{name}.png")
             pictures[name] = base64.b64encode((folder / f"{name}.png").read_bytes()).decode()
@@ -44,7 +45,7 @@ def write_sweep_report(
 
 
 def _heat_map(axes: Axes, settings: SweepSettings, trials: list[Trial], score_name: str) -> None:
-    """Of the first two settings. Where several trials share a cell, it shows the best."""
+    """Plot the score over the first two settings. Where several trials share a cell, it shows the best."""
     (down, rows), (across, columns) = [*settings.space.items(), ("", NO_AXIS)][:2]
     cells = {(_band(rows, one.point[down]), _band(columns, one.point.get(across, ""))): one for one in reversed(trials)}
     scores = np.full((len(_labels(rows)), len(_labels(columns))), np.nan)
@@ -54,24 +55,24 @@ def _heat_map(axes: Axes, settings: SweepSettings, trials: list[Trial], score_na
     low -= max(high - low, 0.02) / 2  # so that the worst is not white, and equals are not far apart
     axes.imshow(scores, "Blues", vmin=low, vmax=high, aspect="auto", origin="lower")
     for (y, x), trial in cells.items():
-        words, ink = f"{trial.latest.score:.3f}", "white" if scores[y, x] > (low + high) / 2 else "black"
+        words, colour = f"{trial.latest.score:.3f}", "white" if scores[y, x] > (low + high) / 2 else "black"
         if trial.status == "stopped":
             axes.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, hatch="//", facecolor="#f4f4f4", edgecolor="#dddddd"))
-            words, ink = f"{words}\nstopped at {trial.latest.progress / FULL_PROGRESS:.0%}", "#555555"
+            words, colour = f"{words}\nstopped at {trial.latest.progress / FULL_PROGRESS:.0%}", "#555555"
         if trial is trials[0]:
             outline = Rectangle(
                 (x - 0.5, y - 0.5), 1, 1, fill=False, edgecolor=ORANGE, linewidth=3, zorder=3, clip_on=False
             )
             axes.add_patch(outline)
-        axes.text(x, y, words, color=ink, ha="center", va="center", weight="bold" if trial is trials[0] else None)
+        axes.text(x, y, words, color=colour, ha="center", va="center", weight="bold" if trial is trials[0] else None)
     axes.set_xticks(range(scores.shape[1]), _labels(columns))
     axes.set_yticks(range(scores.shape[0]), _labels(rows))
     axes.set(xlabel=across, ylabel=down, title=f"{score_name} on the validation videos")
 
 
-def _cost(axes: Axes, trials: list[Trial], score_name: str, cost_unit: str) -> None:
+def _cost_plot(axes: Axes, trials: list[Trial], score_name: str, cost_unit: str) -> None:
     kinds: dict[str, tuple[list[Trial], dict[str, Any]]] = {
-        "The best": (trials[:1], {"color": ORANGE, "marker": "*", "s": 180, "zorder": 3}),
+        "Best trial": (trials[:1], {"color": ORANGE, "marker": "*", "s": 180, "zorder": 3}),
         "Trained to the end": ([one for one in trials[1:] if one.status == "finished"], {"color": BLUE}),
         "Stopped early": ([one for one in trials if one.status == "stopped"], {"color": GREY, "marker": "x"}),
     }

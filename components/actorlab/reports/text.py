@@ -1,4 +1,4 @@
-"""A line of text in any script, as a picture.
+"""Rendering a line of text in any script as an image.
 
 matplotlib's FreeType binding shapes the text, orders right-to-left scripts and falls back from font to font. Pillow
 does the first two only where the system has FriBiDi, and never the third.
@@ -20,7 +20,7 @@ ASCENT, DESCENT = 0.9, 0.25  # the least room above and below the baseline, as s
 
 
 def text_mask(text: str, size: int) -> Image.Image:
-    """A greyscale picture of `text` that is 255 where the ink is. A character that no font has is drawn as its code."""
+    """Render `text` as a greyscale mask that is 255 on the glyphs. A character in no font is drawn as its code."""
     text = unicodedata.normalize("NFC", " ".join(text.split()))
     text = "".join(letter if _font_for(letter) else f"[U+{ord(letter):04X}]" for letter in text) or "?"
     size = max(size, SMALLEST_LATIN if text.isascii() else SMALLEST_OTHER)
@@ -30,9 +30,9 @@ def text_mask(text: str, size: int) -> Image.Image:
     font.set_size(size, 72)
     font.set_text(text)
     font.draw_glyphs_to_bitmap(antialiased=True)
-    ink, below = np.array(font.get_image()), font.get_descent() // 64
-    margins = max(0, round(ASCENT * size) - (len(ink) - below)), max(0, round(DESCENT * size) - below)
-    return Image.fromarray(np.pad(ink, (margins, (0, 0))))
+    bitmap, below = np.array(font.get_image()), font.get_descent() // 64
+    margins = max(0, round(ASCENT * size) - (len(bitmap) - below)), max(0, round(DESCENT * size) - below)
+    return Image.fromarray(np.pad(bitmap, (margins, (0, 0))))
 
 
 @cache

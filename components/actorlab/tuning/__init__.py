@@ -1,1 +1,1 @@
-"""Looking for the best settings: what to try next, and what has been tried."""
+"""Hyperparameter search: the search space, the choice of the next trial, and the record of trials."""

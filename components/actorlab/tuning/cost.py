@@ -1,4 +1,4 @@
-"""What a model costs to run. Operations are counted, because a clock would also time the trials beside it."""
+"""A model's inference cost. Operations are counted, because a clock would also time the trials running beside it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 
 def count_gflops(work: Callable[[], object]) -> float:
-    """Of its convolutions, matrix products and attention. A multiply and an add are two."""
+    """Count the GFLOPs of the convolutions, matrix products and attention in `work`. A multiply-add counts as two."""
     attention = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention}  # torch counts only the GPU's
     with FlopCounterMode(display=False, custom_mapping=attention) as counter:
         work()

@@ -1,6 +1,7 @@
-"""ASHA, as Li et al. (2020) give it: a trial stops at each look, and goes on only once it is among the best there.
+"""Choosing a sweep's next trial. The choice depends only on the trials so far, so there is no other state to save.
 
-Ray's own scheduler decides at once, by the few trials before, and so lets many more of the early ones go on.
+Early stopping is ASHA as in Li et al. (2020): a trial pauses at each rung, and is promoted once it is among the best
+there. Ray's own scheduler decides at once from the few earlier trials, and so promotes many more of the early ones.
 """
 
 import random
@@ -14,34 +15,31 @@ from pydantic import JsonValue
 from actorlab.tuning.settings import SearchAxis, SearchPoint, SearchRange, SweepSettings
 from actorlab.tuning.trial_store import Trial
 
+MAX_SUGGESTIONS = 50  # for each sampler, since a small space runs out of new points
+
 
 def next_trial(settings: SweepSettings, trials: Collection[Trial], seed: int) -> Trial | None:
-    """The one to train to its next look. None if that depends on those that are running, or if the sweep is over."""
+    """Return the trial to train to its next rung, or None if the sweep is over or must wait for running trials."""
     if trial := _promoted(settings, trials, at_least=0):
         return trial
     if (point := next_point(settings, trials, seed)) is not None:
         return Trial(number=len(trials), point=point)
-    # However few reached a look, the best goes on, so that there is a winner.
+    # However few trials reached a rung, the best is promoted, so that there is a winner.
     return None if any(trial.status == "running" for trial in trials) else _promoted(settings, trials, at_least=1)
 
 
 def _promoted(settings: SweepSettings, trials: Collection[Trial], at_least: int) -> Trial | None:
-    for look in reversed(range(len(settings.rungs) - 1)):
-        there = [trial for trial in trials if len(trial.readings) > look and trial.status != "failed"]
-        there.sort(key=lambda trial: -trial.readings[look].score)
-        for trial in there[: max(at_least, len(there) // settings.reduction)]:
-            if trial.status == "stopped" and len(trial.readings) == look + 1:
+    for rung in reversed(range(len(settings.rungs) - 1)):
+        reached = [trial for trial in trials if len(trial.readings) > rung and trial.status != "failed"]
+        reached.sort(key=lambda trial: -trial.readings[rung].score)
+        for trial in reached[: max(at_least, len(reached) // settings.reduction)]:
+            if trial.status == "stopped" and len(trial.readings) == rung + 1:
                 return trial
     return None
 
 
-# JOINED: Which settings to try next. That follows from the trials so far alone, so a search has no state to lose.
-
-ASKS = 50  # a small space runs out of points that are new
-
-
 def next_point(settings: SweepSettings, trials: Collection[Trial], seed: int) -> SearchPoint | None:
-    """None when the search is over."""
+    """Return the settings of a new trial, or None if the search is over."""
     if settings.search != "grid" and len(trials) >= settings.trials:
         return None
     candidates = _grid(settings, seed) if settings.search == "grid" else _suggestions(settings, trials, seed)
@@ -50,7 +48,7 @@ def next_point(settings: SweepSettings, trials: Collection[Trial], seed: int) ->
 
 
 def _grid(settings: SweepSettings, seed: int) -> Iterator[SearchPoint]:
-    """Shuffled: ASHA ranks a trial among those so far, so it would stop few in a grid that gets better and better."""
+    """Yield the grid shuffled. ASHA ranks a trial among those so far, so it would stop few in an improving order."""
     rows = list(product(*map(settings.values_of, settings.space)))
     random.Random(seed).shuffle(rows)
     return (dict(zip(settings.space, row, strict=True)) for row in rows)
@@ -61,7 +59,7 @@ def _suggestions(settings: SweepSettings, trials: Collection[Trial], seed: int) 
     space, draw = settings.space, random.Random(f"{seed} {len(trials)}").getrandbits(32)
     distributions = {key: _distribution(axis) for key, axis in space.items()}
     samplers: list[optuna.samplers.BaseSampler] = [optuna.samplers.RandomSampler(draw)]
-    if settings.search == "optuna":  # if it will only repeat itself, chance takes over
+    if settings.search == "optuna":  # random search takes over if TPE only repeats itself
         samplers.insert(0, optuna.samplers.TPESampler(n_startup_trials=max(3, settings.trials // 3), seed=draw))
     for sampler in samplers:
         study = optuna.create_study(sampler=sampler, direction="maximize")
@@ -70,12 +68,12 @@ def _suggestions(settings: SweepSettings, trials: Collection[Trial], seed: int) 
             study.add_trial(
                 optuna.trial.create_trial(params=params, distributions=distributions, value=trial.objective)
             )
-        for _ in range(ASKS):
+        for _ in range(MAX_SUGGESTIONS):
             yield {key: _decoded(space[key], value) for key, value in study.ask(distributions).params.items()}
 
 
 def _distribution(axis: SearchAxis) -> BaseDistribution:
-    """A choice goes by its position, because Optuna takes no list or section as a value."""
+    """Return Optuna's distribution. A choice is encoded by its index, as Optuna takes no list or mapping as a value."""
     if not isinstance(axis, SearchRange):
         return CategoricalDistribution(range(len(axis)))
     if axis.is_whole:

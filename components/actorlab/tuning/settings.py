@@ -1,4 +1,4 @@
-"""What a sweep tries, and how soon it gives up on a trial."""
+"""A sweep's settings: its search space, its search algorithm and its early stopping."""
 
 import json
 import math
@@ -10,32 +10,35 @@ from pydantic import Discriminator, Field, JsonValue, Tag, field_validator, mode
 from actorlab.core.section import Section
 
 SearchPoint = dict[str, JsonValue]  # a value for each setting of the space
-FULL_PROGRESS = 1000  # a training's progress is told in thousandths, so that trials of any length can be ranked
+FULL_PROGRESS = 1000  # progress is counted in thousandths of a training, so that trials of any length can be ranked
 
 
 def as_arguments(values: Mapping[str, Any]) -> list[str]:
+    """Turn dotted keys and their values into `key=value` arguments."""
     return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items()]
 
 
 def format_point(point: Mapping[str, Any]) -> str:
+    """Return a trial's settings as one line of `key=value` arguments."""
     return " ".join(as_arguments(point))
 
 
 class SearchRange(Section):
-    """Whole numbers if both ends are written as such."""
+    """A range of values to sample from, uniformly or on a log scale."""
 
     low: int | float
     high: int | float
     log: bool = False
 
     @model_validator(mode="after")
-    def _has_room(self) -> Self:
+    def _check_bounds(self) -> Self:
         if self.low >= self.high or (self.log and self.low <= 0):
             raise ValueError("low must be below high and, with log, above 0")
         return self
 
     @property
     def is_whole(self) -> bool:
+        """Whether only integers are sampled, which is so if both ends are written as integers."""
         return isinstance(self.low, int) and isinstance(self.high, int)
 
 
@@ -46,6 +49,8 @@ SearchAxis = Annotated[
 
 
 class SweepSettings(Section):
+    """The `sweep` section."""
+
     space: dict[str, SearchAxis] = Field(
         {"clip.expand": [1.0, 1.5, 2.0, 2.5], "clip.size": [112, 160, 192, 224]},
         min_length=1,
@@ -76,18 +81,18 @@ class SweepSettings(Section):
 
     @field_validator("space", mode="before")
     @classmethod
-    def _by_dotted_keys(cls, space: Any) -> Any:
-        """An argument such as `sweep.space.train.lr=[0.1, 0.2]` arrives nested."""
+    def _flatten_space(cls, space: Any) -> Any:
+        """Restore dotted keys, because an argument such as `sweep.space.train.lr=[0.1, 0.2]` arrives nested."""
         if not isinstance(space, Mapping):
             return space
         axes: dict[str, Any] = {}
         for key, axis in space.items():
             nested = isinstance(axis, Mapping) and not axis.keys() & SearchRange.model_fields.keys()
-            axes |= {f"{key}.{rest}": one for rest, one in cls._by_dotted_keys(axis).items()} if nested else {key: axis}
+            axes |= {f"{key}.{rest}": one for rest, one in cls._flatten_space(axis).items()} if nested else {key: axis}
         return axes
 
     @model_validator(mode="after")
-    def _a_grid_has_values(self) -> Self:
+    def _check_grid(self) -> Self:
         if self.search == "grid" and (
             ranges := [key for key, axis in self.space.items() if isinstance(axis, SearchRange)]
         ):
@@ -96,22 +101,24 @@ class SweepSettings(Section):
 
     @property
     def rungs(self) -> list[int]:
-        """The progress at which a trial is scored."""
+        """The progress, out of `FULL_PROGRESS`, at which a trial is scored and may be stopped."""
         first = round(self.first_look * FULL_PROGRESS)
         return [
-            *(look for power in range(10) if (look := first * self.reduction**power) < FULL_PROGRESS),
+            *(rung for power in range(10) if (rung := first * self.reduction**power) < FULL_PROGRESS),
             FULL_PROGRESS,
         ]
 
     @property
     def max_trials(self) -> int:
+        """The most trials that the sweep can run."""
         return math.prod(len(self.values_of(key)) for key in self.space) if self.search == "grid" else self.trials
 
     def values_of(self, key: str) -> list[JsonValue]:
-        """A setting's values, or the ends of its range."""
+        """Return a setting's listed values, or the two ends of its range."""
         axis = self.space[key]
         return [axis.low, axis.high] if isinstance(axis, SearchRange) else axis
 
     @property
     def first_point(self) -> SearchPoint:
+        """The point with the first value of every setting."""
         return {key: self.values_of(key)[0] for key in self.space}

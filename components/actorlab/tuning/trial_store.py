@@ -1,4 +1,4 @@
-"""The record of a sweep's trials. It is saved at every change, and is all that a sweep needs to go on."""
+"""The record of a sweep's trials. It is saved at every change, and is all that a sweep needs to resume."""
 
 from typing import Literal
 
@@ -11,35 +11,41 @@ TRIALS_FILE = "trials.json"
 
 
 class RungResult(Section):
-    progress: int
+    """A trial's validation score and inference cost at one rung."""
+
+    progress: int  # out of FULL_PROGRESS
     step: int
     score: float
     gflops: float
 
 
 class Trial(Section):
+    """One point of the search space, with its results so far."""
+
     number: int
     point: SearchPoint
-    status: Literal["running", "stopped", "finished", "failed"] = "running"  # a stopped one may yet go on
-    readings: tuple[RungResult, ...] = ()
+    status: Literal["running", "stopped", "finished", "failed"] = "running"  # a stopped trial may be promoted
+    readings: tuple[RungResult, ...] = ()  # one for each rung reached
     error: str | None = None
 
     @property
     def name(self) -> str:
+        """The name of the trial's folder and run."""
         return f"trial-{self.number:02}"
 
     @property
     def has_result(self) -> bool:
-        """One that failed is tried again when the sweep is: the cause may have been mended."""
+        """Whether it is stopped or finished. A failed trial runs again on resume, as the cause may have been fixed."""
         return self.status in ("stopped", "finished")
 
     @property
     def latest(self) -> RungResult:
+        """The result at the highest rung reached."""
         return self.readings[-1]
 
     @property
     def objective(self) -> float:
-        """Scores after different steps do not compare, so a trial that went further counts as better."""
+        """The value that the search maximises. Scores at different rungs do not compare, so a higher rung wins."""
         return len(self.readings) + self.latest.score if self.has_result else 0
 
 
@@ -49,6 +55,8 @@ class _File(Section):
 
 
 class TrialStore:
+    """A sweep's trials by number, loaded from and saved to `trials.json` in its folder."""
+
     def __init__(self, folder: StoragePath) -> None:
         self.folder = folder
         self.trials: dict[int, Trial] = {}
@@ -57,6 +65,7 @@ class TrialStore:
                 self.trials = {trial.number: trial for trial in read_card(_File, path).trials}
 
     def record(self, trial: Trial, **changes: object) -> Trial:
+        """Apply `changes` to a trial, save all trials, and return the updated one."""
         self.trials[trial.number] = trial = trial.model_copy(update=changes)
         with staged_write(self.folder / TRIALS_FILE) as draft:
             draft.write_text(_File(trials=tuple(self.trials.values())).model_dump_json(indent=2), encoding="utf-8")
@@ -64,6 +73,6 @@ class TrialStore:
 
     @property
     def winner(self) -> Trial | None:
-        """The best of those that were trained to the end; of equals, the cheapest to run."""
+        """The finished trial with the best score. A tie goes to the one that is cheapest to run."""
         finished = [trial for trial in self.trials.values() if trial.status == "finished"]
         return max(finished, key=lambda trial: (trial.latest.score, -trial.latest.gflops), default=None)

@@ -1,1 +1,1 @@
-"""Complete settings files."""
+"""The recipes: complete `params.yaml` files from which a workspace starts."""

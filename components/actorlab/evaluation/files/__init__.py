@@ -1,1 +1,1 @@
-"""Scoring other tools' files, one benchmark a file."""
+"""Scorers for `actorlab score`, with one module for each benchmark's file format."""

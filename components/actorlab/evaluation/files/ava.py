@@ -1,4 +1,4 @@
-"""Truth and predictions in AVA's CSV layout."""
+"""Frame-mAP for ground truth and predictions in AVA's CSV format."""
 
 import logging
 from pathlib import Path
@@ -21,12 +21,13 @@ log = logging.getLogger(__name__)
 def score(
     protocol: FrameProtocol, truth: Path, pred: Path, labels: Path | None = None, exclude: Path | None = None
 ) -> dict[str, object]:
-    true_rows, true_faults = read_ava_rows(truth, TRACK)
-    rows, faults = read_ava_rows(pred, SCORE)
+    """Score `pred` as AVA's evaluator does. `labels` lists the classes to score, and `exclude` keyframes to skip."""
+    true_rows, true_problems = read_ava_rows(truth, TRACK)
+    rows, problems = read_ava_rows(pred, SCORE)
     inverted = true_rows[(true_rows.x1 > true_rows.x2) | (true_rows.y1 > true_rows.y2)]
-    faults += problems_at(truth, inverted, BOX, "A true box is inverted", "give corners with x1 < x2 and y1 < y2.")
-    faults += [*_in_pixels(truth, true_rows), *_in_pixels(pred, rows), *_unscored(pred, rows)]
-    raise_if_problems([*true_faults, *faults], "The files cannot be scored.")
+    problems += problems_at(truth, inverted, BOX, "A true box is inverted", "give corners with x1 < x2 and y1 < y2.")
+    problems += [*_in_pixels(truth, true_rows), *_in_pixels(pred, rows), *_missing_scores(pred, rows)]
+    raise_if_problems([*true_problems, *problems], "The files cannot be scored.")
 
     # The evaluator sorts the truth by its person id, as if it were a score, and that decides ties in IoU.
     true_rows = true_rows.sort_values("track", ascending=False, kind="stable")
@@ -51,22 +52,22 @@ def score(
 
 
 def _keys(rows: pd.DataFrame, videos: pd.Index) -> np.ndarray:
-    """A number for each video and time, to the microsecond. Unknown videos get negative ones."""
+    """Return an integer for each row's video and time, to the microsecond. Unknown videos get negative ones."""
     numbers = videos.get_indexer(rows.video.cat.categories)[rows.video.cat.codes]
     return numbers * 2**42 + np.rint(rows.seconds.to_numpy() * 1e6).astype(np.int64)
 
 
 def _explain_unscored(detections: Boxes, true_videos: pd.Index, videos: pd.Index) -> None:
-    """The evaluator passes over these without a word. Where that can only be a mistake, we stop."""
+    """Warn of predictions that AVA's evaluator skips silently, or raise where that can only be a mistake."""
     folded = set(true_videos.str.casefold())
     if near := [name for name in videos.difference(true_videos) if name.casefold() in folded]:
         raise UserError(f"The predictions spell some videos in another case than the truth does, such as {near[0]}.")
-    strays = np.count_nonzero(detections.frames < 0)
-    if strays and strays == len(detections):
+    unscored = np.count_nonzero(detections.frames < 0)
+    if unscored and unscored == len(detections):
         raise UserError("No prediction is on a keyframe of the truth. Both must name videos and times alike.")
     x1, y1, x2, y2 = detections.corners.T
     for count, what in (
-        (strays, "are on keyframes that are not scored"),
+        (unscored, "are on keyframes that are not scored"),
         (np.count_nonzero(detections.classes < 0), "have a class that is not scored"),
         (np.count_nonzero((x1 >= x2) | (y1 >= y2)), "are empty or inverted; corners are x1, y1, x2, y2"),
     ):
@@ -75,7 +76,7 @@ def _explain_unscored(detections: Boxes, true_videos: pd.Index, videos: pd.Index
 
 
 def _classes(true: list[str], predicted: list[str], labels: Path | None) -> tuple[list[str], dict[str, int]]:
-    """The scored classes, and the position among them of each id and name. Others are skipped, as officially."""
+    """Return the scored classes, and the index of each id and name among them. Others are skipped, as in AVA."""
     ids = [{int(name) for name in used if name.isdecimal()} for used in (true, predicted)]
     if labels is None:
         if true and predicted and bool(ids[0]) != bool(ids[1]):
@@ -108,8 +109,8 @@ def _in_pixels(path: Path, rows: pd.DataFrame) -> list[Problem]:
     return problems_at(path, rows[far], BOX, "A box is not in fractions of the picture", fix) if far.any() else []
 
 
-def _unscored(path: Path, rows: pd.DataFrame) -> list[Problem]:
-    """A file with no scores at all scores each row 1, as officially."""
+def _missing_scores(path: Path, rows: pd.DataFrame) -> list[Problem]:
+    """Report rows with no score. In a file with no scores at all each row scores 1, as in AVA's evaluator."""
     lacking = rows.has_box.to_numpy() & ~np.isfinite(rows.score.to_numpy())
     if not lacking.any() or rows.score.isna().all():
         return []

@@ -15,7 +15,7 @@ from actorlab.core.errors import Problem, UserError, raise_if_problems
 from actorlab.data.importers.coco import CocoFile, CocoId, load_coco_file
 from actorlab.data.reading.documents import parse_json, read_text
 
-FIGURES = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large")
+METRICS = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large")
 
 
 class _Result(BaseModel):
@@ -26,7 +26,7 @@ class _Result(BaseModel):
 
 
 def score(protocol: str, truth: Path, pred: Path) -> dict[str, object]:
-    """A size with no true box has no figure."""
+    """Score COCO results against COCO annotations. An object size with no true box gets no AP."""
     content, results = load_coco_file(truth), parse_json(read_text(pred), list[_Result], pred, "a list of COCO results")
     raise_if_problems(_problems(content, results, truth, pred), "The files cannot be scored.")
     people, person_ids = content.people(), content.person_ids
@@ -39,7 +39,7 @@ def score(protocol: str, truth: Path, pred: Path) -> dict[str, object]:
         evaluation.evaluate()
         evaluation.accumulate()
         evaluation.summarize()
-    return {name: float(value) for name, value in zip(FIGURES, evaluation.stats, strict=False) if value >= 0}
+    return {name: float(value) for name, value in zip(METRICS, evaluation.stats, strict=False) if value >= 0}
 
 
 def _problems(content: CocoFile, results: list[_Result], truth: Path, pred: Path) -> Iterator[Problem]:
@@ -54,7 +54,7 @@ def _problems(content: CocoFile, results: list[_Result], truth: Path, pred: Path
 
 
 def _indexed(boxes: Sequence[BaseModel], images: list[CocoId]) -> COCO:
-    """Renumbered, because pycocotools takes an id of 0 to mean no match."""
+    """Build a COCO index with new ids from 1, because pycocotools takes an id of 0 to mean no match."""
     number_of = {image: number for number, image in enumerate(images)}
     annotations: list[dict[str, Any]] = []
     for box in map(dict, boxes):

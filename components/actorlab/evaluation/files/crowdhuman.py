@@ -1,4 +1,4 @@
-"""Truth and detections in CrowdHuman's odgt."""
+"""AP, log-average miss rate and Jaccard index for ground truth and detections in CrowdHuman's odgt format."""
 
 from pathlib import Path
 
@@ -26,7 +26,8 @@ class _Detections(OdgtRecord):
 
 
 def score(protocol: str, truth: Path, pred: Path) -> dict[str, object]:
-    lines, answers = (
+    """Score `pred`, which needs a line for every image of `truth`."""
+    lines, predicted = (
         read_odgt(truth, OdgtAnnotations),
         {line.ID: line for line in read_odgt(pred, _Detections).values()},
     )
@@ -35,7 +36,7 @@ def score(protocol: str, truth: Path, pred: Path) -> dict[str, object]:
     problems = [
         Problem(str(pred), None, line.ID, "An image was never run", fix)
         for line in lines.values()
-        if line.ID not in answers
+        if line.ID not in predicted
     ]
     broken = rows[~((rows.x1 <= rows.x2) & (rows.y1 <= rows.y2))]
     problems += problems_at(truth, broken, ["place", *BOX], "A true box is inverted or NaN", "correct its fbox.")
@@ -43,7 +44,7 @@ def score(protocol: str, truth: Path, pred: Path) -> dict[str, object]:
     if rows.ignore.all():
         raise UserError(f"{truth} has no people to find.")
 
-    images = [answers[line.ID] for line in lines.values()]
+    images = [predicted[line.ID] for line in lines.values()]
     limits = np.array([(image.width - 1, image.height - 1, image.width, image.height) for image in images])
 
     def clipped(frames: np.ndarray, corners: np.ndarray) -> Boxes:

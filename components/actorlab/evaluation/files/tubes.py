@@ -1,4 +1,7 @@
-"""JHMDB and UCF101-24: the truth is their pickle, and predictions are a CSV in frames from 1 and pixels."""
+"""Frame-mAP and video-mAP for JHMDB and UCF101-24.
+
+The ground truth is the benchmark's pickle. Predictions are a CSV with frames counted from 1 and corners in pixels.
+"""
 
 import logging
 from pathlib import Path
@@ -24,23 +27,24 @@ log = logging.getLogger(__name__)
 
 
 def score(protocol: str, truth: Path, pred: Path, split: int = 1) -> dict[str, object]:
-    content, side_of = load_tubes(truth, split)
-    videos = [name for name, side in side_of.items() if side != "train"]
+    """Score `pred` on the test videos of a split, by the protocol `jhmdb` or `video-map`."""
+    content, split_of = load_tubes(truth, split)
+    videos = [name for name, side in split_of.items() if side != "train"]
     true_rows, rows = content.boxes(videos), _read_predictions(pred, content.labels)
     if true_rows.empty or not (true_rows[["x1", "y1"]].to_numpy() <= true_rows[["x2", "y2"]].to_numpy()).all():
-        raise UserError(f"The test side of split {split} in {truth} has no boxes, or some that are inverted or NaN.")
+        raise UserError(f"The test set of split {split} in {truth} has no boxes, or some that are inverted or NaN.")
     number_of = {canonical_name(name): number for number, name in enumerate(videos)}
     for table in (true_rows, rows):
         table["video"] = table.video.map(
             {name: number_of.get(canonical_name(name), -1) for name in table.video.unique()}
         ).astype(int)
-    if (strays := rows.video < 0).all():
+    if (outside := rows.video < 0).all():
         raise UserError(f"No prediction is on a test video of split {split}, such as {videos[0]}.")
-    if strays.any():
+    if outside.any():
         log.warning(
-            "%d of %d predictions are on videos outside the test side of split %d.", strays.sum(), len(rows), split
+            "%d of %d predictions are on videos outside the test set of split %d.", outside.sum(), len(rows), split
         )
-    rows = rows[~strays]
+    rows = rows[~outside]
     if protocol == "video-map":
         if rows.track.isna().any():
             raise UserError(f"Video-mAP scores tubes, so each row of {pred} needs a `track` after its corners.")
@@ -59,8 +63,8 @@ def score(protocol: str, truth: Path, pred: Path, split: int = 1) -> dict[str, o
 
 
 def _read_predictions(path: Path, classes: list[str]) -> pd.DataFrame:
-    """A class is given by its name, or by its index from 0."""
-    rows, faults = read_table(path, COLUMNS)
+    """Read the CSV, in which a class is given by its name or by its index from 0."""
+    rows, read_problems = read_table(path, COLUMNS)
     known = {str(number): number for number in range(len(classes))} | {name: n for n, name in enumerate(classes)}
     numbers = pd.Series(normalize_class_ids(rows["class"])).astype(str).map(known)
     broken = ~np.isfinite(rows[NUMBERS]).all(axis=1)
@@ -70,7 +74,7 @@ def _read_predictions(path: Path, classes: list[str]) -> pd.DataFrame:
         *problems_at(path, rows[numbers.isna()], ["class"], "Unknown class", "use the pickle's names, or ids from 0."),
         *problems_at(path, rows[misnumbered], ["frame"], "Not a frame number", "count whole frames from 1."),
     ]
-    raise_if_problems(faults + problems, f"{path} cannot be scored.")
+    raise_if_problems(read_problems + problems, f"{path} cannot be scored.")
     if rows[BOX].max(axis=None) <= MAX_COORDINATE:
         raise UserError(f"The boxes in {path} look like fractions. This protocol takes them in pixels.")
     return rows.assign(video=rows.video.astype(str), **{"class": numbers.astype(int)})

@@ -1,4 +1,4 @@
-"""Which version of a registered model is the champion, and which were before it."""
+"""The champion of a registered model, its earlier champions and the promotion decisions, as kept in MLflow."""
 
 import json
 from dataclasses import dataclass
@@ -9,68 +9,79 @@ from actorlab.core.errors import UserError
 from actorlab.runtime.mlflow.registry import ALIAS
 
 CHAMPION = "champion"
-HISTORY = "actorlab.champions"  # on the model: its champions' versions, oldest first
-DECISION = "actorlab.promotion"  # on a version: the latest. With a number after it, each one and its evidence
+HISTORY = "actorlab.champions"  # a tag on the model: the versions that were champion, oldest first
+# A tag on a version, with the latest decision. The same name with `.1`, `.2` and so on holds each with its evidence.
+DECISION = "actorlab.promotion"
 
 
 @dataclass(frozen=True)
 class ChampionHistory:
+    """Reads and moves the `champion` alias of the registered model `name`, and records its history in tags."""
+
     client: MlflowClient
     name: str
 
     def candidate(self) -> str:
-        if not self.client.search_registered_models(f"name = '{self.name}'") or not (version := self._holder(ALIAS)):
-            raise UserError(f"There is no models:/{self.name}@{ALIAS}. Run `dvc repro` or `actorlab register`.")
+        """Return the candidate's version. Raise `UserError` if there is none."""
+        is_registered = self.client.search_registered_models(f"name = '{self.name}'")
+        if not is_registered or not (version := self._version_with(ALIAS)):
+            raise UserError(f"There is no models:/{self.name}@{ALIAS}. Register a model with `actorlab register`.")
         return version
 
     def champion(self) -> str | None:
-        return self._holder(CHAMPION)
+        """Return the champion's version, or None."""
+        return self._version_with(CHAMPION)
 
     def record(self, version: str, decision: str, evidence: dict[str, object]) -> None:
-        """Beside the earlier decisions on that version."""
+        """Store a decision and its evidence on a version, beside the earlier decisions."""
         count = sum(key.startswith(f"{DECISION}.") for key in self.client.get_model_version(self.name, version).tags)
         details = json.dumps({"decision": decision, **evidence}, ensure_ascii=False)
         self.client.set_model_version_tag(self.name, version, f"{DECISION}.{count + 1}", details)
         self.client.set_model_version_tag(self.name, version, DECISION, decision)
 
     def require_champion(self, expected: str | None) -> None:
+        """Raise `UserError` if the champion is no longer the one that the candidate was checked against."""
         if (found := self.champion()) != expected:
-            raise UserError(f"Version {found} became the champion while this one was being judged. Promote again.")
+            raise UserError(
+                f"Version {found} became the champion while this one was being checked. Run `actorlab promote` again."
+            )
 
     def require_no_earlier_champion(self) -> None:
-        """Deleting the champion must not let the next candidate pass as a first model."""
-        if line := self._line():
+        """Raise `UserError` if there was a champion, so that deleting it does not let a candidate pass as the first."""
+        if history := self._history():
             raise UserError(
-                f"The champion is gone, but version {line[-1]} was one before it. Run `promote --rollback`."
+                f"The champion or its alias was deleted, but version {history[-1]} was one before it. "
+                "Restore that version with `actorlab promote --rollback`."
             )
 
     def set_champion(self, version: str) -> None:
-        self._set([*self._line(), version])
+        """Make a version the champion, and append it to the history."""
+        self._save([*self._history(), version])
 
     def roll_back(self) -> tuple[str | None, str]:
-        """The champion that was, unless it had been deleted, and the one that is."""
-        champion, line = self.champion(), self._line()
-        while line and line[-1] == champion:
-            line.pop()
-        if not line:
+        """Restore the previous champion. Return the replaced version (None if it was deleted) and the restored one."""
+        champion, history = self.champion(), self._history()
+        while history and history[-1] == champion:
+            history.pop()
+        if not history:
             raise UserError(f"{self.name} has no earlier champion to go back to.")
-        self._set(line)
+        self._save(history)
         if champion:
-            self.record(champion, "rolled back", {"for": line[-1]})
-        self.record(line[-1], "restored", {"after": champion})
-        return champion, line[-1]
+            self.record(champion, "rolled back", {"for": history[-1]})
+        self.record(history[-1], "restored", {"after": champion})
+        return champion, history[-1]
 
-    def _line(self) -> list[str]:
-        """The champions that still exist. It ends with the present one, even if its alias was set by hand."""
+    def _history(self) -> list[str]:
+        """Return the champions that still exist. The present one is last, even if its alias was set by hand."""
         existing = {str(one.version) for one in self.client.search_model_versions(f"name = '{self.name}'")}
         recorded = self.client.get_registered_model(self.name).tags.get(HISTORY, "").split()
-        line, champion = [version for version in recorded if version in existing], self.champion()
-        return line if champion is None or line[-1:] == [champion] else [*line, champion]
+        history, champion = [version for version in recorded if version in existing], self.champion()
+        return history if champion is None or history[-1:] == [champion] else [*history, champion]
 
-    def _set(self, line: list[str]) -> None:
-        self.client.set_registered_model_alias(self.name, CHAMPION, line[-1])
-        self.client.set_registered_model_tag(self.name, HISTORY, " ".join(line))
+    def _save(self, history: list[str]) -> None:
+        self.client.set_registered_model_alias(self.name, CHAMPION, history[-1])
+        self.client.set_registered_model_tag(self.name, HISTORY, " ".join(history))
 
-    def _holder(self, alias: str) -> str | None:
+    def _version_with(self, alias: str) -> str | None:
         version = self.client.get_registered_model(self.name).aliases.get(alias)
         return None if version is None else str(version)

@@ -13,18 +13,18 @@ from actorlab.evaluation.predictions import Predictions
 from actorlab.evaluation.protocols import best_threshold
 
 
-def with_copies(answers, counts):
+def with_copies(predictions, counts):
     """Each video as often as `counts` says, under new names."""
 
     def rows(table):
-        times = table.video.map(dict(zip(answers.truth.videos.video, counts, strict=True))).to_numpy()
+        times = table.video.map(dict(zip(predictions.truth.videos.video, counts, strict=True))).to_numpy()
         places = np.repeat(np.arange(len(table)), times)
         copies = table.iloc[places].reset_index(drop=True)
         return copies.assign(video=copies.video + "-" + copies.groupby(places).cumcount().astype(str)), places
 
-    tables = {name: rows(getattr(answers.truth, name))[0] for name in ("videos", "keyframes", "boxes")}
-    people, places = rows(answers.people)
-    return Predictions(replace(answers.truth, **tables), people, answers.actions[places], answers.protocol)
+    tables = {name: rows(getattr(predictions.truth, name))[0] for name in ("videos", "keyframes", "boxes")}
+    people, places = rows(predictions.people)
+    return Predictions(replace(predictions.truth, **tables), people, predictions.actions[places], predictions.protocol)
 
 
 @settings(max_examples=12)
@@ -37,25 +37,25 @@ def test_a_weighting_scores_as_that_many_copies_of_each_video_do(counts, protoco
     if protocol == "jhmdb":  # its trapezoids depend on the order of equal scores, which copies have
         counts = np.minimum(counts, 1)
     rng = np.random.default_rng(seed)
-    answers = answers_of(made_up_truth(rng, 4, 5), rng, 1, protocol)
-    reweighted = answers.matches.reweighted(np.array(counts, float)[:, None]).iloc[0].dropna()
-    assert reweighted.to_dict() == pytest.approx(with_copies(answers, counts).metrics.per_class)
+    predictions = answers_of(made_up_truth(rng, 4, 5), rng, 1, protocol)
+    reweighted = predictions.matches.reweighted(np.array(counts, float)[:, None]).iloc[0].dropna()
+    assert reweighted.to_dict() == pytest.approx(with_copies(predictions, counts).metrics.per_class)
 
 
 def test_each_video_scores_as_it_would_alone():
     rng = np.random.default_rng(0)
-    answers = answers_of(made_up_truth(rng, 3, 3), rng, 0.5)
-    alone = [with_copies(answers, counts).metrics.map for counts in np.eye(3, dtype=int)]
-    assert answers.matches.by_video().tolist() == pytest.approx(alone)
+    predictions = answers_of(made_up_truth(rng, 3, 3), rng, 0.5)
+    alone = [with_copies(predictions, counts).metrics.map for counts in np.eye(3, dtype=int)]
+    assert predictions.matches.by_video().tolist() == pytest.approx(alone)
 
 
 @given(st.lists(st.tuples(st.integers(1, 6), st.booleans()), min_size=1, max_size=12), st.integers(0, 3))
 def test_no_threshold_has_a_better_f1(rows, unfound):
-    scores, right = map(np.array, zip(*sorted(rows, reverse=True), strict=True))
-    threshold, truths = best_threshold(scores / 10, right, right.sum() + unfound), right.sum() + unfound
-    if right.any():
+    scores, is_tp = map(np.array, zip(*sorted(rows, reverse=True), strict=True))
+    threshold, truths = best_threshold(scores / 10, is_tp, is_tp.sum() + unfound), is_tp.sum() + unfound
+    if is_tp.any():
         f1 = [
-            right[scores / 10 > one].sum() / ((scores / 10 > one).sum() + truths)
+            is_tp[scores / 10 > one].sum() / ((scores / 10 > one).sum() + truths)
             for one in (threshold, *np.arange(0.05, 0.7, 0.1))
         ]
         assert f1[0] == max(f1)
@@ -78,10 +78,14 @@ def perfect():
     return Predictions(truth, truth.boxes.assign(score=1.0), 0.1 + 0.8 * truth.action_matrix(), "ava-uncapped")
 
 
-def spoiled(answers, fault):
-    people, actions, some = answers.people.copy(), answers.actions.copy(), np.arange(len(answers.people)) % 3 == 0
+def with_errors(predictions, fault):
+    people, actions, some = (
+        predictions.people.copy(),
+        predictions.actions.copy(),
+        np.arange(len(predictions.people)) % 3 == 0,
+    )
     if fault == "missed_people":
-        return answers.part(slice(None), ~some)
+        return predictions.subset(slice(None), ~some)
     if fault == "poor_boxes":
         people.loc[some, ["x1", "x2"]] += 0.1
     elif fault == "false_boxes":
@@ -89,7 +93,7 @@ def spoiled(answers, fault):
         actions = np.vstack([actions, np.full((some.sum(), len(CLASSES)), 0.95)])
     else:
         actions[some] = 1.02 - actions[some]
-    return replace(answers, people=people, actions=actions)
+    return replace(predictions, people=people, actions=actions)
 
 
 @pytest.mark.parametrize(
@@ -97,22 +101,22 @@ def spoiled(answers, fault):
     [
         ("poor_boxes", set()),
         ("false_boxes", {"false_boxes"}),
-        ("missed_people", {"missed"}),
-        ("wrong_actions", {"invented", "overlooked"}),
+        ("missed_people", {"missed_people"}),
+        ("wrong_actions", {"false_actions", "missed_actions"}),
     ],
 )
-def test_a_fault_is_put_down_to_its_own_cause(perfect, fault, pictured):
-    answers = spoiled(perfect, fault)
-    losses = ErrorAnalysis(answers).losses()
-    assert answers.metrics.map < 0.9
-    assert losses == pytest.approx(dict.fromkeys(losses, 0) | {fault: 1 - answers.metrics.map})
-    assert {kind for kind, rows in ErrorAnalysis(answers).mistakes({})._asdict().items() if len(rows)} == pictured
+def test_each_kind_of_error_is_attributed_to_its_own_cause(perfect, fault, pictured):
+    predictions = with_errors(perfect, fault)
+    losses = ErrorAnalysis(predictions).map_losses()
+    assert predictions.metrics.map < 0.9
+    assert losses == pytest.approx(dict.fromkeys(losses, 0) | {fault: 1 - predictions.metrics.map})
+    assert {kind for kind, rows in ErrorAnalysis(predictions).mistakes({})._asdict().items() if len(rows)} == pictured
 
 
 def test_finding_nobody_is_all_missed_people(perfect):
-    nobody = ErrorAnalysis(perfect.part(slice(None), slice(0)))
-    assert (nobody.losses()["missed_people"], nobody.answers.matches.thresholds()) == (1, {})
-    assert len(nobody.mistakes({}).missed) == perfect.truth.action_matrix().any(axis=1).sum()
+    nobody = ErrorAnalysis(perfect.subset(slice(None), slice(0)))
+    assert (nobody.map_losses()["missed_people"], nobody.predictions.matches.thresholds()) == (1, {})
+    assert len(nobody.mistakes({}).missed_people) == perfect.truth.action_matrix().any(axis=1).sum()
 
 
 def test_slices_by_the_number_of_actors(perfect):
