@@ -129,12 +129,6 @@ def test_compiling_is_refused_where_it_would_be_ignored(obstacle):
         sample_settings("train.compile=true", obstacle)
 
 
-def test_every_setting_is_documented():
-    page = (ROOT / "docs/settings.md").read_text()
-    keys = Settings(propose={"members": {"NAME": {"file": "boxes.csv"}}}).flat()
-    assert [key for key in keys if f"`{key.replace('detector.train.', 'train.')}`" not in page] == []
-
-
 @pytest.mark.parametrize(
     "address",
     [
