@@ -17,7 +17,7 @@ from actorlab.data.reading.archives import open_label_files
 from actorlab.data.tables import BOX
 
 
-class Desk:
+class WorkDir:
     """A user's folder: labels, a folder of videos, and the dataset that `import` makes of them."""
 
     def __init__(self, root, command):
@@ -55,17 +55,19 @@ class Desk:
         return Dataset.load(self.out)
 
     def refuses(self, label_format, source, *options):
-        """The message. The dataset must be as it was."""
+        """Return the error message, and check that the dataset is unchanged."""
         before = self._contents()
         result = self._run(label_format, source, options)
         assert (result.code, self._contents()) == (2, before), result.err
         return result.err
 
     def reads(self, label_format, source, people=(), ignore=(), actions=(), fps=None, size=None, **options):
-        """The labels as they are read, before the checks and the thinning, which take most of an import's time."""
-        video_index, asked = VideoIndex(self.videos, self.out, fps), LabelOptions(people, ignore, actions)
+        """Return the labels as they are read, before the checks and the choice of keyframes, which are slow."""
+        video_index, label_options = VideoIndex(self.videos, self.out, fps), LabelOptions(people, ignore, actions)
         with open_label_files(source) as files:
-            found = read_labels(label_format, files, video_index, asked, options, size=size, drop_person_ids=False)
+            found = read_labels(
+                label_format, files, video_index, label_options, options, size=size, drop_person_ids=False
+            )
             dataset = to_dataset(found, video_index, source, label_format)
             raise_if_problems([*found.problems, *video_index.problems], "Refused.")
         return dataset.at_keyframes(dataset.keyframes)
@@ -75,7 +77,7 @@ class Desk:
 
     @staticmethod
     def rows(table):
-        """(seconds, corners, track[, actions]) of each box, with None for nulls."""
+        """Return (seconds, corners, track[, actions]) of each box, with None for nulls."""
         return [
             (
                 round(row["seconds"], 4),
@@ -91,5 +93,5 @@ class Desk:
 
 
 @pytest.fixture
-def desk(tmp_path, command):
-    return Desk(tmp_path, command)
+def workdir(tmp_path, command):
+    return WorkDir(tmp_path, command)

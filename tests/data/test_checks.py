@@ -13,7 +13,7 @@ from actorlab.data.tables import BOX
 
 @pytest.fixture
 def dataset(small_sample):
-    """With plain lists in its cells, which are easy to spoil."""
+    """With plain lists in its cells, which are easy to change."""
     loaded = Dataset.load(small_sample)
     videos = loaded.videos.assign(labelled=loaded.videos.labelled.tolist())
     return replace(loaded, videos=videos, boxes=loaded.boxes.assign(actions=loaded.boxes.actions.tolist()))
@@ -102,7 +102,7 @@ def test_check_counts_people_not_labels(command, small_sample, dataset):
     assert report["classes"]["jump"] == sum("jump" in actions for actions in dataset.boxes.actions)
 
 
-def test_check_gives_a_picture_of_the_data(command, small_sample, dataset, tmp_path):
+def test_check_profiles_the_data(command, small_sample, dataset, tmp_path):
     folder = shutil.copytree(small_sample, tmp_path / "data")
     boxes = dataset.boxes[dataset.boxes.video == "train-00"][:3].assign(actions=[["jump"], ["jump", "wave"], []])
     replace(dataset, boxes=pd.concat([boxes, boxes[:1].assign(video="test-00", y1=0.0, y2=0.6)])).save(folder)
@@ -111,7 +111,7 @@ def test_check_gives_a_picture_of_the_data(command, small_sample, dataset, tmp_p
     assert set(report["missing_from_split"]["test"]) - set(report["missing_from_split"]["train"]) == {"wave"}
     assert {name: n for name, n in report["box_heights"].items() if n} == {"16-31": 3, "64-127": 1}
     assert {name: n for name, n in report["people_per_keyframe"].items() if n} == {"0": 46, "1": 1, "3-4": 1}
-    assert "No test box has: walk left" in command("check", folder).out
+    assert "The test split has no example of these classes: walk left" in command("check", folder).out
 
 
 def test_check_names_bad_videos_and_bad_rows_together(command, small_sample, dataset, tmp_path):
@@ -134,23 +134,23 @@ def test_a_later_format_is_refused(command, small_sample, tmp_path):
     assert "format version 99" in result.err
 
 
-def test_a_class_with_no_negative_example_is_reported(desk, command):
-    desk.video("a.mp4")
+def test_a_class_with_no_negative_example_is_reported(workdir, command):
+    workdir.video("a.mp4")
     rows = "a,1,0.1,0.1,0.5,0.5,sit\na,2,0.1,0.1,0.5,0.5,sit\na,2,0.1,0.1,0.5,0.5,talk"
-    desk.imports("ava", desk.file("a.csv", rows))
-    assert json.loads(command("check", desk.out, "--json").out)["without_negatives"] == ["sit"]
-    assert "no negative example" in command("check", desk.out).out
+    workdir.imports("ava", workdir.file("a.csv", rows))
+    assert json.loads(command("check", workdir.out, "--json").out)["without_negatives"] == ["sit"]
+    assert "no negative example" in command("check", workdir.out).out
 
 
 @pytest.mark.slow
-def test_prepare_leaves_out_a_copy_and_a_class_that_nothing_is_labelled_for(desk, command, monkeypatch):
-    root = desk.root / "workspace"
+def test_prepare_leaves_out_a_copy_and_a_class_that_nothing_is_labelled_for(workdir, command, monkeypatch):
+    root = workdir.root / "workspace"
     command("init", root, "--recipe", "sample")
-    desk.out = root / "data"
+    workdir.out = root / "data"
     for name, frames, side in (("a", 30, "train"), ("copy", 30, "val"), ("b", 31, "val")):
-        desk.video(f"{name}.mp4", frames)
-        dataset = desk.imports("ava", desk.file("a.csv", f"{name},1,0.1,0.1,0.5,0.5,sit"), "--split", side)
-    dataset.with_manifest(classes={"old": 1, "sit": 2}).save(desk.out)
+        workdir.video(f"{name}.mp4", frames)
+        dataset = workdir.imports("ava", workdir.file("a.csv", f"{name},1,0.1,0.1,0.5,0.5,sit"), "--split", side)
+    dataset.with_manifest(classes={"old": 1, "sit": 2}).save(workdir.out)
     monkeypatch.chdir(root)
     assert "Left out copy: it is the same file as the train video a." in command("prepare").out
     prepared = Dataset.load(root / "prepared")

@@ -37,9 +37,9 @@ each_in_the_same_folder = settings(
 
 
 @pytest.fixture
-def export(desk, command):
-    paths = [desk.video(f"{name}.mp4").relative_to(desk.videos).as_posix() for name in VIDEOS]
-    folder = desk.videos
+def export(workdir, command):
+    paths = [workdir.video(f"{name}.mp4").relative_to(workdir.videos).as_posix() for name in VIDEOS]
+    folder = workdir.videos
 
     def export(label_format, people):
         videos = pd.DataFrame(
@@ -50,10 +50,10 @@ def export(desk, command):
         boxes = boxes.assign(x2=boxes.x1 + 0.25, y2=boxes.y1 + 0.5)
         dataset = Dataset(Manifest(sources=("test",), classes=CLASSES, multi_label=True), videos, keyframes, boxes)
         replace(dataset, ignored=boxes[:1]).save(folder)
-        for old in (desk.out, desk.root / "exported"):
+        for old in (workdir.out, workdir.root / "exported"):
             shutil.rmtree(old, ignore_errors=True)
-        assert command("export-labels", label_format, folder, "--out", desk.root / "exported").code == 0
-        return Dataset.load(folder).at_keyframes(keyframes), desk.root / "exported"
+        assert command("export-labels", label_format, folder, "--out", workdir.root / "exported").code == 0
+        return Dataset.load(folder).at_keyframes(keyframes), workdir.root / "exported"
 
     return export
 
@@ -61,14 +61,14 @@ def export(desk, command):
 @each_in_the_same_folder
 @given(people)
 @pytest.mark.slow
-def test_ava(desk, export, people):
+def test_ava(workdir, export, people):
     dataset, folder = export("ava", people)
-    again = desk.imports("ava", folder / "labels.csv", "--labels", folder / "labels.pbtxt")
+    again = workdir.imports("ava", folder / "labels.csv", "--labels", folder / "labels.pbtxt")
     assert set(again.classes) == set(CLASSES)
     assert again.keyframes.equals(dataset.keyframes)
     assert again.boxes[["video", *BOX]].equals(dataset.boxes[["video", *BOX]])
-    assert [(*row[:3], set(row[3])) for row in desk.rows(again.boxes)] == [
-        (*row[:3], set(row[3])) for row in desk.rows(dataset.boxes)
+    assert [(*row[:3], set(row[3])) for row in workdir.rows(again.boxes)] == [
+        (*row[:3], set(row[3])) for row in workdir.rows(dataset.boxes)
     ]
     assert not any(line.lstrip('"').startswith("=") for line in (folder / "labels.csv").read_text().splitlines())
 
@@ -76,14 +76,14 @@ def test_ava(desk, export, people):
 @each_in_the_same_folder
 @given(people)
 @pytest.mark.slow
-def test_coco(desk, export, people):
+def test_coco(workdir, export, people):
     dataset, folder = export("coco", people)
     for image in json.loads((folder / "labels.json").read_text())["images"]:
         assert number_in(np.array(Image.open(folder / "images" / image["file_name"]))) == round(10 * image["seconds"])
-    desk.videos = folder / "images"
-    again = desk.imports("coco", folder / "labels.json")
+    workdir.videos = folder / "images"
+    again = workdir.imports("coco", folder / "labels.json")
     assert (again.classes, len(again.keyframes)) == (list(CLASSES), 9)
     for table in ("boxes", "ignored"):
-        assert [row[1:] for row in desk.rows(getattr(again, table))] == [
-            row[1:] for row in desk.rows(getattr(dataset, table))
+        assert [row[1:] for row in workdir.rows(getattr(again, table))] == [
+            row[1:] for row in workdir.rows(getattr(dataset, table))
         ]

@@ -1,4 +1,4 @@
-"""Labels that fall where their video has no sound picture."""
+"""Labels that fall where their video has no usable frames."""
 
 import json
 
@@ -15,33 +15,33 @@ def labels_at(*seconds):
     return "".join(f"hall,{one},0.1,0.1,0.5,0.9,jump\n" for one in seconds)
 
 
-def test_check_preview_and_export_use_no_damaged_picture(desk, command, tmp_path):
-    write_video(desk.videos / "hall.mp4", 40, rate=10, options=SHORT_GOP)
-    desk.imports("ava", desk.file("labels.csv", labels_at(1, 2.5, 3)))
-    damage(desk.out / "videos/hall.mp4", 20)
-    (error,) = json.loads(command("check", desk.out, "--decode", "--json").out)["errors"]
+def test_check_preview_and_export_use_no_damaged_picture(workdir, command, tmp_path):
+    write_video(workdir.videos / "hall.mp4", 40, rate=10, options=SHORT_GOP)
+    workdir.imports("ava", workdir.file("labels.csv", labels_at(1, 2.5, 3)))
+    damage(workdir.out / "videos/hall.mp4", 20)
+    (error,) = json.loads(command("check", workdir.out, "--decode", "--json").out)["errors"]
     assert error["found"] == f"{DAMAGE}, the picture is damaged (1 labelled keyframe)"
-    assert DAMAGE in command("preview", desk.out, "hall", 2.5, "--out", tmp_path / "preview.png").err
-    assert DAMAGE in command("export-labels", "coco", desk.out, "--out", tmp_path / "coco").err
+    assert DAMAGE in command("preview", workdir.out, "hall", 2.5, "--out", tmp_path / "preview.png").err
+    assert DAMAGE in command("export-labels", "coco", workdir.out, "--out", tmp_path / "coco").err
     exported = json.loads((tmp_path / "coco/labels.json").read_text())
     assert ([image["seconds"] for image in exported["images"]], len(exported["annotations"])) == ([1, 3], 2)
 
 
-def test_an_import_keeps_the_labels_of_the_sound_part_of_a_cut_file(desk, command):
-    video = write_video(desk.videos / "hall.mkv", 100, rate=10, options=SHORT_GOP)
+def test_an_import_keeps_the_labels_of_the_undamaged_part_of_a_cut_file(workdir, command):
+    video = write_video(workdir.videos / "hall.mkv", 100, rate=10, options=SHORT_GOP)
     video.write_bytes(video.read_bytes()[: video.stat().st_size // 2])
-    assert "to 10 s, the file is cut short" in desk.refuses("ava", desk.file("late.csv", labels_at(8, 9)))
+    assert "to 10 s, the file is cut short" in workdir.refuses("ava", workdir.file("late.csv", labels_at(8, 9)))
     result = command(
-        "import", "ava", desk.file("all.csv", labels_at(1, 8, 9)), "--videos", desk.videos, "--out", desk.out
+        "import", "ava", workdir.file("all.csv", labels_at(1, 8, 9)), "--videos", workdir.videos, "--out", workdir.out
     )
     assert "to 10 s: the file is cut short (2 labelled keyframes)." in result.out
-    assert (Dataset.load(desk.out).keyframes.seconds.tolist(), command("check", desk.out).code) == ([1], 0)
+    assert (Dataset.load(workdir.out).keyframes.seconds.tolist(), command("check", workdir.out).code) == ([1], 0)
 
 
-def test_labels_by_frame_keep_their_pictures_after_damage(desk):
-    damage(write_video(desk.videos / "hall.mp4", 40, rate=10, options=SHORT_GOP), 20)
+def test_labels_by_frame_keep_their_pictures_after_damage(workdir):
+    damage(write_video(workdir.videos / "hall.mp4", 40, rate=10, options=SHORT_GOP), 20)
     rows = "".join(f"{frame + 1},1,10,10,20,40,1,1,1\n" for frame in (5, 25, 35))
-    assert desk.imports("mot", desk.file("hall.txt", rows), "--interval", 0).boxes.seconds.tolist() == [0.5, 3.5]
+    assert workdir.imports("mot", workdir.file("hall.txt", rows), "--interval", 0).boxes.seconds.tolist() == [0.5, 3.5]
 
 
 @pytest.mark.slow

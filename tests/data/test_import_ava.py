@@ -20,9 +20,14 @@ HEADER = "video_id,timestamp,x1,y1,x2,y2,action_id,person_id\n"
 
 
 @pytest.fixture
-def ava(desk):
-    desk.video("2024/-café.MKV")
-    return lambda text, labels=MAP: ("ava", desk.file("labels.csv", text), "--labels", desk.file("map.txt", labels))
+def ava(workdir):
+    workdir.video("2024/-café.MKV")
+    return lambda text, labels=MAP: (
+        "ava",
+        workdir.file("labels.csv", text),
+        "--labels",
+        workdir.file("map.txt", labels),
+    )
 
 
 @pytest.mark.parametrize(
@@ -56,9 +61,9 @@ def ava(desk):
     ],
 )
 @pytest.mark.slow
-def test_files_as_people_save_them(desk, ava, text):
-    dataset = desk.imports(*ava(text))
-    assert desk.rows(dataset.boxes) == PEOPLE
+def test_files_as_people_save_them(workdir, ava, text):
+    dataset = workdir.imports(*ava(text))
+    assert workdir.rows(dataset.boxes) == PEOPLE
     assert dataset.keyframes.to_numpy().tolist() == [["-café", 1], ["-café", 2]]
     assert (dataset.manifest.classes, dataset.manifest.multi_label) == ({"sit": 1, "stand": 2, "talk": 3}, True)
 
@@ -93,11 +98,11 @@ def test_what_a_spreadsheet_writes_is_read_back(tmp_path_factory, rows, separato
         "name,id\ncafé,3\nsit (e.g., #1),1\n",
     ],
 )
-def test_label_maps(desk, text):
-    assert read_label_map(desk.file("map", text)).names == {1: "sit (e.g., #1)", 3: "café"}
+def test_label_maps(workdir, text):
+    assert read_label_map(workdir.file("map", text)).names == {1: "sit (e.g., #1)", 3: "café"}
 
 
-def test_every_fault_is_named_with_its_line(desk, ava):
+def test_every_fault_is_named_with_its_line(workdir, ava):
     lines = [
         "-café,1,0.5,0.2,0.1,0.9,1,0",
         "-café,1,nan,0.2,0.5,0.9,1,0",
@@ -107,7 +112,7 @@ def test_every_fault_is_named_with_its_line(desk, ava):
         "-café,1,0.1,0.2",
         "ghost,1,0.1,0.2,0.5,0.9,1,0",
     ]
-    message = desk.refuses(*ava(HEADER + CLEAN + "\n" + "\n".join(lines)))
+    message = workdir.refuses(*ava(HEADER + CLEAN + "\n" + "\n".join(lines)))
     for row, cause in [
         (7, "inverted"),
         (8, "NaN"),
@@ -146,100 +151,100 @@ def test_every_fault_is_named_with_its_line(desk, ava):
         (CLEAN, 'item { name: "sit" id: 1 }\nitem { name: "sta', "not closed"),
     ],
 )
-def test_ambiguous_and_bad_files(desk, ava, text, labels, message):
-    assert message in desk.refuses(*ava(text, labels))
+def test_ambiguous_and_bad_files(workdir, ava, text, labels, message):
+    assert message in workdir.refuses(*ava(text, labels))
 
 
-def test_a_file_past_the_limit_is_refused_unread(desk, ava, command):
+def test_a_file_past_the_limit_is_refused_unread(workdir, ava, command):
     _, path, *_ = ava("")
     with path.open("wb") as file:
         file.truncate(9 * 2**30)
-    assert "past the limit" in command("import", "ava", path, "--videos", desk.videos, "--out", desk.out).err
+    assert "past the limit" in command("import", "ava", path, "--videos", workdir.videos, "--out", workdir.out).err
     path.unlink()
 
 
-def test_options(desk, ava):
+def test_options(workdir, ava):
     late = (
         CLEAN.replace("é,1,", "é,901,").replace("é,2", "é,902") + "-café,900,.5,.5,.1,.1,1\n-café,900,.1,.1,.5,.5,7\n"
     )
-    proposals = desk.file(
+    proposals = workdir.file(
         "boxes.csv", "-café,0901,.1,.2,.5,.9,,0.95\n-café,0901,.1,.2,.5,.9,3,0.95\n-café,902,0,0,1,1,,1"
     )
-    options = ["--time-offset", 900, "--exclude", desk.file("no.csv", "-café,0902"), "--proposals", proposals]
+    options = ["--time-offset", 900, "--exclude", workdir.file("no.csv", "-café,0902"), "--proposals", proposals]
     options += ["--first-id", 1, "--drop-unlisted", "--drop-bad-boxes", "--split", "val"]
-    dataset = desk.imports(*ava(late, "sit\nstand\ntalk\nwalk"), *options)
-    assert desk.rows(dataset.boxes) == [(0, [0.1, 0.1, 0.5, 0.5], None, []), *PEOPLE]
+    dataset = workdir.imports(*ava(late, "sit\nstand\ntalk\nwalk"), *options)
+    assert workdir.rows(dataset.boxes) == [(0, [0.1, 0.1, 0.5, 0.5], None, []), *PEOPLE]
     assert dataset.proposals.to_numpy().tolist() == [["-café", 1, 0.1, 0.2, 0.5, 0.9, 0.95]]
     assert (dataset.keyframes.seconds.tolist(), dataset.videos.split.tolist()) == ([0, 1], ["val"])
-    assert "does not take --stills" in desk.refuses(*ava(CLEAN), "--stills")
+    assert "does not take --stills" in workdir.refuses(*ava(CLEAN), "--stills")
 
 
-def test_a_time_range(desk, ava):
-    dataset = desk.imports(*ava(CLEAN), "--start", 0.5, "--end", 1.5)
+def test_a_time_range(workdir, ava):
+    dataset = workdir.imports(*ava(CLEAN), "--start", 0.5, "--end", 1.5)
     assert (dataset.keyframes.seconds.tolist(), dataset.videos[["start", "end"]].to_numpy().tolist()) == (
         [1],
         [[0.5, 1.5]],
     )
 
 
-def test_folders_of_frames(desk):
+def test_folders_of_frames(workdir):
     for number in range(12):
-        desk.image(f"rawframes/-café/img_{number + 1:05}.jpg")
-    arguments = "ava", desk.file("labels.csv", CLEAN)
-    assert "--fps" in desk.refuses(*arguments)
-    assert desk.imports(*arguments, "--fps", 5).videos[["path", "fps"]].to_numpy().tolist() == [
+        workdir.image(f"rawframes/-café/img_{number + 1:05}.jpg")
+    arguments = "ava", workdir.file("labels.csv", CLEAN)
+    assert "--fps" in workdir.refuses(*arguments)
+    assert workdir.imports(*arguments, "--fps", 5).videos[["path", "fps"]].to_numpy().tolist() == [
         ["videos/rawframes/-café", 5]
     ]
 
 
-def test_bad_videos_stop_an_import_or_are_named(desk, ava, command):
-    cut = desk.video("cut.mp4")
+def test_bad_videos_stop_an_import_or_are_named(workdir, ava, command):
+    cut = workdir.video("cut.mp4")
     cut.write_bytes(cut.read_bytes()[:-900])
     arguments = ava(CLEAN + "cut,1\nghost,1\n")
-    message = desk.refuses(*arguments)
+    message = workdir.refuses(*arguments)
     assert all(word in message for word in ("cut.mp4", "ghost", "--skip-bad-videos"))
-    dataset = desk.imports(*arguments, "--skip-bad-videos")
+    dataset = workdir.imports(*arguments, "--skip-bad-videos")
     assert (dataset.videos.video.tolist(), set(dataset.manifest.left_out)) == (["-café"], {"cut", "ghost"})
-    assert "Left out ghost: no file was found." in command("check", desk.out).out
+    assert "Left out ghost: no file was found." in command("check", workdir.out).out
 
 
-def stand_ins(desk, names):
-    first = desk.video("stand-in.mp4", frames=182, rate=Fraction(1, 10), size=(32, 32))
+def placeholder_videos(workdir, names):
+    first = workdir.video("stand-in.mp4", frames=182, rate=Fraction(1, 10), size=(32, 32))
     for name in names:
-        shutil.copy(first, desk.videos / f"{name}.mp4")
+        shutil.copy(first, workdir.videos / f"{name}.mp4")
 
 
 @pytest.mark.parametrize(("label_map", "classes"), [("v2.2", 80), ("v2.2_for_activitynet_2019", 60)])
-def test_avas_own_files(desk, shared, label_map, classes):
+def test_avas_own_files(workdir, shared, label_map, classes):
     folder = shared / "data/ava"
     rows = [line.split("\t") for line in (folder / "ava_test_v1.0.csv").read_text().splitlines()]
-    stand_ins(desk, {row[0] for row in rows})
+    placeholder_videos(workdir, {row[0] for row in rows})
     options = ["--labels", folder / f"ava_action_list_{label_map}.pbtxt", *["--drop-unlisted"] * (classes == 60)]
     options += ["--exclude", folder / "ava_val_excluded_timestamps_v2.2.csv"]
-    dataset = desk.imports("ava", folder / "ava_test_v1.0.csv", *options)
+    dataset = workdir.imports("ava", folder / "ava_test_v1.0.csv", *options)
     assert (len(dataset.videos), len(dataset.keyframes), len(dataset.boxes)) == (38, 10140, 18824)
     labels = {(row[0], *map(float, row[1:7])) for row in rows}
     counts = {name: sum(label[6] == number for label in labels) for name, number in dataset.manifest.classes.items()}
     assert (dataset.class_counts(), len(counts)) == (counts, classes)
 
 
-def test_mmaction2s_files(desk, shared):
+def test_mmaction2s_files(workdir, shared):
     folder = shared / "data/mmaction2"
-    stand_ins(desk, ["0f39OWEqJ24", "_-Z6wFjXtGQ"])
+    placeholder_videos(workdir, ["0f39OWEqJ24", "_-Z6wFjXtGQ"])
     arguments = ["ava", folder / "ava_sample.csv", "--labels", folder / "action_list.txt", "--drop-unlisted"]
-    dataset = desk.imports(*arguments, "--proposals", folder / "ava_proposals_sample.pkl")
+    dataset = workdir.imports(*arguments, "--proposals", folder / "ava_proposals_sample.pkl")
     assert (len(dataset.keyframes), len(dataset.boxes), len(dataset.proposals)) == (3, 3, 5)
     assert dataset.class_counts() == {"action1": 3, "action2": 2, "action3 (79)": 1, "action3 (80)": 1}
-    shutil.rmtree(desk.out)
-    excluded = desk.imports(*arguments, "--exclude", folder / "ava_excluded_timestamps_sample.csv")
+    shutil.rmtree(workdir.out)
+    excluded = workdir.imports(*arguments, "--exclude", folder / "ava_excluded_timestamps_sample.csv")
     assert excluded.keyframes.to_numpy().tolist() == [["0f39OWEqJ24", 902]]
 
 
-def test_proposals_without_scores(desk, ava):
-    proposals = desk.file(
+def test_proposals_without_scores(workdir, ava):
+    proposals = workdir.file(
         "boxes.pkl", pickle.dumps({"-café,0001": np.array([[0, 0, 0.5, 1]]), "-café,2": np.empty((0, 5))})
     )
-    assert desk.imports(*ava(CLEAN), "--proposals", proposals).proposals.score.tolist() == [1]
-    assert "should be `video,seconds`" in desk.refuses(
-        *ava(CLEAN), "--proposals", desk.file("b.pkl", pickle.dumps({"x": [1]}))
+    assert workdir.imports(*ava(CLEAN), "--proposals", proposals).proposals.score.tolist() == [1]
+    assert "should be `video,seconds`" in workdir.refuses(
+        *ava(CLEAN), "--proposals", workdir.file("b.pkl", pickle.dumps({"x": [1]}))
     )

@@ -10,13 +10,13 @@ from test_import_tracks import ACTION, box, cvat, task, track
 
 from actorlab.core.errors import UserError
 from actorlab.data.geometry import rotated_bounds
-from actorlab.data.importers.label_studio import Value, _stated_rate
+from actorlab.data.importers.label_studio import _stated_rate, _Value
 
 
 @pytest.fixture
-def hall(desk):
-    desk.video()
-    return desk
+def hall(workdir):
+    workdir.video()
+    return workdir
 
 
 def frames(table):
@@ -140,7 +140,7 @@ def test_label_studio_timelines_never_say_that_nobody_is_there(hall, caplog):
 def test_label_studios_rate_is_that_of_its_times(rate, frame, has_length):
     length = {"framesCount": frame + 9, "duration": (frame + 8.5) / rate} if has_length else {}
     points = [POINT | {"frame": n, "time": n / rate} for n in (frame, frame + 7)]
-    assert _stated_rate([Value(sequence=points, **length)]) == pytest.approx(rate, rel=1e-5)
+    assert _stated_rate([_Value(sequence=points, **length)]) == pytest.approx(rate, rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_label_studios_rate_is_that_of_its_times(rate, frame, has_length):
     ],
 )
 def test_label_studios_rate_from_less(value, rate):
-    assert _stated_rate([Value(**value)]) == rate
+    assert _stated_rate([_Value(**value)]) == rate
 
 
 @given(st.floats(1, 99), st.floats(1, 99), st.floats(-720, 720))

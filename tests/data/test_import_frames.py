@@ -12,37 +12,37 @@ YOLO = "0 0.2 0.5 0.2 0.6"
 NAMES = "names:\n  0: walk\n  1: run\n"
 
 
-def folder_of(desk, files):
+def folder_of(workdir, files):
     for name, text in files.items():
-        desk.file(f"labels/{name}", text)
-    return desk.root / "labels"
+        workdir.file(f"labels/{name}", text)
+    return workdir.root / "labels"
 
 
-def test_yolo_on_stills(desk):
+def test_yolo_on_stills(workdir):
     for name in ("train/1", "train/2", "val/1", "val/3"):
-        desk.image(f"images/{name}.jpg")
+        workdir.image(f"images/{name}.jpg")
     files = {"labels/train/1.txt": YOLO, "labels/train/2.txt": "", "labels/val/1.txt": "1 .1 .2 .3 .2 .2 .8\r\n"}
-    dataset = desk.reads("yolo", folder_of(desk, files | {"data.yaml": NAMES, "val.txt": "images/val/3.jpg\n"}))
-    assert desk.rows(dataset.boxes) == [(0, BOX, None, ["walk"]), (0, BOX, None, ["run"])]
+    dataset = workdir.reads("yolo", folder_of(workdir, files | {"data.yaml": NAMES, "val.txt": "images/val/3.jpg\n"}))
+    assert workdir.rows(dataset.boxes) == [(0, BOX, None, ["walk"]), (0, BOX, None, ["run"])]
     assert dict(zip(dataset.videos.path, dataset.videos.split, strict=True)) == {
         f"images/{name}.jpg": name.partition("/")[0] for name in ("train/1", "train/2", "val/1", "val/3")
     }
 
 
-def test_yolo_on_frames_of_a_video(desk):
-    desk.video()
-    source = folder_of(desk, {"hall_11.txt": f"{YOLO} 7", "hall_21.txt": "", "classes.txt": "walk\nrun"})
+def test_yolo_on_frames_of_a_video(workdir):
+    workdir.video()
+    source = folder_of(workdir, {"hall_11.txt": f"{YOLO} 7", "hall_21.txt": "", "classes.txt": "walk\nrun"})
     with pytest.raises(UserError, match=r"--first-frame.*--fps.*--stills"):
-        desk.reads("yolo", source)
-    dataset = desk.reads("yolo", source, first_frame=1)
-    assert (desk.rows(dataset.boxes), dataset.keyframes.seconds.tolist()) == ([(1, BOX, 7, ["walk"])], [1, 2])
-    assert desk.reads("yolo", source, fps=20).keyframes.seconds.tolist() == [0.5, 1]
+        workdir.reads("yolo", source)
+    dataset = workdir.reads("yolo", source, first_frame=1)
+    assert (workdir.rows(dataset.boxes), dataset.keyframes.seconds.tolist()) == ([(1, BOX, 7, ["walk"])], [1, 2])
+    assert workdir.reads("yolo", source, fps=20).keyframes.seconds.tolist() == [0.5, 1]
 
 
-def test_frames_between_single_drawn_ones_are_not_labelled(desk):
-    desk.video()
+def test_frames_between_single_drawn_ones_are_not_labelled(workdir):
+    workdir.video()
     files = {f"obj_train_data/frame_{n:06}.txt": YOLO * (n % 10 == 5) for n in range(30)}
-    dataset = desk.reads("yolo", desk.zip("hall.zip", files | {"obj.names": "walk"}))
+    dataset = workdir.reads("yolo", workdir.zip("hall.zip", files | {"obj.names": "walk"}))
     assert (dataset.keyframes.seconds.tolist(), dataset.videos.split.isna().all()) == ([0.5, 1.5, 2.5], True)
 
 
@@ -57,22 +57,22 @@ def test_frames_between_single_drawn_ones_are_not_labelled(desk):
         ("ucf24", {"hall/00001.txt": "1 120 20 40 60"}, "width and a height"),
     ],
 )
-def test_text_files_that_are_something_else(desk, label_format, files, message):
-    desk.image("a.jpg")
-    desk.video(frames=2)
+def test_text_files_that_are_something_else(workdir, label_format, files, message):
+    workdir.image("a.jpg")
+    workdir.video(frames=2)
     with pytest.raises(UserError, match=message):
-        desk.reads(label_format, folder_of(desk, files))
+        workdir.reads(label_format, folder_of(workdir, files))
 
 
 @pytest.mark.parametrize("pattern", ["labels/{0}/v_{0}_g01/{1:05}.txt", "{0}_v_{0}_g01_{1:05}.txt"])
-def test_ucf24(desk, pattern):
-    desk.video("v_Diving_g01.avi", frames=3)
+def test_ucf24(workdir, pattern):
+    workdir.video("v_Diving_g01.avi", frames=3)
     for number in (1, 2, 3):
-        desk.image(f"rgb-images/Fencing/v_Fencing_g01/{number:05}.jpg")
+        workdir.image(f"rgb-images/Fencing/v_Fencing_g01/{number:05}.jpg")
     files = {pattern.format("Diving", 2): "5 20 20 60 80\n", pattern.format("Fencing", 3): "6 20.0 20 60 80"}
     files["testlist.txt"] = "labels/Fencing/v_Fencing_g01/00003.txt"
-    dataset = desk.reads("ucf24", folder_of(desk, files), fps=25)
-    assert desk.rows(dataset.boxes) == [(0.1, BOX, None, ["Diving"]), (0.08, BOX, None, ["Fencing"])]
+    dataset = workdir.reads("ucf24", folder_of(workdir, files), fps=25)
+    assert workdir.rows(dataset.boxes) == [(0.1, BOX, None, ["Diving"]), (0.08, BOX, None, ["Fencing"])]
     assert (dataset.manifest.classes, dataset.videos.split.iloc[1]) == ({"Diving": 5, "Fencing": 6}, "test")
 
 
@@ -94,48 +94,53 @@ def coco_video(frame_ids, numbers, **video):
     ("frame_ids", "numbers", "seconds"),
     [((0, 1), (1, 2), [0, 0.1]), ((1, 2), (1, 2), [0, 0.1]), ((0, 1), (11, 21), [1, 2]), ((10, 20), (11, 21), [1, 2])],
 )
-def test_coco_with_video_ids(desk, frame_ids, numbers, seconds):
-    desk.video()
-    dataset = desk.reads("coco", desk.file("a.json", coco_video(frame_ids, numbers)))
-    assert (dataset.keyframes.seconds.tolist(), desk.rows(dataset.boxes)) == (seconds, [(seconds[1], BOX, 4, ["walk"])])
+def test_coco_with_video_ids(workdir, frame_ids, numbers, seconds):
+    workdir.video()
+    dataset = workdir.reads("coco", workdir.file("a.json", coco_video(frame_ids, numbers)))
+    assert (dataset.keyframes.seconds.tolist(), workdir.rows(dataset.boxes)) == (
+        seconds,
+        [(seconds[1], BOX, 4, ["walk"])],
+    )
 
 
-def test_coco_gives_a_folder_of_frames_its_rate(desk):
+def test_coco_gives_a_folder_of_frames_its_rate(workdir):
     for number in (1, 2):
-        desk.image(f"hall/img1/{number:06}.jpg")
-    assert desk.reads("coco", desk.file("a.json", coco_video((0, 1), (1, 2), fps=4))).boxes.seconds.tolist() == [0.25]
-    assert len(desk.reads("coco", desk.file("a.json", coco_video((0, 1), (1, 2)))).videos) == 2
+        workdir.image(f"hall/img1/{number:06}.jpg")
+    assert workdir.reads("coco", workdir.file("a.json", coco_video((0, 1), (1, 2), fps=4))).boxes.seconds.tolist() == [
+        0.25
+    ]
+    assert len(workdir.reads("coco", workdir.file("a.json", coco_video((0, 1), (1, 2)))).videos) == 2
 
 
-def test_cvat_for_images_as_stills_or_frames(desk):
+def test_cvat_for_images_as_stills_or_frames(workdir):
     drawn = '<box label="walk" xtl="40" ytl="40" xbr="120" ybr="160"/>'
     images = "".join(f'<image name="img_{n}.jpg" width="400" height="200">{drawn * (n == 10)}</image>' for n in (5, 10))
     for number in (0, 5, 10):
-        desk.image(f"dump/img_{number}.jpg")
-    source = desk.file("a.xml", cvat(images, {"walk": ""}, "<task><name>my task</name><size>2</size></task>"))
-    assert desk.reads("cvat", source).keyframes.to_numpy().tolist() == [["img_10", 0], ["img_5", 0]]
-    dataset = desk.reads("cvat", source, fps=10)
+        workdir.image(f"dump/img_{number}.jpg")
+    source = workdir.file("a.xml", cvat(images, {"walk": ""}, "<task><name>my task</name><size>2</size></task>"))
+    assert workdir.reads("cvat", source).keyframes.to_numpy().tolist() == [["img_10", 0], ["img_5", 0]]
+    dataset = workdir.reads("cvat", source, fps=10)
     assert dataset.keyframes.to_numpy().tolist() == [["dump", 0.5], ["dump", 1]]
-    assert desk.rows(dataset.boxes) == [(1, BOX, None, ["walk"])]
+    assert workdir.rows(dataset.boxes) == [(1, BOX, None, ["walk"])]
 
 
 @pytest.mark.parametrize(
     ("numbers", "seconds"),
     [((0, 5, 10), [0, 0.5, 1]), ((1, 6, 11), [0, 0.5, 1]), ((30, 60, 89), [3, 6, 8.9]), ((7, 8, 9), [0, 0.1, 0.2])],
 )
-def test_every_nth_frame_keeps_its_time(desk, store, numbers, seconds):
+def test_every_nth_frame_keeps_its_time(workdir, store, numbers, seconds):
     for position, number in enumerate(numbers):
-        desk.image(f"hall/{number}.png", number=position)
-    video = store(Media(desk.videos / "hall", fps=10))
+        workdir.image(f"hall/{number}.png", number=position)
+    video = store(Media(workdir.videos / "hall", fps=10))
     assert [number_in(picture) for picture in video.rgb_frames(seconds)] == [0, 1, 2]
     assert [number_in(picture) for picture in video.rgb_frames([time - 0.05 for time in seconds[1:]])] == [0, 1]
 
 
-def test_a_missing_frame_is_not_an_even_step(desk, store):
+def test_a_missing_frame_is_not_an_even_step(workdir, store):
     for number in (1, 2, 4):
-        desk.image(f"hall/{number}.png")
+        workdir.image(f"hall/{number}.png")
     with pytest.raises(UnreadableVideo, match=r"4\.png follows 2\.png"):
-        store(Media(desk.videos / "hall", fps=10))
+        store(Media(workdir.videos / "hall", fps=10))
 
 
 @pytest.mark.parametrize(
@@ -147,10 +152,10 @@ def test_a_missing_frame_is_not_an_even_step(desk, store):
         ((0, 5, 10), (1, 2, 3), [1, 2, 3]),
     ],
 )
-def test_labels_by_frame_meet_the_pictures_of_every_nth(desk, pictures, frames, kept):
+def test_labels_by_frame_match_the_pictures_of_every_nth(workdir, pictures, frames, kept):
     for number in pictures:
-        desk.image(f"hall/{number}.png")
-    source = desk.file("hall.txt", "".join(f"{frame},1,{frame},20,40,60\n" for frame in frames))
-    dataset = desk.reads("mot", source, fps=10)
+        workdir.image(f"hall/{number}.png")
+    source = workdir.file("hall.txt", "".join(f"{frame},1,{frame},20,40,60\n" for frame in frames))
+    dataset = workdir.reads("mot", source, fps=10)
     assert (dataset.boxes.x1 * 200).round().tolist() == kept
     assert dataset.keyframes.seconds.diff().dropna().tolist() == [0.5, 0.5]

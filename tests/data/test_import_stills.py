@@ -37,9 +37,9 @@ def citypersons():
 
 
 @pytest.fixture(autouse=True)
-def images(desk):
-    desk.image("train/a.jpg")
-    desk.image("b.png")
+def images(workdir):
+    workdir.image("train/a.jpg")
+    workdir.image("b.png")
 
 
 @pytest.mark.parametrize(
@@ -47,10 +47,10 @@ def images(desk):
     [("coco", COCO), ("coco", "\ufeff" + json.dumps(COCO)), ("crowdhuman", ODGT), ("citypersons", citypersons())],
     ids=["coco", "coco-bom", "crowdhuman", "citypersons"],
 )
-def test_people_regions_and_empty_images(desk, label_format, content):
-    dataset = desk.imports(label_format, desk.file("labels", content))
-    assert desk.rows(dataset.boxes) == [(0, [-0.1, 0.1, 0.2, 0.6], None, None)]
-    assert desk.rows(dataset.ignored) == [(0, [0.5, 0, 1, 1], None)]
+def test_people_regions_and_empty_images(workdir, label_format, content):
+    dataset = workdir.imports(label_format, workdir.file("labels", content))
+    assert workdir.rows(dataset.boxes) == [(0, [-0.1, 0.1, 0.2, 0.6], None, None)]
+    assert workdir.rows(dataset.ignored) == [(0, [0.5, 0, 1, 1], None)]
     assert dataset.keyframes.video.tolist() == ["a", "b"]
 
 
@@ -66,17 +66,17 @@ def test_people_regions_and_empty_images(desk, label_format, content):
         ("citypersons", "not a MATLAB file", "not CityPersons"),
     ],
 )
-def test_faults(desk, label_format, content, message):
-    assert message in desk.refuses(label_format, desk.file("labels", content))
+def test_faults(workdir, label_format, content, message):
+    assert message in workdir.refuses(label_format, workdir.file("labels", content))
 
 
-def test_crowdhumans_reference_file(desk, shared):
+def test_crowdhumans_reference_file(workdir, shared):
     source = shared / "scoring/crowdhuman/gt.odgt"
     lines = [json.loads(line) for line in source.read_text().splitlines()]
-    desk.image("img0.jpg", (960, 540))
+    workdir.image("img0.jpg", (960, 540))
     for line in lines[1:]:
-        (desk.videos / f"{line['ID']}.jpg").hardlink_to(desk.videos / "img0.jpg")
+        (workdir.videos / f"{line['ID']}.jpg").hardlink_to(workdir.videos / "img0.jpg")
     boxes = [box for line in lines for box in line["gtboxes"]]
     people = sum(box["tag"] == "person" and not box["extra"].get("ignore") for box in boxes)
-    dataset = desk.imports("crowdhuman", source)
+    dataset = workdir.imports("crowdhuman", source)
     assert (len(dataset.videos), len(dataset.boxes), len(dataset.ignored)) == (120, people, len(boxes) - people)

@@ -12,9 +12,11 @@ WALKER = [(1, [0.1, 0.2, 0.3, 0.8], None, ["walk"])]
 
 
 @pytest.fixture
-def table(desk):
-    desk.video()
-    return lambda text, label_format="ava", **options: desk.reads(label_format, desk.file("hall.csv", text), **options)
+def table(workdir):
+    workdir.video()
+    return lambda text, label_format="ava", **options: workdir.reads(
+        label_format, workdir.file("hall.csv", text), **options
+    )
 
 
 @pytest.mark.parametrize(
@@ -30,8 +32,8 @@ def table(desk):
         ("video,frame,time,width,height,xmin,ymin,xmax,ymax,class\nhall,7,1,200,100,20,20,60,80,walk", {}),
     ],
 )
-def test_frames_pixels_and_sizes(desk, table, text, options):
-    assert desk.rows(table(text, **options).boxes) == WALKER
+def test_frames_pixels_and_sizes(workdir, table, text, options):
+    assert workdir.rows(table(text, **options).boxes) == WALKER
 
 
 @pytest.mark.parametrize(("frames", "seconds"), [((0, 10), [0, 1]), ((11, 30), [1, 2.9])])
@@ -79,24 +81,24 @@ def test_a_fault_has_its_line_number(tmp_path_factory, titles, header, rows, bad
 
 
 @pytest.mark.parametrize("suffix", [".mxf", ".asf", ".vob", ".h264"])
-def test_videos_in_other_containers_are_found(desk, suffix):
-    desk.video(f"hall{suffix}", rate=25)
-    dataset = desk.reads("ava", desk.file("a.csv", "hall,1,.1,.2,.3,.8,walk"))
-    assert (dataset.videos.path.tolist(), desk.rows(dataset.boxes)) == ([f"hall{suffix}"], WALKER)
+def test_videos_in_other_containers_are_found(workdir, suffix):
+    workdir.video(f"hall{suffix}", rate=25)
+    dataset = workdir.reads("ava", workdir.file("a.csv", "hall,1,.1,.2,.3,.8,walk"))
+    assert (dataset.videos.path.tolist(), workdir.rows(dataset.boxes)) == ([f"hall{suffix}"], WALKER)
 
 
-def test_pixels_or_percent(desk):
-    desk.video(size=(320, 240), frames=2)
+def test_pixels_or_percent(workdir):
+    workdir.video(size=(320, 240), frames=2)
     with pytest.raises(UserError, match="--units"):
-        desk.reads("ava", desk.file("a.csv", "hall,0,10,20,30,80,walk"))
+        workdir.reads("ava", workdir.file("a.csv", "hall,0,10,20,30,80,walk"))
 
 
 @pytest.mark.slow
-def test_the_advice_leads_to_the_right_dataset(desk, table):
-    source = desk.file("a.csv", "hall,10,.4,.05,.45,.9,walk,0\nhall,10,.8,.4,.15,.5,walk,0")
-    assert "--columns" in desk.refuses("ava", source, "--drop-bad-boxes")
+def test_the_advice_leads_to_the_right_dataset(workdir, table):
+    source = workdir.file("a.csv", "hall,10,.4,.05,.45,.9,walk,0\nhall,10,.8,.4,.15,.5,walk,0")
+    assert "--columns" in workdir.refuses("ava", source, "--drop-bad-boxes")
     options = "--columns", "video,frame,x,y,w,h,action,person", "--first-frame", 0, "--drop-person-ids"
-    assert [row[:3] for row in desk.rows(desk.imports("ava", source, *options).boxes)] == [
+    assert [row[:3] for row in workdir.rows(workdir.imports("ava", source, *options).boxes)] == [
         (1, [0.4, 0.05, 0.85, 0.95], None),
         (1, [0.8, 0.4, 0.95, 0.9], None),
     ]
@@ -110,15 +112,15 @@ def test_the_advice_leads_to_the_right_dataset(desk, table):
         "11,3,60,80,-40,-60",
     ],
 )
-def test_mot_columns(desk, table, text):
-    assert desk.rows(table(text, "mot").boxes) == [(1, [0.1, 0.2, 0.3, 0.8], 3, None)]
+def test_mot_columns(workdir, table, text):
+    assert workdir.rows(table(text, "mot").boxes) == [(1, [0.1, 0.2, 0.3, 0.8], 3, None)]
 
 
-def test_a_zip_of_tables_with_their_label_map(desk, table):
-    desk.video("yard.mp4")
+def test_a_zip_of_tables_with_their_label_map(workdir, table):
+    workdir.video("yard.mp4")
     files = {"a.csv": "hall,1,.1,.2,.3,.8,1", "b.csv": "yard,2,.1,.2,.3,.8,2", "excluded.csv": "hall,2"}
-    source = desk.zip("a.zip", files | {"map.pbtxt": 'item { name: "walk" id: 1 } item { name: "run" id: 2 }'})
-    dataset = desk.reads("ava", source)
+    source = workdir.zip("a.zip", files | {"map.pbtxt": 'item { name: "walk" id: 1 } item { name: "run" id: 2 }'})
+    dataset = workdir.reads("ava", source)
     assert (dataset.keyframes.to_numpy().tolist(), dataset.class_counts()) == (
         [["hall", 1], ["yard", 2]],
         {"walk": 1, "run": 1},
@@ -136,13 +138,13 @@ def test_a_zip_of_tables_with_their_label_map(desk, table):
         ("data.yaml", "path: .\nnames:\n  1: walk\n  2: run"),
     ],
 )
-def test_label_maps_in_json_and_yaml(desk, name, text):
-    assert read_label_map(desk.file(name, text)).names == {1: "walk", 2: "run"}
+def test_label_maps_in_json_and_yaml(workdir, name, text):
+    assert read_label_map(workdir.file(name, text)).names == {1: "walk", 2: "run"}
 
 
-def test_ids_that_fit_a_map_from_0_either_way(desk):
-    label_map = read_label_map(desk.file("map", "0: walk\n1: run\n2: sit"))
+def test_ids_that_fit_a_map_from_0_either_way(workdir):
+    label_map = read_label_map(workdir.file("map", "0: walk\n1: run\n2: sit"))
     with pytest.raises(UserError, match="--first-id 0 or --first-id 1"):
-        label_map.name_ids({1, 2}, None)
-    assert (label_map.name_ids({0, 1}, None)[1], label_map.name_ids({1, 2}, 1)[1]) == ("run", "walk")
-    assert read_label_map(desk.file("map", "0: background\n1: run\n2: sit")).name_ids({1, 2}, None)[1] == "run"
+        label_map.resolve_ids({1, 2}, None)
+    assert (label_map.resolve_ids({0, 1}, None)[1], label_map.resolve_ids({1, 2}, 1)[1]) == ("run", "walk")
+    assert read_label_map(workdir.file("map", "0: background\n1: run\n2: sit")).resolve_ids({1, 2}, None)[1] == "run"

@@ -91,7 +91,7 @@ def test_missing_and_ambiguous_videos(tubes, run_import, tmp_path):
     assert "A video is missing (2)" in run_import(tubes).err
 
 
-def test_another_video_never_stands_in_for_a_missing_one(tubes, run_import, tmp_path):
+def test_another_video_is_never_used_for_a_missing_one(tubes, run_import, tmp_path):
     (tmp_path / "my videos/run/café.MP4").unlink()
     result = run_import(tubes)
     assert (result.code, "run/café" in result.err) == (2, True)

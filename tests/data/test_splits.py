@@ -41,7 +41,7 @@ def test_imported_splits_are_kept():
 
 
 @pytest.mark.parametrize("share", [0.001, 0.15, 0.999])
-def test_with_few_groups_each_side_has_one(share):
+def test_with_few_groups_each_split_has_one(share):
     sides = assign_splits(dataset_of(9), DataSettings(validation=share)).videos.split
     assert sorted(sides.value_counts()) == [3, 6]
 
@@ -58,7 +58,7 @@ def imported(classes, numbers):
     return replace(dataset, videos=dataset.videos.assign(group=None), origins=origins)
 
 
-def on_each_side(classes, held_out):
+def classes_in_each_split(classes, held_out):
     sides = [[names for names, held in zip(classes, held_out, strict=True) if held == side] for side in (0, 1)]
     return [len(set().union(*side)) for side in sides]
 
@@ -67,10 +67,12 @@ CLASSES = st.lists(st.sets(st.sampled_from("abcde"), max_size=3), min_size=2, ma
 
 
 @given(CLASSES, st.integers(0, 100))
-def test_as_many_classes_as_can_be_are_on_both_sides(classes, seed):
+def test_as_many_classes_as_can_be_are_in_both_splits(classes, seed):
     sides = assign_splits(imported(classes, 1), DataSettings(split_seed=seed)).videos.split
     every_split = [held for held in product((0, 1), repeat=len(classes)) if 0 < sum(held) < len(held)]
-    assert on_each_side(classes, sides == "val") == max(on_each_side(classes, held) for held in every_split)
+    assert classes_in_each_split(classes, sides == "val") == max(
+        classes_in_each_split(classes, held) for held in every_split
+    )
 
 
 @given(CLASSES, CLASSES, st.booleans())
@@ -110,7 +112,7 @@ def test_our_split_keeps_copies_together(seed):
 
 
 @pytest.mark.parametrize(("other", "left_out"), [("val", "video-1"), ("test", "video-0")])
-def test_a_file_on_two_imported_sides_stays_on_one(other, left_out):
+def test_a_file_in_two_imported_splits_stays_in_one(other, left_out):
     kept = drop_leaked_videos(*copies(["train", other, "train", other]))
     assert list(kept.manifest.left_out) == [left_out] and left_out not in kept.videos.video.tolist()
 
@@ -121,7 +123,7 @@ def test_parts_of_one_file_leak_only_if_they_overlap():
         drop_leaked_videos(*copies(["train", "val"], [np.nan, 9], [10, np.nan]))
 
 
-def test_thinning_starts_in_the_middle_and_keeps_short_videos():
+def test_subsampling_starts_in_the_middle_and_keeps_short_videos():
     keyframes = pd.DataFrame({"video": ["long"] * 27 + ["short"] * 3, "seconds": [*range(27), *range(3)]}).astype(
         {"seconds": float}
     )

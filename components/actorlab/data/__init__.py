@@ -1,1 +1,1 @@
-"""Dataset tables, importers, checks, splits and the generated sample."""
+"""Datasets: their tables, importers, exporters, checks and splits, and the generated sample."""

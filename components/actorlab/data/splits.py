@@ -1,4 +1,4 @@
-"""Choosing the validation videos."""
+"""Assigns videos to the training and validation splits, and keeps duplicate videos from leaking between splits."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,6 +18,8 @@ Split = Literal["train", "val", "test"]
 
 
 class DataSettings(Section):
+    """The `data` section of the settings: which dataset to use, and how to split it."""
+
     dataset: str | None = Field(
         None, description="The dataset's folder under `data/`. `null` uses the only dataset there."
     )
@@ -35,11 +37,11 @@ class DataSettings(Section):
 
 
 def assign_splits(dataset: Dataset, settings: DataSettings) -> Dataset:
-    """Keep an imported split, and hold out part of the training videos if it has no validation part.
+    """Keep the imported splits, and hold out part of the training videos if none is for validation.
 
-    A group's side is decided among the groups of its own and earlier imports, so adding videos never moves it.
+    A group's split depends only on the groups of its own and earlier imports, so adding videos never moves it.
     """
-    videos = dataset.videos.assign(split=dataset.videos.split.fillna(_side_of_group(dataset.videos, settings)))
+    videos = dataset.videos.assign(split=dataset.videos.split.fillna(_split_of_group(dataset.videos, settings)))
     if (videos.split == "val").any():
         return replace(dataset, videos=videos)
     units = split_units(videos, settings)[videos.split == "train"]
@@ -50,34 +52,40 @@ def assign_splits(dataset: Dataset, settings: DataSettings) -> Dataset:
             f"but there are {units.nunique()} outside the test split. Import more videos{advice}."
         )
     origins = _origins(dataset).loc[units.index].assign(unit=units)
-    videos.loc[units.index[units.isin(_held_out(origins, settings))], "split"] = "val"
+    videos.loc[units.index[units.isin(_validation_units(origins, settings))], "split"] = "val"
     return replace(dataset, videos=videos)
 
 
-def group_duplicate_videos(dataset: Dataset, contents: Mapping[str, str]) -> Dataset:
-    """Put each copy of a video that has no group into its original's, so that our split keeps the two together.
+def split_units(videos: pd.DataFrame, settings: DataSettings) -> pd.Series:
+    """Return what each video is split with: its group, or the video alone."""
+    return videos.group.fillna(videos.video) if settings.split_by == "group" else videos.video
 
-    `contents` has a name for the bytes of each video.
+
+def group_duplicate_videos(dataset: Dataset, contents: Mapping[str, str]) -> Dataset:
+    """Put each ungrouped copy of a video into its original's group, so that both get the same split.
+
+    `contents` has an id of the bytes of each video.
     """
     videos = dataset.videos
-    originals = _originals(dataset, contents, ["import_number", "video"])
+    originals = _original_rows(dataset, contents, ["import_number", "video"])
     copies = originals[(originals != originals.index) & videos.group.isna()]
     group, shared = videos.group.astype(object), videos.group.fillna(videos.video)[copies].to_numpy()
     group.loc[copies] = shared
     group.loc[copies.index] = shared
-    return replace(dataset, videos=videos.assign(group=group))
+    return dataset.with_video_columns(group=group)
 
 
 def drop_leaked_videos(dataset: Dataset, contents: Mapping[str, str]) -> Dataset:
-    """Leave out the copies of a video that are on other sides of the split than the one that is kept.
+    """Where copies of a video are in different splits, leave out all but those of one split.
 
-    That is a test video, so that a published split stays whole; or else the first imported, so that none moves.
+    A test video is kept, so that a published split stays complete. Otherwise the first imported is, so that no video
+    moves.
     """
     videos = dataset.videos
-    originals = videos.loc[_originals(dataset, contents, ["not_test", "import_number", "split", "video"])]
+    originals = videos.loc[_original_rows(dataset, contents, ["not_test", "import_number", "split", "video"])]
     pairs = zip(videos.video, videos.split, originals.video, originals.split, strict=True)
     reasons = {
-        video: f"it is the same file as the {side} video {other}" for video, own, other, side in pairs if own != side
+        video: f"it is the same file as the {split} video {other}" for video, own, other, split in pairs if own != split
     }
     kept = dataset.without_videos(reasons)
     if emptied := set(videos.split) - set(kept.videos.split):
@@ -86,26 +94,22 @@ def drop_leaked_videos(dataset: Dataset, contents: Mapping[str, str]) -> Dataset
     return kept
 
 
-def split_units(videos: pd.DataFrame, settings: DataSettings) -> pd.Series:
-    return videos.group.fillna(videos.video) if settings.split_by == "group" else videos.video
-
-
-def _side_of_group(videos: pd.DataFrame, settings: DataSettings) -> pd.Series:
-    """A video that came with no split follows the rest of its group, out of training if any of them is."""
-    units, sides = split_units(videos, settings), pd.Series("train", videos.index)
-    for side in ("val", "test"):
-        sides[units.isin(units[videos.split == side])] = side
-    return sides
+def _split_of_group(videos: pd.DataFrame, settings: DataSettings) -> pd.Series:
+    """Return the split for a video that has none: test or val if its group has such a video, or else train."""
+    units, splits = split_units(videos, settings), pd.Series("train", videos.index)
+    for split in ("val", "test"):
+        splits[units.isin(units[videos.split == split])] = split
+    return splits
 
 
 def _origins(dataset: Dataset) -> pd.DataFrame:
-    """For each row of `videos`. One that has no record, as in a dataset of version 1, came first with no classes."""
+    """Return the origin of each row of `videos`. A video without one, as in version 1, has import 0 and no classes."""
     recorded = dataset.origins.drop_duplicates("video").set_index("video").reindex(dataset.videos.video)
     return recorded.fillna({"import_number": 0}).set_axis(dataset.videos.index)
 
 
-def _originals(dataset: Dataset, contents: Mapping[str, str], order: list[str]) -> pd.Series:
-    """For each row of `videos`, the first row in this order that shows some of the same part of the same file."""
+def _original_rows(dataset: Dataset, contents: Mapping[str, str], order: list[str]) -> pd.Series:
+    """For each row of `videos`, return the first row in `order` that shows an overlapping part of the same file."""
     videos = dataset.videos.assign(
         import_number=_origins(dataset).import_number,
         not_test=dataset.videos.split != "test",
@@ -118,45 +122,53 @@ def _originals(dataset: Dataset, contents: Mapping[str, str], order: list[str]) 
     return overlapping.groupby("row").row_other.first().reindex(dataset.videos.index).fillna(videos.row).astype(int)
 
 
-def _held_out(origins: pd.DataFrame, settings: DataSettings) -> list[str]:
-    """The validation units. Each draws its side by its name, and each import then corrects the draws of its own."""
+def _validation_units(origins: pd.DataFrame, settings: DataSettings) -> list[str]:
+    """Choose the units to hold out. Each draws a split from a hash of its name.
+
+    The draws of each import are then corrected in turn, so that both splits have every class if they can.
+    """
     unit_of, units = pd.factorize(origins.unit, sort=True)
     draws = np.array([int(fingerprint(settings.split_seed, unit)[:8], 16) / 16**8 for unit in units])
-    # The last column is a class that every video has, so that neither side is empty.
+    # The last column is a class that every video has, so that neither split is empty.
     names = sorted(flatten_names(origins.classes)[1].categories)
     in_video = np.pad(multi_hot(origins.classes, names), ((0, 0), (0, 1)), constant_values=True)
-    has = np.zeros((len(units), len(names) + 1), bool)
+    unit_classes = np.zeros((len(units), len(names) + 1), bool)
     held_out, decided = draws < settings.validation, np.zeros(len(units), bool)
     for _, rows in sorted(origins.groupby("import_number").indices.items()):
-        np.logical_or.at(has, unit_of[rows], in_video[rows])
+        np.logical_or.at(unit_classes, unit_of[rows], in_video[rows])
         new = np.unique(unit_of[rows][~decided[unit_of[rows]]])
-        in_train, in_val = (has[decided & (held_out == side)].any(axis=0) for side in (False, True))
-        held_out[new] = _covering(has[new], draws[new] - settings.validation, in_train, in_val)
+        in_train, in_val = (unit_classes[decided & (held_out == is_val)].any(axis=0) for is_val in (False, True))
+        held_out[new] = _cover_classes(unit_classes[new], draws[new] - settings.validation, in_train, in_val)
         decided[new] = True
     return units[held_out].tolist()
 
 
-def _covering(has: np.ndarray, margins: np.ndarray, in_train: np.ndarray, in_val: np.ndarray) -> np.ndarray:
-    """Which units to hold out, so that as many classes as possible are on both sides, and training comes first.
+def _cover_classes(
+    unit_classes: np.ndarray, margins: np.ndarray, in_train: np.ndarray, in_val: np.ndarray
+) -> np.ndarray:
+    """Return a mask (units,) to hold out, so that as many classes as possible are in both splits.
 
-    `has` is (units, classes). A unit with a negative margin drew validation, and the smallest margins change sides.
-    `in_train` and `in_val` are the classes that each side has already.
+    Training has priority. `unit_classes` is (units, classes). A unit with a negative margin drew validation, and those
+    with the smallest margins are moved. `in_train` and `in_val` mark the classes that each split has already.
     """
     drawn = margins < 0
-    train, val = has[:, ~in_train & has.any(axis=0)], has[:, ~in_val & has.any(axis=0)]
+    train, val = (
+        unit_classes[:, ~in_train & unit_classes.any(axis=0)],
+        unit_classes[:, ~in_val & unit_classes.any(axis=0)],
+    )
     if train[~drawn].any(axis=0).all() and val[drawn].any(axis=0).all():
         return drawn
-    from scipy.optimize import LinearConstraint, milp  # here, as it takes a third of a second to import
+    from scipy.optimize import LinearConstraint, milp  # imported late, because it takes a third of a second
 
-    # The variables say whether each unit is held out, and whether each class is given up on each side.
+    # The variables say whether each unit is held out, and whether each class is given up in each split.
     # Giving up a class costs more than all that ranks below it: a class changes two units at most, for under 1 each.
-    rank = 2 * has.shape[1] + 2
-    train_costs, val_costs = np.full(has.shape[1], rank**2), np.full(has.shape[1], rank)
+    rank = 2 * unit_classes.shape[1] + 2
+    train_costs, val_costs = np.full(unit_classes.shape[1], rank**2), np.full(unit_classes.shape[1], rank)
     train_costs[-1], val_costs[-1] = 2 * rank**3, rank**3
-    costs = [margins, train_costs[~in_train & has.any(axis=0)], val_costs[~in_val & has.any(axis=0)]]
+    costs = [margins, train_costs[~in_train & unit_classes.any(axis=0)], val_costs[~in_val & unit_classes.any(axis=0)]]
     counts = np.vstack([-train.T.astype(int), val.T])
-    least = np.append(1 - train.sum(axis=0), np.ones(val.shape[1]))
-    each_side_has_it = LinearConstraint(np.hstack([counts, np.eye(len(counts))]), lb=least)
-    exactly = {"mip_rel_gap": 0}  # the one best answer, whatever the solver's version
-    best = milp(np.concatenate(costs), constraints=each_side_has_it, integrality=1, bounds=(0, 1), options=exactly)
-    return best.x[: len(has)] > 0.5
+    lower_bounds = np.append(1 - train.sum(axis=0), np.ones(val.shape[1]))
+    covered = LinearConstraint(np.hstack([counts, np.eye(len(counts))]), lb=lower_bounds)
+    options = {"mip_rel_gap": 0}  # the exact optimum, which is the same in every version of the solver
+    best = milp(np.concatenate(costs), constraints=covered, integrality=1, bounds=(0, 1), options=options)
+    return best.x[: len(unit_classes)] > 0.5

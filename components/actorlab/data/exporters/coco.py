@@ -1,4 +1,4 @@
-"""A dataset as COCO's instances, with an image for each keyframe."""
+"""Exports a dataset as COCO's instances, with an image for each keyframe."""
 
 import json
 import logging
@@ -23,12 +23,15 @@ log = logging.getLogger(__name__)
 
 
 def write(dataset: Dataset, out: Path, name: str, folder: Path, stored: Callable[[Media], StoredVideo]) -> None:
-    """`folder` is the dataset's own. A keyframe that has no sound picture is left out."""
+    """Write `name`.json and the images into `out`. A keyframe that falls in a gap of its video is left out.
+
+    `folder` is the dataset's folder, and `stored` opens a video in the clip store.
+    """
     videos = {video: stored(media) for video, media in dataset.media(folder).items() if not media.is_still}
-    gaps = DatasetGaps.from_dataset(dataset, {video: one.timeline for video, one in videos.items()})
+    gaps = DatasetGaps.from_dataset(dataset, {video: source.timeline for video, source in videos.items()})
     for note in left_out_notes(gaps.reasons()):
         log.warning(note)
-    dataset = (sound := gaps.dataset_without_gaps()).at_keyframes(sound.keyframes)
+    dataset = (usable := gaps.dataset_without_gaps()).at_keyframes(usable.keyframes)
     images = [{"id": number, **image} for number, image in enumerate(_write_images(dataset, out, folder, videos), 1)]
     labelled = from_multi_hot(dataset.labelled_matrix(dataset.keyframes), dataset.classes).tolist()
     images = [image | {"labelled": list(names)} for image, names in zip(images, labelled, strict=True)]
@@ -55,7 +58,7 @@ def write(dataset: Dataset, out: Path, name: str, folder: Path, stored: Callable
 
 
 def _write_images(dataset: Dataset, out: Path, folder: Path, videos: Mapping[str, StoredVideo]) -> Iterator[dict]:
-    """In the order of the keyframes. Images are named after their video's file, which is safely inside a folder."""
+    """Write each keyframe's image and yield its entry. It is named after its video's path, which stays inside `out`."""
     media, sizes = dataset.media(folder), dataset.videos.set_index("video")[["width", "height"]]
     for video, seconds in dataset.keyframes.groupby("video", sort=False).seconds:
         path = media[video].path.relative_to(folder)

@@ -1,4 +1,4 @@
-"""CityPersons' MATLAB file: a cell for each image."""
+"""Imports CityPersons' MATLAB file, which has a cell for each image."""
 
 from collections import Counter
 from pathlib import Path
@@ -8,7 +8,7 @@ from scipy.io import loadmat
 
 from actorlab.core.errors import UserError
 from actorlab.data.geometry import xywh_to_xyxy
-from actorlab.data.importing.frames import place_stills
+from actorlab.data.importing.frames import locate_stills
 from actorlab.data.importing.labels import BoxRecord, ParsedLabels, records_to_rows
 from actorlab.data.importing.roles import LabelOptions, choose_roles
 from actorlab.data.importing.video_index import VideoIndex, canonical_name
@@ -18,17 +18,17 @@ from actorlab.data.reading.documents import DOCUMENT_LIMIT, require_size
 CLASSES = ("ignore", "pedestrian", "rider", "sitting", "other", "group")
 
 
-def read(files: LabelFiles, video_index: VideoIndex, asked: LabelOptions) -> ParsedLabels:
-    """As in the benchmark, pedestrians are the people; riders, sitters, groups and the rest are ignore regions."""
-    images = {name: rows for path in files.having(".mat") for name, rows in _load(path).items()}
+def read(files: LabelFiles, video_index: VideoIndex, options: LabelOptions) -> ParsedLabels:
+    """Read the labels. As in the benchmark, pedestrians are people, and all other classes are ignore regions."""
+    images = {name: rows for path in files.find(".mat") for name, rows in _load(path).items()}
     boxes = [(name, n, CLASSES[int(row[0])], row) for name, rows in images.items() for n, row in enumerate(rows)]
     counts = dict.fromkeys(CLASSES, 0) | Counter(label for _, _, label, _ in boxes)
-    roles = choose_roles(counts, asked, files.source, people=["pedestrian"], regions=CLASSES, are_actions=False)
+    roles = choose_roles(counts, options, files.source, people=["pedestrian"], regions=CLASSES, are_actions=False)
     records = [
         BoxRecord(name, 0, xywh_to_xyxy(*row[1:5]), f"box {n}", roles.actions_of(label), ignore=label in roles.regions)
         for name, n, label, row in boxes
     ]
-    keyframes, classes = place_stills(images, video_index), dict.fromkeys(roles.classes)
+    keyframes, classes = locate_stills(images, video_index), dict.fromkeys(roles.classes)
     return ParsedLabels(records_to_rows(records, "seconds"), keyframes, classes, exclusive=True, signed_sizes=True)
 
 

@@ -1,4 +1,4 @@
-"""HiEve's labels for all tracks: a folder for each video, with a file for each frame, in XML or JSON."""
+"""Imports HiEve's labels, which have a folder for each video and a file of XML or JSON for each frame."""
 
 import re
 from collections import defaultdict
@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator
 
 from actorlab.core.errors import Problem, UserError
 from actorlab.data.importing.labels import BoxRecord, ParsedLabels, records_to_rows
-from actorlab.data.importing.roles import LabelOptions, people_only, report_unused
+from actorlab.data.importing.roles import LabelOptions, keep_people, report_unused
 from actorlab.data.importing.video_index import VideoIndex
 from actorlab.data.reading.archives import LabelFiles
 from actorlab.data.reading.documents import parse_json, parse_objects, parse_xml, read_bytes, read_text
@@ -52,10 +52,13 @@ class _File(BaseModel):
     annotation: _Frame
 
 
-def read(files: LabelFiles, video_index: VideoIndex, asked: LabelOptions) -> ParsedLabels:
-    """Actions are labelled on one frame in twenty. Those frames, and the ones with nobody, are the keyframes."""
+def read(files: LabelFiles, video_index: VideoIndex, options: LabelOptions) -> ParsedLabels:
+    """Read the labels.
+
+    Actions are labelled on one frame in twenty: those frames and the empty ones are the keyframes.
+    """
     by_video: dict[str, list[Path]] = defaultdict(list)
-    for path in files.having(".xml", ".json"):
+    for path in files.find(".xml", ".json"):
         if path.stem.isdecimal() and path != files.source:
             by_video[files.enclosing_names(path)[1]].append(path)
     if not by_video:
@@ -63,8 +66,8 @@ def read(files: LabelFiles, video_index: VideoIndex, asked: LabelOptions) -> Par
     video_index.open_by_frame(by_video)
 
     classes: dict[str, int | None] = {name: number for number, name in enumerate(CLASSES, 1)}
-    classes |= {name: None for name in asked.rename if name not in classes}
-    records, origins, keyframes, sizes, problems, between = [], [], [], {}, [], 0
+    classes |= {name: None for name in options.rename if name not in classes}
+    records, origins, keyframes, sizes, problems, skipped = [], [], [], {}, [], 0
     for video, paths in by_video.items():
         for path in paths:
             frame = _parse(path)
@@ -72,7 +75,7 @@ def read(files: LabelFiles, video_index: VideoIndex, asked: LabelOptions) -> Par
             if frame.size:
                 sizes[video] = frame.size.width, frame.size.height
             if people and all(person.actions is None for person in people):
-                between += len(people)
+                skipped += len(people)
                 continue
             fix = f"use one of HiEve's {len(CLASSES)} names, or map it with --rename."
             for person in people:
@@ -85,10 +88,12 @@ def read(files: LabelFiles, video_index: VideoIndex, asked: LabelOptions) -> Par
                     origins.append(str(path))
             keyframes.append((video, int(path.stem), str(path)))
     boxes = records_to_rows(records, "frame").assign(file=origins)
-    moments = pd.DataFrame(keyframes, columns=["video", "frame", "file"])
-    report_unused({"boxes on frames that have no actions": between})
-    labels = ParsedLabels(boxes, moments, classes, exclusive=True, sizes=sizes, problems=problems, signed_sizes=True)
-    return people_only(labels, asked, files.source)
+    keyframe_rows = pd.DataFrame(keyframes, columns=["video", "frame", "file"])
+    report_unused({"boxes on frames that have no actions": skipped})
+    labels = ParsedLabels(
+        boxes, keyframe_rows, classes, exclusive=True, sizes=sizes, problems=problems, signed_sizes=True
+    )
+    return keep_people(labels, options, files.source)
 
 
 def _parse(path: Path) -> _Frame:
@@ -100,7 +105,7 @@ def _parse(path: Path) -> _Frame:
 
 
 def _as_objects(element: Element, depth: int = 3) -> Any:
-    """The XML as the JSON spelling has it."""
+    """Convert XML to the structure that the JSON files have."""
     if not len(element) or not depth:
         return (element.text or "").strip() or None
     fields = {child.tag: _as_objects(child, depth - 1) for child in element if child.tag != "object"}

@@ -1,4 +1,4 @@
-"""A VIA 3 project: boxes at moments of a video, or on images."""
+"""Imports VIA 3 projects, which have boxes at times in a video, or on images."""
 
 import logging
 from collections import Counter
@@ -12,33 +12,34 @@ from pydantic import BaseModel, ConfigDict
 
 from actorlab.core.errors import Problem, UserError
 from actorlab.data.geometry import xywh_to_xyxy
-from actorlab.data.importing.frames import place_images
+from actorlab.data.importing.frames import locate_images
 from actorlab.data.importing.joining import join_exports
 from actorlab.data.importing.labels import BoxRecord, ParsedLabels, records_to_rows
 from actorlab.data.importing.roles import (
-    ABOUT_THE_BOX,
+    BOX_ATTRIBUTE,
+    AttributeClasses,
     LabelOptions,
-    Meanings,
     choose_attributes,
     choose_roles,
-    report_attributes,
     report_unused,
+    report_unused_attributes,
 )
 from actorlab.data.importing.video_index import VideoIndex, canonical_name
 from actorlab.data.reading.archives import LabelFiles
 from actorlab.data.reading.documents import parse_json, read_text
 
-CHECKBOX, RECTANGLE, IMAGE = 2, 2, 2
-UNSAID = ""  # the label of a box that no attribute says the kind of
+HAS_ATTRIBUTES = True
+CHECKBOX, RECTANGLE, IMAGE = 2, 2, 2  # VIA's codes for a type of attribute, of shape and of file
+NO_LABEL = ""  # the label of a box whose kind no attribute gives
 
 log = logging.getLogger(__name__)
 
 
-class _Part(BaseModel):
+class _Model(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
 
 
-class _Attribute(_Part):
+class _Attribute(_Model):
     aname: str
     anchor_id: str = "XY1"
     type: int
@@ -49,23 +50,23 @@ class _Attribute(_Part):
         return self.anchor_id.endswith("XY1")
 
 
-class _File(_Part):
+class _File(_Model):
     fname: str
     type: int
 
 
-class _View(_Part):
+class _View(_Model):
     fid_list: tuple[str]
 
 
-class _Region(_Part):
+class _Region(_Model):
     vid: str
     z: list[float] = []
     xy: list[float] = []
     av: dict[str, str] = {}
 
 
-class _Project(_Part):
+class _Project(_Model):
     attribute: dict[str, _Attribute] = {}
     file: dict[str, _File]
     view: dict[str, _View]
@@ -74,18 +75,19 @@ class _Project(_Part):
 
 class _Box(NamedTuple):
     record: BoxRecord
-    answers: list[tuple[str, str]]  # attributes and their values
+    attributes: list[tuple[str, str]]  # (name, value)
     path: Path
 
 
 def read(
     files: LabelFiles,
     video_index: VideoIndex,
-    asked: LabelOptions,
+    options: LabelOptions,
     stills: bool = False,
     first_frame: int | None = None,
 ) -> ParsedLabels:
-    projects = {path: _parse(path) for path in files.having(".json")}
+    """Read one or more projects."""
+    projects = {path: _parse(path) for path in files.find(".json")}
     images = {file.type == IMAGE for project in projects.values() for file in project.file.values()}
     if len(images) > 1:
         raise UserError(f"{files.source} mixes images and videos. Save them as two projects, and import each.")
@@ -99,35 +101,35 @@ def read(
                 if region.xy and region.xy[0] == RECTANGLE:
                     drawn.append(_box(key, region, project, path))
                 else:
-                    unused["shapes that are not rectangles" if region.xy else "time segments and whole files"] += 1
+                    unused["shapes that are not rectangles" if region.xy else "labels that have no shape"] += 1
             except (KeyError, ValueError) as error:
                 cause = "Unknown class, view or file" if isinstance(error, KeyError) else "A region cannot be read"
                 problems.append(Problem(str(path), None, f"region {key}: {error}", cause, "correct it in VIA."))
     report_unused(unused)
 
     attributes = [one for project in projects.values() for one in project.attribute.values() if one.is_of_boxes]
-    meaning = _Actions(attributes, drawn, asked, files.source)
-    drawn = [box for box in drawn if meaning.roles.keeps(meaning.label_of(box))]
-    records = [meaning.record(box) for box in drawn]
+    mapper = _AttributeMapper(attributes, drawn, options, files.source)
+    drawn = [box for box in drawn if mapper.roles.keeps(mapper.label_of(box))]
+    records = [mapper.record(box) for box in drawn]
     boxes = records_to_rows(records, "seconds").assign(file=[str(box.path) for box in drawn])
     if images == {True}:
-        places = place_images(
+        located = locate_images(
             [(box.record.video, files.enclosing_names(box.path)) for box in drawn], video_index, stills, first_frame
         )
-        boxes = boxes.assign(video=places.video, seconds=places.seconds)
+        boxes = boxes.assign(video=located.video, seconds=located.seconds)
     else:
         video_index.open_by_frame(boxes.video.unique())
         # VIA stamps each box with the player's clock, which differs between boxes drawn on one frame.
         for video, seconds in boxes.groupby("video").seconds:
-            if (footage := video_index.footage.get(video)) and footage.timeline:
-                inside = seconds.between(0, footage.duration)
-                shown = np.where(inside, footage.timeline.frame_at(seconds), -1 - np.arange(len(seconds)))
+            if (info := video_index.opened.get(video)) and info.timeline:
+                inside = seconds.between(0, info.duration)
+                shown = np.where(inside, info.timeline.frame_at(seconds), -1 - np.arange(len(seconds)))
                 boxes.loc[seconds.index, "seconds"] = seconds.groupby(shown).transform("min")
-    classes = dict.fromkeys(meaning.classes)
-    labels = ParsedLabels(boxes, classes=classes, exclusive=meaning.exclusive, problems=problems, signed_sizes=True)
+    classes = dict.fromkeys(mapper.classes)
+    labels = ParsedLabels(boxes, classes=classes, exclusive=mapper.exclusive, problems=problems, signed_sizes=True)
     offered = {
         str(path): {word for one in project.attribute.values() for word in (one.aname, *one.options.values())}
-        | {value for box in drawn if box.path == path for _, value in box.answers}
+        | {value for box in drawn if box.path == path for _, value in box.attributes}
         for path, project in projects.items()
     }
     return join_exports(labels, offered)
@@ -150,54 +152,59 @@ def _box(key: str, region: _Region, project: _Project, path: Path) -> _Box:
         raise ValueError("a rectangle has four numbers")
     if len(region.z) != (file.type != IMAGE):
         raise ValueError("a box must be on one frame, not on a time segment")
-    answers = []
+    attributes = []
     for number, attribute in project.attribute.items():
         if attribute.is_of_boxes and (given := region.av.get(number, "")):
             values = (
                 [attribute.options[one] for one in given.replace(",", " ").split()] if attribute.options else [given]
             )
-            answers += [(attribute.aname, value) for value in values]
+            attributes += [(attribute.aname, value) for value in values]
     record = BoxRecord(_name(file), region.z[0] if region.z else 0.0, xywh_to_xyxy(*region.xy[1:]), f"region {key}")
-    return _Box(record, answers, path)
+    return _Box(record, attributes, path)
 
 
-class _Actions:
-    """VIA has no labels, only attributes. One that offers a person among its choices says what a box is."""
+class _AttributeMapper:
+    """Maps attributes to roles and actions. VIA has no labels, so an attribute that offers a person acts as one."""
 
-    def __init__(self, attributes: list[_Attribute], boxes: list[_Box], asked: LabelOptions, source: Path) -> None:
-        options: dict[str, list[str]] = {one.aname: [] for one in attributes}
+    def __init__(self, attributes: list[_Attribute], boxes: list[_Box], options: LabelOptions, source: Path) -> None:
+        values_of: dict[str, list[str]] = {one.aname: [] for one in attributes}
         offered = [(one.aname, value) for one in attributes for value in one.options.values()]
-        for name, value in dict.fromkeys(offered + [pair for box in boxes for pair in box.answers]):
-            options[name].append(value)
+        for name, value in dict.fromkeys(offered + [pair for box in boxes for pair in box.attributes]):
+            values_of[name].append(value)
         several = {one.aname for one in attributes if one.type == CHECKBOX}
-        choices = [one.aname for one in attributes if one.options and not ABOUT_THE_BOX.fullmatch(one.aname)]
+        choices = [one.aname for one in attributes if one.options and not BOX_ATTRIBUTE.fullmatch(one.aname)]
 
         def names_a_kind(value: str) -> bool:
-            return asked.means_person(value) or value in (*asked.people, *asked.ignore)
+            return options.means_person(value) or value in (*options.people, *options.ignore)
 
-        kinds = [name for name in options if name not in several and any(map(names_a_kind, options[name]))]
+        kinds = [name for name in values_of if name not in several and any(map(names_a_kind, values_of[name]))]
         self._kind = next(iter(kinds), None)
-        named = choose_attributes(asked, options, source)
-        chosen = [name for name in dict.fromkeys(named if asked.actions else choices + named) if name != self._kind]
-        counts = dict.fromkeys(options.get(self._kind or "", []), 0) | Counter(map(self.label_of, boxes))
-        counts.pop(UNSAID, None)
-        roles = choose_roles(counts, asked, source, are_actions=True if self._kind in named else None)
-        self.roles = replace(roles, people=[*roles.people, UNSAID])
-        report_attributes(Counter(name for box in boxes for name, _ in box.answers), [*chosen, self._kind or ""])
+        named = choose_attributes(options, values_of, source)
+        chosen = [name for name in dict.fromkeys(named if options.actions else choices + named) if name != self._kind]
+        counts = dict.fromkeys(values_of.get(self._kind or "", []), 0) | Counter(map(self.label_of, boxes))
+        counts.pop(NO_LABEL, None)
+        roles = choose_roles(counts, options, source, are_actions=True if self._kind in named else None)
+        self.roles = replace(roles, people=[*roles.people, NO_LABEL])
+        report_unused_attributes(
+            Counter(name for box in boxes for name, _ in box.attributes), [*chosen, self._kind or ""]
+        )
         log.info("Read these attributes as actions: %s.", ", ".join(chosen) or "none")
 
         self._chosen, self._has_checkboxes = chosen, bool(several.intersection(chosen))
-        self._meanings = Meanings({name: options[name] for name in chosen if options[name]})
-        self.classes = list(dict.fromkeys(roles.classes + self._meanings.classes))
+        self._attribute_classes = AttributeClasses({name: values_of[name] for name in chosen if values_of[name]})
+        self.classes = list(dict.fromkeys(roles.classes + self._attribute_classes.classes))
         self.exclusive = len(chosen) + bool(roles.classes) == 1 and not self._has_checkboxes
 
     def label_of(self, box: _Box) -> str:
-        return next((value for name, value in box.answers if name == self._kind), UNSAID)
+        return next((value for name, value in box.attributes if name == self._kind), NO_LABEL)
 
     def record(self, box: _Box) -> BoxRecord:
-        """Unticked checkboxes are an answer; a choice that was never made is not."""
-        label, answers = self.label_of(box), [pair for pair in box.answers if pair[0] in self._chosen]
-        actions = None if label == UNSAID else self.roles.actions_of(label)
-        if answers or self._has_checkboxes:
-            actions = (actions or []) + self._meanings.of(answers)
+        """Return a box with its actions.
+
+        Unticked checkboxes mean no, but a choice that was never made is unlabelled.
+        """
+        label, attributes = self.label_of(box), [pair for pair in box.attributes if pair[0] in self._chosen]
+        actions = None if label == NO_LABEL else self.roles.actions_of(label)
+        if attributes or self._has_checkboxes:
+            actions = (actions or []) + self._attribute_classes.classes_of(attributes)
         return box.record._replace(actions=actions, ignore=label in self.roles.regions)

@@ -1,4 +1,4 @@
-"""YOLO's text files, as Darknet, Ultralytics and CVAT lay them out: a class, a centre and a size, in fractions."""
+"""Imports YOLO's text files as Darknet, Ultralytics and CVAT write them: a class, a centre and a size."""
 
 import logging
 import re
@@ -9,15 +9,21 @@ import numpy as np
 
 from actorlab.core.errors import Problem, UserError
 from actorlab.data.geometry import MAX_COORDINATE, Corners, bounding_box, xywh_to_xyxy
-from actorlab.data.importing.frames import bad_line, on_images, place_images, read_lines
-from actorlab.data.importing.labels import SPLIT_NAMES, BoxRecord, ParsedLabels, records_to_rows, refuse_uncentred
+from actorlab.data.importing.frames import attach_boxes, bad_line_problem, locate_images, read_box_lines
+from actorlab.data.importing.labels import (
+    SPLIT_NAMES,
+    BoxRecord,
+    ParsedLabels,
+    check_boxes_are_centred,
+    records_to_rows,
+)
 from actorlab.data.importing.roles import LabelOptions, choose_roles, report_unused
 from actorlab.data.importing.video_index import VideoIndex, canonical_name
 from actorlab.data.reading.archives import LabelFiles
 from actorlab.data.reading.documents import parse_yaml, read_text
 from actorlab.data.reading.label_maps import read_label_map
 
-FORM = "a class id, and then x, y, width and height in fractions, with x and y at the centre"
+LINE_FORM = "a class id, and then x, y, width and height in fractions, with x and y at the centre"
 NAMES_FILE = re.compile(r"(classes|labels)\.txt|.*\.(names|ya?ml)", re.IGNORECASE)
 LIST_FILE = re.compile(r"(train|val|valid|validation|test|default)\.txt", re.IGNORECASE)
 # Folders that belong to the layout, and are no part of an image's name.
@@ -29,11 +35,12 @@ log = logging.getLogger(__name__)
 def read(
     files: LabelFiles,
     video_index: VideoIndex,
-    asked: LabelOptions,
+    options: LabelOptions,
     labels: Path | None = None,
     stills: bool = False,
     first_frame: int | None = None,
 ) -> ParsedLabels:
+    """Read the labels, with the class names from `labels` or from a file beside them."""
     images = _images(files)
     maps = [labels] if labels else _label_maps(files)
     name_of = _class_names(maps)
@@ -42,26 +49,26 @@ def read(
     lines = [
         (row, path, *line)
         for row, (path, _) in enumerate(images)
-        for line in ([] if LIST_FILE.fullmatch(path.name) else read_lines(path, FORM, problems))
+        for line in ([] if LIST_FILE.fullmatch(path.name) else read_box_lines(path, LINE_FORM, problems))
     ]
     has_keypoints = any(map(_has_keypoints, maps)) or _are_poses([values for *_, values in lines])
     ids = Counter(class_id for _, _, _, class_id, _ in lines)
-    if not name_of and not asked.people:
+    if not name_of and not options.people:
         raise UserError(
             f"{files.source} has no list of class names. Give one as --labels, or say which of the ids "
             f"{sorted(ids)} are people, as in `--people 0`."
         )
     name_of = name_of or {class_id: str(class_id) for class_id in sorted(ids)}
-    roles = choose_roles({name: ids[class_id] for class_id, name in name_of.items()}, asked, files.source)
+    roles = choose_roles({name: ids[class_id] for class_id, name in name_of.items()}, options, files.source)
 
     records, origins = [], []
     for row, path, number, class_id, values in lines:
         if class_id not in name_of:
             fix = f"use the list of names that goes with the labels. This one has the ids 0 to {max(name_of)}."
             problems.append(Problem(str(path), number, f"class {class_id}", "Unknown class", fix))
-        elif (shape := _shape(values, has_keypoints)) is None:
-            form = f"{FORM}. Remove any confidence, and import corners in pixels as `ucf24`"
-            problems.append(bad_line(path, number, [class_id, *values], form))
+        elif (shape := _parse_shape(values, has_keypoints)) is None:
+            form = f"{LINE_FORM}. Remove any confidence, and import corners in pixels as `ucf24`"
+            problems.append(bad_line_problem(path, number, [class_id, *values], form))
         elif roles.keeps(label := name_of[class_id]):
             records.append(
                 BoxRecord(
@@ -70,7 +77,9 @@ def read(
             )
             origins.append((str(path), number))
     if not problems:
-        refuse_uncentred(np.array([values for *_, values in lines if len(values) == 4]), files.source, f"Write {FORM}.")
+        check_boxes_are_centred(
+            np.array([values for *_, values in lines if len(values) == 4]), files.source, f"Write {LINE_FORM}."
+        )
     report_unused({"skeletons, whose boxes are read": len(records) * has_keypoints})
     boxes = records_to_rows(records, "image").astype({"image": int})
     boxes = boxes.assign(file=[file for file, _ in origins], row=np.array([number for _, number in origins], int))
@@ -79,21 +88,21 @@ def read(
     if len(set(names)) < len(names):  # such as train/1 and val/1, which their folders tell apart
         names = [_image_name(relative, whole=True) for _, relative in images]
     named = [(name, files.enclosing_names(path)[1:]) for name, (path, _) in zip(names, images, strict=True)]
-    places = place_images(named, video_index, stills, first_frame)
+    located = locate_images(named, video_index, stills, first_frame)
     return ParsedLabels(
-        *on_images(boxes, places),
+        *attach_boxes(boxes, located),
         classes={name: class_id for class_id, name in name_of.items() if name in roles.classes},
         exclusive=True,
         in_pixels=False,
-        splits=_splits(list(places.video), [_split(relative) for _, relative in images]),
+        splits=_splits(list(located.video), [_split(relative) for _, relative in images]),
         problems=problems,
         signed_sizes=True,
     )
 
 
 def _images(files: LabelFiles) -> list[tuple[Path, PurePosixPath]]:
-    """The file and the path of each image. One that a list such as train.txt names may have no file of its own."""
-    texts = [path for path in files.having(".txt") if not NAMES_FILE.fullmatch(path.name)]
+    """Return each image's label file and path. An image in a list such as train.txt may have no file of its own."""
+    texts = [path for path in files.find(".txt") if not NAMES_FILE.fullmatch(path.name)]
     texts = [path for path in texts if not path.name.lower().startswith("readme")]
     lists = [path for path in texts if LIST_FILE.fullmatch(path.name)]
     images = [
@@ -104,12 +113,12 @@ def _images(files: LabelFiles) -> list[tuple[Path, PurePosixPath]]:
     if not images:
         raise UserError(f"{files.source} holds no text file for an image.")
     for path in lists:
-        home = files.relative[path].parent
-        known = {relative.stem for _, relative in images if relative.is_relative_to(home)}
+        folder = files.relative[path].parent
+        known = {relative.stem for _, relative in images if relative.is_relative_to(folder)}
         for line in read_text(path).split("\n") if path.stat().st_size else ():
             listed = PurePosixPath(canonical_name(line.strip()) + ".txt")
             if line.strip() and listed.stem not in known:
-                images.append((path, home / path.stem / listed.name))
+                images.append((path, folder / path.stem / listed.name))
     return images
 
 
@@ -124,7 +133,10 @@ def _split(relative: PurePosixPath) -> str | None:
 
 
 def _splits(videos: list[str], splits: list[str | None]) -> dict[str, str]:
-    """CVAT calls everything train, which is no split. Nor is one that has the frames of a video on both sides."""
+    """Return the splits that the folders give.
+
+    One name for all, as CVAT writes, or a divided video makes them unusable.
+    """
     pairs = set(zip(videos, splits, strict=True))
     if len(set(splits)) < 2:
         return {}
@@ -135,7 +147,7 @@ def _splits(videos: list[str], splits: list[str | None]) -> dict[str, str]:
 
 
 def _label_maps(files: LabelFiles) -> list[Path]:
-    """Those among the labels or, where the user named a folder such as labels/train, in the folders above it."""
+    """Find the lists of names among the labels or, for a folder such as labels/train, in the folders above it."""
     found = [path for path in files.relative if NAMES_FILE.fullmatch(path.name)]
     for folder in files.source.resolve().parents[:2]:
         found = found or [
@@ -145,8 +157,8 @@ def _label_maps(files: LabelFiles) -> list[Path]:
 
 
 def _class_names(maps: list[Path]) -> dict[int, str]:
-    """YOLO counts a list of names from 0."""
-    readings = [one.names if one.numbered else one.name_ids(set(), 0) for one in map(read_label_map, maps)]
+    """Return the class names by id. YOLO counts a list of names from 0."""
+    readings = [one.names if one.numbered else one.resolve_ids(set(), 0) for one in map(read_label_map, maps)]
     if any(names != readings[0] for names in readings):
         raise UserError(f"{' and '.join(map(str, maps))} name different classes. Import each export by itself.")
     if readings and min(readings[0]) != 0:
@@ -162,7 +174,7 @@ def _has_keypoints(path: Path) -> bool:
 
 
 def _are_poses(lines: list[list[float]]) -> bool:
-    """Whether each line is a box and its keypoints, which would otherwise be read as a polygon.
+    """Return whether each line is a box and its keypoints, which would otherwise be read as a polygon.
 
     A keypoint has a visibility of 0, 1 or 2. Without that, only COCO's 17 points on every line show a pose.
     """
@@ -172,8 +184,8 @@ def _are_poses(lines: list[list[float]]) -> bool:
     return {flag for values in lines for flag in values[6::3]} <= {0, 1, 2} or (lengths == {38} and len(lines) > 1)
 
 
-def _shape(values: list[float], has_keypoints: bool) -> tuple[Corners, int | None] | None:
-    """The box and track id of a line, or None. A line may also be a polygon or a rotated box, as its points."""
+def _parse_shape(values: list[float], has_keypoints: bool) -> tuple[Corners, int | None] | None:
+    """Return a line's box and track id, or None if it is invalid. A polygon or a rotated box is given as points."""
     track = None
     if len(values) % 2 and not has_keypoints:
         *values, last = values

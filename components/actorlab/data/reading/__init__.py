@@ -1,1 +1,1 @@
-"""Reading the files that users bring: tables, documents and pickles."""
+"""Readers for the kinds of file that labels come in: archives, documents, text tables and label maps."""

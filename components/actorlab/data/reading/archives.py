@@ -1,4 +1,4 @@
-"""Finding the label files in what the user names: one file, a zip, or a folder of files and zips."""
+"""Finds the label files in what the user names: one file, a zip, or a folder of files and zips."""
 
 import os
 import re
@@ -21,32 +21,32 @@ ZIP_DEPTH = 2  # a zip of zipped exports
 
 @dataclass(frozen=True)
 class LabelFiles:
-    """`relative` gives each file's path from `source`, in which a zip counts as a folder."""
+    """The files of one import. `relative` has each file's path from `source`, where a zip counts as a folder."""
 
     source: Path
     relative: dict[Path, PurePosixPath]
 
-    def having(self, *suffixes: str) -> list[Path]:
-        """The files with one of these suffixes, in order. A file that the user named may have any suffix."""
+    def find(self, *suffixes: str) -> list[Path]:
+        """Return the files with one of these suffixes, in order. A file that the user named may have any suffix."""
         found = [path for path in self.relative if path == self.source or path.suffix.lower() in suffixes]
         if not found:
-            raise UserError(f"{self.source} holds no {' or '.join(suffixes)} file.")
+            raise UserError(f"{self.source} holds no {' or '.join(suffixes)} file. Check the path and the format.")
         return found
 
-    def only(self, *suffixes: str) -> Path | None:
-        """The one file beside the labels that has such a suffix, if there is exactly one."""
+    def single_file(self, *suffixes: str) -> Path | None:
+        """Return the file beside the labels that has one of these suffixes, if there is exactly one."""
         found = [path for path in self.relative if path != self.source and path.suffix.lower() in suffixes]
         return found[0] if len(found) == 1 else None
 
     def enclosing_names(self, path: Path) -> list[str]:
-        """The name of a file, and then of each folder or zip around it, out to the folder that holds `source`."""
-        parts = [*self._home, *self.relative[path].parts]
+        """Return a file's name, and then that of each folder or zip around it, out to the parent of `source`."""
+        parts = [*self._outer_names, *self.relative[path].parts]
         folders = [re.sub(r"\.zip$", "", part, flags=re.IGNORECASE) for part in parts[:-1]]
         return [path.stem, *reversed(folders)]
 
     @cached_property
-    def _home(self) -> tuple[str, ...]:
-        """The name of `source` and of its folder. MOTChallenge's SEQUENCE/gt/gt.txt counts as one name."""
+    def _outer_names(self) -> tuple[str, ...]:
+        """The names of `source` and of its folder. MOTChallenge's SEQUENCE/gt/gt.txt counts as one name."""
         parts = Path(os.path.normpath(self.source.absolute())).parts
         own = 1 + sum(Path(part).stem == "gt" for part in parts[-2:])
         return parts[-own - 1 :]
@@ -54,7 +54,11 @@ class LabelFiles:
 
 @contextmanager
 def open_label_files(source: Path, avoid: Collection[Path] = ()) -> Iterator[LabelFiles]:
-    """Zips are unpacked to a temporary folder, and an error that is raised meanwhile names the files in the zip."""
+    """List the label files under `source`, except those in `avoid`.
+
+    Zips are unpacked to a temporary folder. A `UserError` from inside the block is reworded to name the path in the
+    zip.
+    """
     with scratch_folder() as scratch:
         try:
             found = _walk(source, PurePosixPath(), scratch, {path.resolve() for path in avoid}, ZIP_DEPTH)
@@ -78,7 +82,7 @@ def _walk(
     elif path.suffix.lower() != ".zip":
         yield path, relative
     elif depth:
-        # Below `scratch`, the folder has the zip's own path, so that removing `scratch` from a message restores it.
+        # Below `scratch`, the folder has the zip's own path, which is what remains when a message drops `scratch`.
         folder = scratch.joinpath(*path.parent.resolve().parts[1:], path.name)
         _unpack(path, folder)
         yield from _walk(folder, relative, scratch, avoid, depth - 1)
@@ -92,8 +96,8 @@ def _unpack(path: Path, folder: Path) -> None:
                 if re.search(r"^[/\\]|^\w:|(^|[/\\])\.\.([/\\]|$)", entry.filename):
                     raise UserError(f"{path} has an entry that escapes its folder: {entry.filename}. Export it again.")
                 entry.filename = entry.filename.replace("\\", "/")  # as Windows PowerShell writes them
-            wanted = [one for one in archive.infolist() if PurePosixPath(one.filename).suffix.lower() in SUFFIXES]
-            require_size(f"{path}, when unpacked,", TABLE_LIMIT, sum(one.file_size for one in wanted) or 1)
+            wanted = [entry for entry in archive.infolist() if PurePosixPath(entry.filename).suffix.lower() in SUFFIXES]
+            require_size(f"{path}, when unpacked,", TABLE_LIMIT, sum(entry.file_size for entry in wanted) or 1)
             folder.mkdir(parents=True, exist_ok=True)
             archive.extractall(folder, wanted)
     except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, OSError) as error:

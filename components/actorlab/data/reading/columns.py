@@ -1,4 +1,4 @@
-"""Finding a table's columns by their titles."""
+"""Finds a table's columns by their titles, and knows the ways in which a table may lay out a box."""
 
 import re
 from collections.abc import Sequence
@@ -12,39 +12,14 @@ from actorlab.core.errors import UserError
 
 @dataclass(frozen=True)
 class Column:
+    """A column that a reader looks for. It holds numbers unless `text` is set."""
+
     name: str
     aliases: tuple[str, ...] = ()  # other titles that a header may give it
     text: bool = False
     optional: bool = False
-    minor: bool = False  # the table can be read without it, even if it may be there under an unfamiliar title
+    dispensable: bool = False  # an optional column that may be absent even beside titles that are not recognised
 
-
-def places_in(header: Sequence[str], columns: Sequence[Column], path: Path) -> dict[str, int]:
-    """Where each column is. One that the header does not name is never taken from its usual place."""
-    places = named_in(header, columns)
-    spare = [cell for place, cell in enumerate(header) if cell and place not in places.values()]
-    for column in columns:
-        if column.name not in places and (not column.optional or (spare and not column.minor)):
-            raise UserError(
-                f"The header of {path} has no {column.name} column (or {', '.join(column.aliases) or 'the like'}), "
-                f"and {spare or 'no others'} are left over. Title the columns with these names: "
-                f"{', '.join(column.name for column in columns)}."
-            )
-    return places
-
-
-def named_in(cells: Sequence[str], columns: Sequence[Column]) -> dict[str, int]:
-    """The place of each column that these titles name. Its own name beats its aliases, and earlier aliases later."""
-    titles = [re.sub(r"[\W_]", "", title).lower() for title in cells]
-    return {
-        column.name: titles.index(title)
-        for column in columns
-        for title in reversed((column.name, *column.aliases))
-        if title in titles
-    }
-
-
-# JOINED: The columns in which a table may give a frame, and a box: two corners, or a corner or the centre with a size.
 
 FRAME = Column("frame", ("frameid", "frameno", "framenum", "framenumber", "frameindex", "frameidx"))
 CORNERS = [
@@ -70,16 +45,51 @@ CENTRE_AND_SIZE = [
 ANY_LAYOUT = [*CORNERS, *CENTRE_AND_SIZE, *CORNER_AND_SIZE[:2]]
 
 
+def require_columns(header: Sequence[str], columns: Sequence[Column], path: Path) -> dict[str, int]:
+    """Return each column's position in a header, and raise if one is missing.
+
+    A column that the header does not name is never guessed from its usual position.
+    """
+    positions = match_columns(header, columns)
+    unmatched = [cell for position, cell in enumerate(header) if cell and position not in positions.values()]
+    for column in columns:
+        if column.name not in positions and (not column.optional or (unmatched and not column.dispensable)):
+            raise UserError(
+                f"The header of {path} has no {column.name} column. "
+                + (f"These titles would also do: {', '.join(column.aliases)}. " if column.aliases else "")
+                + (f"These titles were not recognised: {', '.join(unmatched)}. " if unmatched else "")
+                + f"Title the columns with these names: {', '.join(column.name for column in columns)}."
+            )
+    return positions
+
+
+def match_columns(cells: Sequence[str], columns: Sequence[Column]) -> dict[str, int]:
+    """Return the position of each column that these titles name.
+
+    Names win over aliases, and earlier aliases over later.
+    """
+    titles = [re.sub(r"[\W_]", "", title).lower() for title in cells]
+    return {
+        column.name: titles.index(title)
+        for column in columns
+        for title in reversed((column.name, *column.aliases))
+        if title in titles
+    }
+
+
 def box_columns(header: Sequence[str], usual: list[Column]) -> list[Column]:
-    """The layout that a header names. Corners come first, because beside them a width is the picture's."""
+    """Return the layout of boxes that a header names, or `usual` if there is no header.
+
+    Corners win a tie, because a width beside them is that of the picture.
+    """
     if not header:
         return usual
     layouts = [CORNERS, CENTRE_AND_SIZE, CORNER_AND_SIZE]
-    return max(layouts, key=lambda columns: len(named_in(header, columns)))
+    return max(layouts, key=lambda columns: len(match_columns(header, columns)))
 
 
 def with_corners(rows: pd.DataFrame) -> pd.DataFrame:
-    """A table that was read in any layout, with x1, y1, x2 and y2."""
+    """Add x1, y1, x2 and y2 to a table whose boxes were read as a point and a size."""
     if "w" not in rows:
         return rows
     x1, y1 = (rows.left, rows.top) if "left" in rows else (rows.cx - rows.w / 2, rows.cy - rows.h / 2)
