@@ -60,12 +60,12 @@ def stored_sample(folder, store):
     return PreparedDataset(replace(dataset, videos=videos), {video: store / video for video in videos.video})
 
 
-def action_task(prepared, *overrides, recipe="sample", root=ROOT, start=None, bank_model=None, **supplies):
+def action_task(prepared, *overrides, recipe="sample", root=ROOT, start=None, bank_model=None, **inputs):
     settings = sample_settings(*overrides, recipe=recipe)
-    kept = (next(iter(prepared.entries.values())).parent if root == ROOT else root) / "kept"
-    supplies = TrainInputs(root, kept, start and InitCheckpoint.open(start, settings.action), **supplies)
-    card = settings.model_card(prepared, supplies, bank_model)
-    return ActionTask(prepared, card, settings.train, supplies, settings.seed), settings.train
+    cache_dir = (next(iter(prepared.entries.values())).parent if root == ROOT else root) / "kept"
+    train_inputs = TrainInputs(root, cache_dir, start and InitCheckpoint.open(start, settings.action), **inputs)
+    card = settings.model_card(prepared, train_inputs, bank_model)
+    return ActionTask(prepared, card, settings.train, train_inputs, settings.seed), settings.train
 
 
 def fit(task, settings, folder, first_stage=None):
@@ -83,13 +83,13 @@ def on_cluster(*job):
     return best[0]
 
 
-def with_bank(prepared, first_stage, folder, *overrides, recipe="sample", **supplies):
+def with_bank(prepared, first_stage, folder, *overrides, recipe="sample", **inputs):
     """The second stage, on a bank of the true boxes."""
     settings = sample_settings(*overrides, recipe=recipe).action.bank
     everyone = ground_truth_boxes(prepared.dataset)
     ActionModel.load(first_stage).write_bank(folder / "bank", everyone, prepared.entries, settings, folder / "kept")
     task, train_settings = action_task(
-        prepared, *overrides, recipe=recipe, bank=StoredFeatureBank(folder / "bank", settings), **supplies
+        prepared, *overrides, recipe=recipe, bank=StoredFeatureBank(folder / "bank", settings), **inputs
     )
     return fit(task, train_settings, folder, first_stage)
 

@@ -1,4 +1,4 @@
-"""TODO: say what this module holds."""
+"""Reading and writing the JSON cards that describe stored results, and hashing files by their content."""
 
 import hashlib
 import json
@@ -12,7 +12,10 @@ from actorlab.core.section import Section, fingerprint
 
 
 def read_card[Card: Section](kind: type[Card], path: Path) -> Card:
-    """`kind` has a `format_version`, whose default is the one that this release reads."""
+    """Read and validate a card.
+
+    The class `kind` must have a `format_version` field, whose default is the version that this release reads.
+    """
     try:
         fields = json.loads(path.read_bytes())
         check_format_version(fields.get("format_version"), kind.model_fields["format_version"].default, path.parent)
@@ -21,8 +24,13 @@ def read_card[Card: Section](kind: type[Card], path: Path) -> Card:
         raise UserError(f"{path} is not a valid card: {error}") from error
 
 
+def write_card(card: Section, path: Path) -> None:
+    """Write a card as indented JSON."""
+    path.write_text(card.model_dump_json(indent=2), encoding="utf-8")
+
+
 def content_hash(path: Path) -> str:
-    """Of a file, or of the files directly in a model's folder but for notes."""
+    """Hash a file, or the files directly inside a folder. A folder's `.txt` and `.md` notes are left out."""
     files = [path]
     if path.is_dir():
         files = sorted(file for file in path.iterdir() if file.is_file() and file.suffix not in (".txt", ".md"))
@@ -30,6 +38,7 @@ def content_hash(path: Path) -> str:
 
 
 @lru_cache
-def _file_hash(path: Path, *_signs_of_change: int) -> str:
+def _file_hash(path: Path, *_size_and_mtime: int) -> str:
+    """Hash one file. Its size and modification time are passed only as part of the cache key."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,1 +1,1 @@
-"""TODO: say what this package holds."""
+"""The action models and person detectors, and the weight files that both read and write."""

@@ -1,4 +1,4 @@
-"""Weight files: getting released ones, and storing our own."""
+"""Weight files: saving and reading our own, and downloading and safely reading published checkpoints."""
 
 import logging
 import pickle
@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
+from actorlab.core.artifacts import write_card
 from actorlab.core.atomic import atomic_write
 from actorlab.core.errors import UserError
 from actorlab.core.section import Section, fingerprint
@@ -21,18 +22,31 @@ from actorlab.core.section import Section, fingerprint
 StateDict = dict[str, torch.Tensor]
 WEIGHTS_FILE = "model.safetensors"
 
+LEGACY_STORAGE_TYPES = {
+    "DoubleStorage": torch.float64,
+    "FloatStorage": torch.float32,
+    "HalfStorage": torch.float16,
+    "BFloat16Storage": torch.bfloat16,
+    "LongStorage": torch.int64,
+    "IntStorage": torch.int32,
+    "ShortStorage": torch.int16,
+    "CharStorage": torch.int8,
+    "ByteStorage": torch.uint8,
+    "BoolStorage": torch.bool,
+}
+
 log = logging.getLogger(__name__)
 
 
-def _stand_in(name: str) -> tuple[Any, str]:
-    """A class that does nothing, for an object that we do not want. torch needs another for each name."""
+def _stub_class(name: str) -> tuple[Any, str]:
+    """Make an empty class to unpickle in place of `name`. torch needs a separate class for each name."""
     return type(name, (), {}), name
 
 
-# AlphAction's checkpoints also hold its memory, as objects of its own classes.
-STAND_INS: list[Any] = [
+# AlphAction's checkpoints also hold its feature memory, as objects of its own classes. These stubs skip them.
+SAFE_GLOBALS: list[Any] = [
     *(
-        _stand_in(f"{package}.structures.{name}")
+        _stub_class(f"{package}.structures.{name}")
         for package in ("alphaction", "AlphAction")
         for name in ("memory_pool.MemoryPool", "bounding_box.BoxList")
     ),
@@ -41,8 +55,32 @@ STAND_INS: list[Any] = [
 ]
 
 
+def save_model(network: nn.Module, card: Section, card_name: str, folder: Path) -> None:
+    """Write a folder with the network's weights and its card, atomically."""
+    # Cloned, because under ZeRO the parameters are views of one flat tensor.
+    weights = {name: tensor.cpu().contiguous().clone() for name, tensor in network.state_dict().items()}
+    with atomic_write(folder) as draft:
+        draft.mkdir()
+        (draft / WEIGHTS_FILE).write_bytes(save(weights))
+        write_card(card, draft / card_name)
+
+
+def read_weights(folder: Path) -> StateDict:
+    """Read the state dict in a folder that `save_model` wrote."""
+    try:
+        return load_file(folder / WEIGHTS_FILE)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{folder / WEIGHTS_FILE} is missing or damaged: {error}") from error
+
+
+def mismatched_keys(first: StateDict, second: StateDict) -> set[str]:
+    """Return the keys that only one state dict has, or whose shapes differ."""
+    shapes = [{(name, tensor.shape) for name, tensor in tensors.items()} for tensors in (first, second)]
+    return {name for name, _ in shapes[0] ^ shapes[1]}
+
+
 def fetch_weights(address: str, root: Path) -> Path:
-    """A path from `root`, or a URL, which is downloaded once into torch's cache."""
+    """Return the local file for a path relative to `root`, or for a URL, which is downloaded to torch's cache once."""
     if urlsplit(address).scheme not in ("http", "https"):
         path = root / Path(address).expanduser()
         if not path.exists():
@@ -67,31 +105,22 @@ def fetch_weights(address: str, root: Path) -> Path:
 
 
 def is_torch_file(path: Path) -> bool:
-    """By its content: some releases call a torch file `.pkl`."""
-    return _start_of(path).startswith(b"PK") or _is_legacy(path)
-
-
-def _is_legacy(path: Path) -> bool:
-    return torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") in _start_of(path)
-
-
-def _start_of(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(32)
+    """Tell a torch file by its content, because some published ones are named `.pkl`."""
+    return _header(path).startswith(b"PK") or _is_legacy(path)
 
 
 def read_state_dict(path: Path) -> StateDict:
-    """The state dict in a checkpoint."""
+    """Read the state dict in a torch checkpoint."""
     return read_torch_checkpoint(path)[0]
 
 
 def read_torch_checkpoint(path: Path) -> tuple[StateDict, dict[str, Any]]:
-    """The state dict, and the entries around it. No code that the file carries is run."""
+    """Read a torch checkpoint without running its code. Return its state dict and all its top-level entries."""
     try:
-        with torch.serialization.safe_globals(STAND_INS):
-            content = load_legacy(path) if _is_legacy(path) else torch.load(path, "cpu", weights_only=True)
+        with torch.serialization.safe_globals(SAFE_GLOBALS):
+            content = _load_legacy(path) if _is_legacy(path) else torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise anything
-        raise UserError(f"{path} is cut short, is not a torch checkpoint, or holds more than plain data.") from error
+        raise UserError(f"{path} is truncated, is not a torch checkpoint, or holds more than plain data.") from error
     entries = content if isinstance(content, dict) else {}
     content = next((entries[key] for key in ("state_dict", "model_state", "model") if key in entries), content)
     if not isinstance(content, dict) or not all(isinstance(value, torch.Tensor) for value in content.values()):
@@ -99,49 +128,21 @@ def read_torch_checkpoint(path: Path) -> tuple[StateDict, dict[str, Any]]:
     return {str(name).removeprefix("module."): tensor for name, tensor in content.items()}, entries
 
 
-def mismatched_keys(first: StateDict, second: StateDict) -> set[str]:
-    """The names that only one of them has, or whose shapes differ."""
-    shapes = [{(name, tensor.shape) for name, tensor in tensors.items()} for tensors in (first, second)]
-    return {name for name, _ in shapes[0] ^ shapes[1]}
+def _is_legacy(path: Path) -> bool:
+    return torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") in _header(path)
 
 
-def save_model(network: nn.Module, card: Section, card_name: str, folder: Path) -> None:
-    # Cloned, because under ZeRO the parameters are views of one flat tensor.
-    weights = {name: tensor.cpu().contiguous().clone() for name, tensor in network.state_dict().items()}
-    with atomic_write(folder) as draft:
-        draft.mkdir()
-        (draft / WEIGHTS_FILE).write_bytes(save(weights))
-        (draft / card_name).write_text(card.model_dump_json(indent=2), encoding="utf-8")
+def _header(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(32)
 
 
-def read_weights(folder: Path) -> StateDict:
-    try:
-        return load_file(folder / WEIGHTS_FILE)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"{folder / WEIGHTS_FILE} is missing or damaged: {error}") from error
+def _load_legacy(path: Path) -> Any:
+    """Read torch's format from before version 1.6 onto the CPU. Objects of unknown classes become placeholders.
 
-
-# JOINED: Reading torch's file format from before version 1.6, without running any code that a file carries.
-# JOINED:
-# JOINED: Most released weights are that old, and `torch.load(weights_only=True)` refuses them. A file is five pickles: three of
-# JOINED: header, the content, and the keys of its storages. Then comes each storage, as a count and its raw elements.
-
-STORAGE_TYPES = {
-    "DoubleStorage": torch.float64,
-    "FloatStorage": torch.float32,
-    "HalfStorage": torch.float16,
-    "BFloat16Storage": torch.bfloat16,
-    "LongStorage": torch.int64,
-    "IntStorage": torch.int32,
-    "ShortStorage": torch.int16,
-    "CharStorage": torch.int8,
-    "ByteStorage": torch.uint8,
-    "BoolStorage": torch.bool,
-}
-
-
-def load_legacy(path: Path) -> Any:
-    """Plain data and tensors, on the CPU. Any other object becomes an empty placeholder."""
+    Most published weights are that old, and `torch.load(weights_only=True)` refuses them. A file is five pickles: three
+    of header, the content, and the keys of its storages. Then comes each storage, as a count and its raw elements.
+    """
     storages: dict[str, Tensor] = {}
     with path.open("rb") as file:
         magic, _, system, content, keys = [_TensorUnpickler(file, storages).load() for _ in range(5)]
@@ -156,7 +157,7 @@ def load_legacy(path: Path) -> Any:
 
 
 class _Placeholder:
-    """Takes, and drops, whatever a pickle gives to an object."""
+    """An object that accepts and discards whatever a pickle gives it."""
 
     def __init__(self, *_: object) -> None: ...
 
@@ -168,7 +169,7 @@ class _Placeholder:
 
 
 class _TensorUnpickler(pickle.Unpickler):
-    """Nothing that the file names is imported. Tensors are views of storages that are filled afterwards."""
+    """An unpickler that imports nothing. Its tensors are views of storages, which are filled afterwards."""
 
     def __init__(self, file: BufferedReader, storages: dict[str, Tensor]) -> None:
         super().__init__(file, encoding="latin1")
@@ -182,8 +183,8 @@ class _TensorUnpickler(pickle.Unpickler):
                 return lambda storage, offset, size, stride, *_: Tensor.as_strided(storage, size, stride, offset)
             case "torch._utils", "_rebuild_parameter":
                 return lambda tensor, *_: tensor
-            case "torch" | "torch.cuda", _ if name in STORAGE_TYPES:
-                return STORAGE_TYPES[name]
+            case "torch" | "torch.cuda", _ if name in LEGACY_STORAGE_TYPES:
+                return LEGACY_STORAGE_TYPES[name]
         return _Placeholder
 
     def persistent_load(self, saved: Any) -> Tensor:

@@ -1,11 +1,12 @@
+from pathlib import Path
+
 import pytest
 import timm
 import torch
 
 from actorlab.core.errors import UserError
-from actorlab.models.action.backbones.base import BackboneSettings, BackboneSpec
-from actorlab.models.action.backbones.build import build_backbone
-from actorlab.models.action.backbones.inflated import InflatedResNet
+from actorlab.models.action.backbones.base import BackboneSpec
+from actorlab.models.action.backbones.build import BackboneSettings, build_backbone
 from actorlab.models.action.backbones.resnet3d import InflatedConv
 
 
@@ -13,6 +14,10 @@ def image_features(model, clips):
     mean, std = (torch.tensor(model.pretrained_cfg[name]) for name in ("mean", "std"))
     images = ((clips.flatten(0, 1) / 255 - mean) / std).permute(0, 3, 1, 2)
     return model.eval()(images).unflatten(0, (len(clips), -1)).mean(1)
+
+
+def inflated(settings, frames=4, download=False):
+    return build_backbone(settings, BackboneSpec(), frames, Path() if download else None)
 
 
 def random_clips(frames=4):
@@ -34,7 +39,7 @@ def test_any_resnet_starts_as_its_image_model(monkeypatch, name):
     create = timm.create_model
     monkeypatch.setattr(timm, "create_model", with_random_norms)
     settings = BackboneSettings(name=name, temporal_kernels=(5, 3, 3, 3, 3), halve_time=False)
-    backbone, clips = InflatedResNet(settings, 4, download=False).train(), random_clips()
+    backbone, clips = inflated(settings).train(), random_clips()
     expected = image_features(with_random_norms(name, num_classes=0), clips)
     torch.testing.assert_close(
         backbone(clips).mean((1, 2, 3)), expected, rtol=1e-3, atol=1e-4 * expected.abs().max().item()
@@ -43,14 +48,14 @@ def test_any_resnet_starts_as_its_image_model(monkeypatch, name):
 
 @pytest.mark.slow
 def test_real_pretrained_weights():
-    backbone = InflatedResNet(BackboneSettings(name="resnet18.a1_in1k"), 4, download=True)
+    backbone = inflated(BackboneSettings(name="resnet18.a1_in1k"), download=True)
     still = random_clips(1).expand(-1, 4, -1, -1, -1)
     expected = image_features(timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0), still)
     torch.testing.assert_close(backbone(still).mean((1, 2, 3)), expected, rtol=1e-3, atol=1e-4)
 
 
 def test_time_is_mixed_within_a_clip_and_never_across_clips():
-    backbone = InflatedResNet(BackboneSettings(name="resnet10t", pretrained=False), 4, download=False)
+    backbone = inflated(BackboneSettings(name="resnet10t", pretrained=False))
     for parameter in backbone.parameters():
         parameter.data += 0.02 * torch.randn_like(parameter)
     clips = random_clips()
@@ -88,4 +93,4 @@ def test_what_trains():
 )
 def test_bad_settings(settings, frames, message):
     with pytest.raises(UserError, match=message):
-        InflatedResNet(BackboneSettings(**settings), frames, download=False)
+        inflated(BackboneSettings(**settings), frames)

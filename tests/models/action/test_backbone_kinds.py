@@ -1,3 +1,5 @@
+from typing import get_args
+
 import pytest
 import torch
 import transformers
@@ -5,8 +7,7 @@ from tiny import action_task, save_random_image_model
 
 import actorlab
 from actorlab.core.errors import UserError
-from actorlab.models.action.backbones.base import BackboneSettings
-from actorlab.models.action.backbones.build import build_backbone, resolve_backbone_spec
+from actorlab.models.action.backbones.build import KINDS, BackboneSettings, Kind, build_backbone, resolve_backbone_spec
 
 OWN = {
     "__init__.py": "",
@@ -42,6 +43,11 @@ def built(root, frames=4, **fields):
 
 def normalised(clip):
     return ((clip / 255 - torch.tensor([0.5, 0.4, 0.3])) / 0.25).permute(0, 1, 4, 2, 3)
+
+
+def test_every_kind_has_an_entry_that_names_real_settings():
+    assert set(KINDS) == set(get_args(Kind))
+    assert {key for kind in KINDS.values() for key in kind.settings} <= set(BackboneSettings.model_fields)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +130,7 @@ def test_rates_fall_by_stage_and_frozen_stages_take_their_embeddings(prepared, t
     assert list(dict.fromkeys(rates)) == [0, 0.05, 0.1, 1]
 
 
-def test_a_custom_backbone_travels_and_runs_only_if_trusted(prepared, small_sample, tmp_path):
+def test_a_custom_backbone_is_saved_with_the_model_and_runs_only_if_trusted(prepared, small_sample, tmp_path):
     (tmp_path / "nets").mkdir()
     for name, text in OWN.items():
         (tmp_path / "nets" / name).write_text(text)

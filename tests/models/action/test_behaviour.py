@@ -54,10 +54,10 @@ def squares(tmp_path_factory):
 
 def per_class(squares, model):
     truth = squares.dataset.of_split("val")
-    exam = ActionEvaluator(
+    evaluator = ActionEvaluator(
         truth, list(CLASSES), "ava-uncapped", model.card.classes, ground_truth_boxes(truth), squares.entries
     )
-    return exam.predictions(exam.probabilities(model))[0].metrics.per_class
+    return evaluator.predictions(evaluator.probabilities(model))[0].metrics.per_class
 
 
 @pytest.fixture(scope="module")

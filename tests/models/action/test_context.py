@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from tiny import action_task
 
 from actorlab.models.action.batches import ActorIndex, ClipSample, KeyframeIndex, PixelReader
-from actorlab.models.action.feature_bank import Memory, StoredFeatureBank, Windows, select_bank_boxes
-from actorlab.models.action.heads.context import BankReading, BankSettings
-from actorlab.models.action.heads.interaction import Interaction, InteractionSettings
-from actorlab.models.action.model import ActionModel, Scorer
+from actorlab.models.action.feature_bank import AsyncMemory, StoredFeatureBank, WindowIndex, select_bank_boxes
+from actorlab.models.action.heads.context import BankSettings, FeatureBankOperator
+from actorlab.models.action.heads.interaction import InteractionAggregation, InteractionSettings
+from actorlab.models.action.model import ActionModel, ActionScorer
 from actorlab.models.detection.sources import ground_truth_boxes
 from actorlab.video.clips import ViewSpec
 
@@ -24,20 +24,20 @@ def people(*rows):
     return pd.DataFrame(rows, columns=["video", "seconds", "score"]).assign(x1=0.0, y1=0.0, x2=1.0, y2=1.0)
 
 
-def seating(*counts):
+def actor_index(*counts):
     return ActorIndex.of([ClipSample(0, np.arange(count), None) for count in counts])
 
 
-moments = st.lists(
+keyframes = st.lists(
     st.tuples(st.sampled_from("ab"), st.integers(0, 40).map(lambda tenths: tenths / 5)), min_size=1, max_size=25
 )
 
 
-@given(moments, moments, st.integers(1, 6))
+@given(keyframes, keyframes, st.integers(1, 6))
 def test_windows_with_plain_loops(stored, asked, seconds):
-    table = people(*((*moment, 1) for moment in sorted(stored))).groupby(["video", "seconds"]).head(2).reset_index()
-    queries = KeyframeIndex(people(*((*moment, 1) for moment in asked)))
-    rows = Windows(KeyframeIndex(table), 2).around(queries, range(len(queries.counts)), seconds)
+    table = people(*((*keyframe, 1) for keyframe in sorted(stored))).groupby(["video", "seconds"]).head(2).reset_index()
+    queries = KeyframeIndex(people(*((*keyframe, 1) for keyframe in asked)))
+    rows = WindowIndex(KeyframeIndex(table), 2).around(queries, range(len(queries.counts)), seconds)
     for window, (video, time) in zip(rows, sorted(set(asked)), strict=True):
         for slot, found in enumerate(window):
             gaps = (table.seconds[table.video == video] - (time + slot - seconds // 2)).abs().round(6)
@@ -61,30 +61,34 @@ def test_the_bank_is_one_shared_map_of_each_seconds_best(tmp_path):
 
 @pytest.mark.parametrize("block", ["average", "projected"])
 def test_one_mean_vector_is_enough_for_the_simplified_block(block):
-    reading = BankReading(BankSettings(block=block, width=16), 8, 12).eval()
-    for parameter in reading.parameters():
+    operator = FeatureBankOperator(BankSettings(block=block, width=16), 8, 12).eval()
+    for parameter in operator.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
     actors, rows = torch.randn(3, 8), torch.randn(2, 300, 12)
-    torch.testing.assert_close(*(reading(actors, bank, seating(1, 2)) for bank in (rows, rows.mean(1, keepdim=True))))
+    torch.testing.assert_close(
+        *(operator(actors, bank, actor_index(1, 2)) for bank in (rows, rows.mean(1, keepdim=True)))
+    )
 
 
 def test_a_crowd_in_the_batch_changes_no_other_clip():
-    chain = Interaction(InteractionSettings(blocks="PMPM", reach=1, width=16), 8).eval()
+    chain = InteractionAggregation(InteractionSettings(blocks="PMPM", reach=1, width=16), 8).eval()
     for parameter in chain.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
     actors, memory = torch.randn(42, 8), torch.randn(2, 3, 5, 8)
-    torch.testing.assert_close(chain(actors, memory, seating(2, 40))[:2], chain(actors[:2], memory[:1], seating(2)))
+    torch.testing.assert_close(
+        chain(actors, memory, actor_index(2, 40))[:2], chain(actors[:2], memory[:1], actor_index(2))
+    )
 
 
 @pytest.mark.usefixtures("process_group")
 def test_the_memory_is_written_between_steps_and_weighed_by_the_loss():
-    memory = Memory(
+    memory = AsyncMemory(
         KeyframeIndex(people(("a", 0, 1), ("a", 1, 1), ("a", 2, 1))), InteractionSettings(reach=1, people=1), 1
     )
-    memory.note(0, torch.tensor([[8.0]]))
+    memory.record(0, torch.tensor([[8.0]]))
     assert not memory.read([1]).any()
     memory.end_step(0.8)
-    memory.note(2, torch.tensor([[3.0]]))
+    memory.record(2, torch.tensor([[3.0]]))
     memory.end_step(0.2)
     assert memory.read([1]).flatten().tolist() == [2, 0, 3]
     memory.end_step(1.6)
@@ -97,7 +101,7 @@ def test_a_long_video_holds_no_file_open(prepared):
     )
     crowd = people(*(("train-00", number // 8 / 10, 1) for number in range(400)))
     reader, open_files = PixelReader(KeyframeIndex(crowd), prepared.entries, task.card.input_spec), []
-    scorer = Scorer(task.card, task.build_model().eval(), task.card.hardware(loaders=1), reader)
+    scorer = ActionScorer(task.card, task.build_model().eval(), task.card.hardware(loaders=1), reader)
     scorer.probabilities(
         np.ones((400, 7), bool), [ViewSpec(16)], lambda _: open_files.append(psutil.Process().num_fds())
     )

@@ -30,12 +30,12 @@ def test_a_recipe(recipe, prepared, small_sample, tmp_path):
     small = type(prepared)(
         prepared.dataset.at_keyframes(prepared.dataset.keyframes.groupby("video").head(1)), prepared.entries
     )
-    supplies = {"recipe": recipe, "proposals": ground_truth_boxes(small.dataset)}
+    inputs = {"recipe": recipe, "proposals": ground_truth_boxes(small.dataset)}
     if recipe == "crcnn-ava":
-        fit(*action_task(small, *overrides, "action.bank={}", "action.scene=none", **supplies), tmp_path / "first")
-        model = with_bank(small, tmp_path / "first/model", tmp_path, *overrides, **supplies)
+        fit(*action_task(small, *overrides, "action.bank={}", "action.scene=none", **inputs), tmp_path / "first")
+        model = with_bank(small, tmp_path / "first/model", tmp_path, *overrides, **inputs)
     else:
-        model = fit(*action_task(small, *overrides, **supplies), tmp_path)
+        model = fit(*action_task(small, *overrides, **inputs), tmp_path)
     assert model.network.classifier.bias.abs().min() > 0
     predicted = actorlab.load(tmp_path / "model").predict(
         small_sample / "videos/test-00.mkv", boxes=prepared.dataset.boxes[:6]

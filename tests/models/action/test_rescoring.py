@@ -30,7 +30,7 @@ def rescored(rescorer, entries=None):
     return rescorer.apply(HALVES, rescorer.evidence(PEOPLE, lambda video: open_stored(entries[video])))
 
 
-def test_a_mask_raises_an_action_and_travels(tmp_path):
+def test_a_mask_raises_an_action_and_is_saved_with_the_rules(tmp_path):
     save_mask(tmp_path / "stairs.png")
     rules = [
         {"action": "climb", "mask": "stairs.png", "strength": np.log(3)},
@@ -58,7 +58,7 @@ def test_masks_as_people_save_them(tmp_path, name, options):
     )
 
 
-def test_a_loners_score_moves_to_alone(tmp_path):
+def test_a_lone_persons_score_moves_to_alone(tmp_path):
     settings = RescoreSettings(company=[{"together": "together", "alone": "alone", "strength": 0.5}])
     assert rescored(Rescorer(settings, CLASSES, tmp_path))[:, 1:].tolist() == [[0.5, 0.5]] * 2 + [[0.25, 0.75]] * 2
 
@@ -67,7 +67,9 @@ def test_strengths_are_fitted_and_a_useless_rule_stays_off(tmp_path):
     save_mask(tmp_path / "stairs.png")
     places, company = [{"action": "climb", "mask": "stairs.png"}], [{"together": "together", "alone": "alone"}]
     rescorer = Rescorer(RescoreSettings(places=places, company=company), CLASSES, tmp_path)
-    effects = rescorer.fit(HALVES, rescorer.evidence(PEOPLE, None), lambda chances: float(chances[0, 0] < 0.2))
+    effects = rescorer.fit(
+        HALVES, rescorer.evidence(PEOPLE, None), lambda probabilities: float(probabilities[0, 0] < 0.2)
+    )
     assert effects == [("climb on stairs.png", -2, 3, 0, 1), ("together to alone", 0, 2, 1, 1)]
     assert [rule.strength for rule in rescorer.settings.rules] == [-2, 0]
 

@@ -1,4 +1,4 @@
-"""A fixed encoder's answers, computed once for each video and kept on disk."""
+"""The cache of a fixed encoder's features, which are computed once for each video and kept on disk."""
 
 import hashlib
 from collections import defaultdict
@@ -16,76 +16,79 @@ from actorlab.core.executor import Executor
 from actorlab.core.paths import StoragePath, cached_copy, existing_paths, staged_write
 from actorlab.core.progress import progress_bar
 from actorlab.core.section import fingerprint
-from actorlab.models.action.backbones.custom import installed_source
+from actorlab.models.action.backbones.build import installed_source
 from actorlab.models.action.batches import ActionBatch, ActorIndex, ClipSample, EncodedFeatures, PixelReader
 from actorlab.models.action.card import ModelCard
 from actorlab.models.action.network import ActionNetwork
 from actorlab.models.weights import StateDict
 from actorlab.video.clips import Cropper, ViewSpec, crop_in_process
 
-# The looks at a keyframe, given its video's name in the store and its time.
-Looks = Callable[[str, float], list[ViewSpec]]
+# Gives the views of a keyframe, from its video's name in the store and its time.
+ViewsOfKeyframe = Callable[[str, float], list[ViewSpec]]
 
 
 class FeatureReader:
-    """Reads as a `PixelReader` does, but only with the looks that it was made for."""
+    """Reads cached features in place of a `PixelReader`'s pixels. It can read only the views that it was given."""
 
     def __init__(
         self,
         pixels: PixelReader,
-        looks: Looks,
+        views: ViewsOfKeyframe,
         card: ModelCard,
         network: ActionNetwork,
-        kept: StoragePath,
-        spread: Executor = map,
+        cache_dir: StoragePath,
+        executor: Executor = map,
         loaders: int | None = None,
     ) -> None:
-        """What the folder `kept` lacks is computed now."""
-        self.keyframes, self._pixels, self._looks = pixels.keyframes, pixels, looks
+        """Compute the features that `cache_dir` lacks."""
+        self.keyframes, self._pixels, self._views = pixels.keyframes, pixels, views
         weights = {name: tensor.cpu() for name, tensor in network.encoder.state_dict().items()}
-        identity, keyframes = _identity(card, weights), self.keyframes
-        self._places = []
+        encoder, keyframes = _encoder_fingerprint(card, weights), self.keyframes
+        self._paths = []
         for video, entry in enumerate(pixels.entries):
             numbers = keyframes.of_video(video)
             boxes = [keyframes.boxes[keyframes.rows_of(number)].tolist() for number in numbers]
-            seen = [(seconds, looks(entry.name, seconds)) for seconds in keyframes.seconds[numbers].tolist()]
-            self._places.append(kept / f"{fingerprint(identity, entry.name, seen, boxes)}.safetensors")
-        made = existing_paths(self._places)
-        if jobs := [(video, place) for video, place in enumerate(self._places) if place not in made]:
-            encoding = _Encoding(pixels, looks, card, weights, loaders)
-            with progress_bar("Computing features", sum(map(encoding.size, jobs)), "person") as bar:
-                for done in spread(encoding, jobs):
+            video_views = [(seconds, views(entry.name, seconds)) for seconds in keyframes.seconds[numbers].tolist()]
+            self._paths.append(cache_dir / f"{fingerprint(encoder, entry.name, video_views, boxes)}.safetensors")
+        cached = existing_paths(self._paths)
+        if jobs := [(video, path) for video, path in enumerate(self._paths) if path not in cached]:
+            encode = _EncodeVideos(pixels, views, card, weights, loaders)
+            with progress_bar("Computing features", sum(map(encode.size, jobs)), "person") as bar:
+                for done in executor(encode, jobs):
                     bar.update(done)
 
-    def looks_at(self, keyframe: int) -> list[ViewSpec]:
-        return self._looks(
+    def views_at(self, keyframe: int) -> list[ViewSpec]:
+        """Return the cached views of a keyframe."""
+        return self._views(
             self._pixels.entries[self.keyframes.video_of[keyframe]].name, self.keyframes.seconds[keyframe]
         )
 
     def files_of(self, video: int) -> Sequence[StoragePath]:
-        return [self._places[video]]
+        """Return the files that reading a video needs."""
+        return [self._paths[video]]
 
-    def read(self, picks: Sequence[ClipSample], cropper: Cropper = crop_in_process) -> EncodedFeatures:
-        return EncodedFeatures.joined(map(self._read_clip, picks))
+    def read(self, samples: Sequence[ClipSample], cropper: Cropper = crop_in_process) -> EncodedFeatures:
+        """Read the features of these samples."""
+        return EncodedFeatures.concat(map(self._read_clip, samples))
 
-    def _read_clip(self, pick: ClipSample) -> EncodedFeatures:
-        keyframes, number = self.keyframes, int(pick.keyframe)
-        video, look = keyframes.video_of[number], self.looks_at(number).index(pick.view)
+    def _read_clip(self, sample: ClipSample) -> EncodedFeatures:
+        keyframes, number = self.keyframes, int(sample.keyframe)
+        video, view = keyframes.video_of[number], self.views_at(number).index(sample.view)
         first = int(keyframes.of_video(video)[0])
         start = int(keyframes.starts[number] - keyframes.starts[first])
-        with cached_copy(self._places[video]) as path, safe_open(path, "pt") as file:
-            everyone = file.get_slice(f"actors{look}")[start : start + int(keyframes.counts[number])]
-            scenes = file.get_slice(f"scenes{look}")
+        with cached_copy(self._paths[video]) as path, safe_open(path, "pt") as file:
+            everyone = file.get_slice(f"actors{view}")[start : start + int(keyframes.counts[number])]
+            scenes = file.get_slice(f"scenes{view}")
             scene = scenes[number - first : number - first + 1] if all(scenes.get_shape()) else everyone[:1, :0]
-            return EncodedFeatures(everyone[np.searchsorted(keyframes.rows_of(number), pick.rows)], scene.clone())
+            return EncodedFeatures(everyone[np.searchsorted(keyframes.rows_of(number), sample.rows)], scene.clone())
 
 
 @dataclass(frozen=True)
-class _Encoding:
-    """It is pickled to each process that shares the work, and builds its network there."""
+class _EncodeVideos:
+    """The workload that writes one video's features in each job. Every process builds its own network."""
 
     pixels: PixelReader
-    looks: Looks
+    views: ViewsOfKeyframe
     card: ModelCard
     weights: StateDict
     loaders: int | None
@@ -105,29 +108,29 @@ class _Encoding:
 
     @torch.no_grad()
     def __call__(self, job: tuple[int, StoragePath]) -> int:
-        (video, place), keyframes, hardware = job, self.pixels.keyframes, self.card.hardware(self.loaders)
+        (video, path), keyframes, hardware = job, self.pixels.keyframes, self.card.hardware(self.loaders)
         numbers, parts = keyframes.of_video(video), defaultdict(list)
-        looks = self.looks(self.pixels.entries[video].name, 0)
-        keys = list(product(range(len(looks)), keyframes.in_batches(numbers)))
-        for (look, _), batch in zip(keys, hardware.prefetch(self._read, keys), strict=True):
+        views = self.views(self.pixels.entries[video].name, 0)
+        keys = list(product(range(len(views)), keyframes.in_batches(numbers)))
+        for (view, _), batch in zip(keys, hardware.prefetch(self._read, keys), strict=True):
             with hardware.autocast():
                 features = self.network.encode(batch.to(hardware.device))
             for name, tensor in features._asdict().items():
-                # Augmented looks take most of the disk, and no score depends on their last digits.
-                parts[f"{name}{look}"].append((tensor if looks[look].seed is None else tensor.half()).cpu())
-        with staged_write(place) as draft:
+                # Augmented views take most of the disk, and no score depends on their last digits.
+                parts[f"{name}{view}"].append((tensor if views[view].seed is None else tensor.half()).cpu())
+        with staged_write(path) as draft:
             save_file({name: torch.cat(tensors) for name, tensors in parts.items()}, draft)
         return self.size(job)
 
     def _read(self, key: tuple[int, np.ndarray], cropper: Cropper) -> ActionBatch:
-        (look, numbers), keyframes = key, self.pixels.keyframes
+        (view, numbers), keyframes = key, self.pixels.keyframes
         name = self.pixels.entries[keyframes.video_of[numbers[0]]].name
-        picks = [ClipSample(n, keyframes.rows_of(n), self.looks(name, keyframes.seconds[n])[look]) for n in numbers]
-        return ActionBatch(self.pixels.read(picks, cropper), ActorIndex.of(picks))
+        samples = [keyframes.sample(n, self.views(name, keyframes.seconds[n])[view]) for n in numbers]
+        return ActionBatch(self.pixels.read(samples, cropper), ActorIndex.of(samples))
 
 
-def _identity(card: ModelCard, weights: StateDict) -> str:
-    """Of everything that decides a feature, and of nothing in the head, so that heads are compared for free."""
+def _encoder_fingerprint(card: ModelCard, weights: StateDict) -> str:
+    """Hash everything that determines a feature. The head is left out, so that different heads share a cache."""
     digest = hashlib.sha256()
     for tensor in weights.values():
         digest.update(tensor.contiguous().numpy().data)

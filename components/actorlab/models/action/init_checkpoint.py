@@ -1,4 +1,4 @@
-"""Starting a training from released weights, or from another of our models."""
+"""Initialising a training from a published checkpoint, or from another actorlab model."""
 
 import logging
 import re
@@ -9,25 +9,27 @@ from torch import Tensor
 from torch.nn import functional
 
 from actorlab.core.errors import UserError
+from actorlab.models.action.backbones.build import ARCHITECTURE_SETTINGS
 from actorlab.models.action.card import ModelCard
 from actorlab.models.action.converters.convert import convert_checkpoint
 from actorlab.models.action.network import ActionNetwork, ActionSettings
 from actorlab.models.weights import StateDict, mismatched_keys, read_weights
-
-SHAPE = {"kind", "name", "temporal_kernels", "depth", "non_local", "options"}
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class InitCheckpoint:
+    """The weights that `action.start_from` names: a model folder or a published checkpoint."""
+
     path: Path
-    card: ModelCard  # for a released file, it has no classes
+    card: ModelCard  # that of a published checkpoint has no classes
 
     @classmethod
     def open(cls, path: Path, wanted: ActionSettings) -> InitCheckpoint:
+        """Read a checkpoint's card, and check that its backbone is the one that `wanted` configures."""
         card = _read(path, wanted.backbone.alpha)[1]
-        theirs, ours = (action.backbone.model_dump(include=SHAPE) for action in (card.action, wanted))
+        theirs, ours = (action.backbone.model_dump(include=ARCHITECTURE_SETTINGS) for action in (card.action, wanted))
         if wanted.backbone.alpha and theirs["kind"] == "slowfast":
             theirs["alpha"], ours["alpha"] = card.blueprint.alpha, wanted.backbone.alpha
         if needed := [f"{key}={value}" for key, value in theirs.items() if value != ours[key]]:
@@ -35,25 +37,31 @@ class InitCheckpoint:
         return cls(path, card)
 
     def load_into(self, network: ActionNetwork, card: ModelCard) -> None:
-        """The backbone must fit whole. Each other part is taken if it fits, and the log names those that do not."""
+        """Load the weights into a network that `card` describes.
+
+        The whole backbone must fit. Each other part is loaded if it fits, and the log names those that do not.
+        """
         alpha = card.blueprint.alpha if card.action.backbone.kind == "slowfast" else None
         theirs, ours = _read(self.path, alpha)[0], network.state_dict()
-        theirs = _with_reach(theirs, ours)
-        rows = _classifier_rows(theirs, ours, _outputs(self.card), _outputs(card))
+        theirs = _resize_time_embeddings(theirs, ours)
+        rows = _remap_classifier(theirs, ours, _output_names(self.card), _output_names(card))
         different = mismatched_keys(ours, theirs)
-        misfits = {_part(name) for name in different if name in ours}
-        if card.action.interaction.blocks != self.card.action.interaction.blocks:  # the mixes go by place in the chain
-            misfits |= {_part(name) for name in ours} & {"interaction.mixes"}
-        unused = {_part(name) for name in theirs if name not in ours or _part(name) in misfits}
-        if "encoder" in misfits | unused:
+        mismatched = {_part_of(name) for name in different if name in ours}
+        if (
+            card.action.interaction.blocks != self.card.action.interaction.blocks
+        ):  # the mixes go by position in the chain
+            mismatched |= {_part_of(name) for name in ours} & {"interaction.mixes"}
+        unused = {_part_of(name) for name in theirs if name not in ours or _part_of(name) in mismatched}
+        if "encoder" in mismatched | unused:
             example = min(name for name in different if name.startswith("encoder."))
             raise UserError(f"The backbone in {self.path} does not fit action.backbone, for example at {example}.")
-        network.load_state_dict(ours | {name: theirs[name] for name in ours if _part(name) not in misfits})
-        log.info(
-            "Starting from %s, with its classifier's rows for %d of %d outputs. New: %s. Left behind: %s.",
-            *(self.path, rows, len(_outputs(card))),
-            *(", ".join(sorted(parts - {"classifier"})) or "nothing" for parts in (misfits, unused)),
-        )
+        network.load_state_dict(ours | {name: theirs[name] for name in ours if _part_of(name) not in mismatched})
+        report = f"Starting from {self.path}. Its classifier covers {rows} of the {len(_output_names(card))} outputs."
+        if fresh := sorted(mismatched - {"classifier"}):
+            report += f" These parts are newly initialised: {', '.join(fresh)}."
+        if dropped := sorted(unused - {"classifier"}):
+            report += f" These parts of the checkpoint are not used: {', '.join(dropped)}."
+        log.info(report)
 
 
 def _read(path: Path, alpha: int | None) -> tuple[StateDict, ModelCard]:
@@ -63,17 +71,17 @@ def _read(path: Path, alpha: int | None) -> tuple[StateDict, ModelCard]:
     return convert_checkpoint(path, to_train=True, alpha=alpha) if alpha else convert_checkpoint(path, to_train=True)
 
 
-def _outputs(card: ModelCard) -> list[str | None]:
+def _output_names(card: ModelCard) -> list[str | None]:
     return [*card.classes, *[None] * card.background]
 
 
-def _part(name: str) -> str:
-    """The unit that is taken or left whole."""
+def _part_of(name: str) -> str:
+    """Return the part of the network that a key belongs to. A part is loaded whole or not at all."""
     return re.findall(r"^(?:interaction\.(?:blocks\.|keys\.)?)?\w+", name)[0]
 
 
-def _with_reach(theirs: StateDict, ours: StateDict) -> StateDict:
-    """A memory of another reach shares the seconds around the keyframe."""
+def _resize_time_embeddings(theirs: StateDict, ours: StateDict) -> StateDict:
+    """Crop or pad the memory blocks' time embeddings to our reach, keeping them centred on the keyframe."""
 
     def centred(table: Tensor, onto: Tensor) -> Tensor:
         spare = (len(table) - len(onto)) // 2
@@ -85,10 +93,10 @@ def _with_reach(theirs: StateDict, ours: StateDict) -> StateDict:
     }
 
 
-def _classifier_rows(
+def _remap_classifier(
     theirs: StateDict, ours: StateDict, their_classes: list[str | None], classes: list[str | None]
 ) -> int:
-    """Rebuild their classifier for our classes, by name. Returns how many rows it gives."""
+    """Rebuild their classifier in place for our classes, by name. Return the number of rows that it supplies."""
     shared = [name for name in classes if name in their_classes]
     if not shared or theirs["classifier.weight"].shape[1] != ours["classifier.weight"].shape[1]:
         shared = []

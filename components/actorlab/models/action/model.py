@@ -1,4 +1,7 @@
-"""An action model on disk: safetensors weights, its card and, if it has a bank, the model that fills that."""
+"""Loading a trained action model, and running it on people's boxes.
+
+A model folder holds safetensors weights, the card and, if the model reads a bank, the first-stage model that fills it.
+"""
 
 import hashlib
 import shutil
@@ -18,21 +21,13 @@ from actorlab.core.atomic import scratch_folder
 from actorlab.core.executor import Executor
 from actorlab.core.paths import StoragePath, prefetch_to_cache
 from actorlab.core.progress import progress_bar
-from actorlab.models.action.batches import (
-    ActionBatch,
-    ActorIndex,
-    ClipSample,
-    EncodedFeatures,
-    InputReader,
-    KeyframeIndex,
-    PixelReader,
-)
+from actorlab.models.action.batches import ActionBatch, ActorIndex, InputReader, KeyframeIndex, PixelReader
 from actorlab.models.action.card import MODEL_CARD_FILE, ModelCard, flipped_class_indices
 from actorlab.models.action.feature_bank import (
     FeatureBank,
     StoredFeatureBank,
-    Windows,
-    gathered,
+    WindowIndex,
+    gather_rows,
     select_bank_boxes,
     sort_detections,
 )
@@ -45,48 +40,35 @@ from actorlab.video.clips import Cropper, ViewSpec
 from actorlab.video.store import entry_files
 
 FIRST_STAGE_DIR = "first-stage"
-PEOPLE_PER_JOB, FEWEST_JOBS = 256, 8
+PEOPLE_PER_JOB, MIN_JOBS = 256, 8
 
-
-def model_hash(folder: Path) -> str:
-    """Names a model by its weights and its card."""
-    return hashlib.sha256((folder / WEIGHTS_FILE).read_bytes() + (folder / MODEL_CARD_FILE).read_bytes()).hexdigest()
-
-
-def has_custom_code(folder: Path) -> bool:
-    if not (folder / MODEL_CARD_FILE).exists():
-        return False
-    return ModelCard.load(folder).action.backbone.kind == "custom" or has_custom_code(folder / FIRST_STAGE_DIR)
-
-
-def copy_model(source: Path, destination: Path) -> None:
-    destination.mkdir(exist_ok=True)
-    for name in (MODEL_CARD_FILE, WEIGHTS_FILE):
-        shutil.copyfile(source / name, destination / name)
-    if (source / FIRST_STAGE_DIR).exists():
-        copy_model(source / FIRST_STAGE_DIR, destination / FIRST_STAGE_DIR)
+_NumberedBatch = tuple[np.ndarray, ActionBatch]  # the numbers of some keyframes, and their batch
 
 
 @dataclass(frozen=True)
 class ActionModel:
+    """A trained action network on its device, with its card."""
+
     card: ModelCard
     network: ActionNetwork
     hardware: Hardware
-    first_stage: ActionModel | None = None
+    first_stage: ActionModel | None = None  # the model that fills its bank
 
     @classmethod
     def load(cls, folder: Path) -> ActionModel:
+        """Load a model folder."""
         card = ModelCard.load(folder)
         return cls.of(card, read_weights(folder), cls.load(folder / FIRST_STAGE_DIR) if card.action.has_bank else None)
 
     @classmethod
     def of(cls, card: ModelCard, weights: StateDict, first_stage: ActionModel | None = None) -> ActionModel:
+        """Build a model from its card and state dict, on the device that this process has."""
         network, hardware = card.build(), card.hardware()
         network.load_state_dict(weights)
         return cls(card, network.to(hardware.device).eval(), hardware, first_stage)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process builds it anew, on the device that it has."""
+        """Let another process rebuild the model on its own device."""
         weights = {name: tensor.cpu() for name, tensor in self.network.state_dict().items()}
         return ActionModel.of, (self.card, weights, self.first_stage)
 
@@ -96,30 +78,34 @@ class ActionModel:
         entries: Mapping[str, StoragePath],
         labelled: np.ndarray | None = None,
         cache_dir: StoragePath | None = None,
-        spread: Executor = map,
+        executor: Executor = map,
     ) -> np.ndarray:
-        """(people, classes): the chance that each is doing each action. They are each other's context.
+        """Return each action's probability for each box of `table`, as (people, classes).
 
-        Features that another model could use again stay in the folder `cache_dir`, if there is one.
+        The people are each other's context. `entries` locates their videos in the clip store. The result is 0 where
+        `labelled`, of the same shape, is false. Features that another model could reuse are kept in `cache_dir`, if it
+        is given.
         """
-        card, looks = self.card, self.card.clip.test_views()
+        card, views = self.card, self.card.clip.test_views()
         if labelled is None:
             labelled = np.ones((len(table), len(card.classes)), bool)
         ranked = sort_detections(table.reset_index(drop=True))
-        features = self._features(ranked, entries, cache_dir, spread) if cache_dir and card.action.frozen else None
-        chances = np.empty(labelled.shape)
+        features = None
+        if cache_dir and card.action.frozen:
+            features = self._feature_reader(ranked, entries, cache_dir, executor)
+        probabilities = np.empty(labelled.shape)
         with (
-            self._bank(ranked, entries, cache_dir, spread) as bank,
-            progress_bar("Scoring actions", len(table) * len(looks), "person") as bar,
+            self._open_bank(ranked, entries, cache_dir, executor) as bank,
+            progress_bar("Scoring actions", len(table) * len(views), "person") as bar,
         ):
             if features:  # only the head is left to run, which is not worth a worker
-                scorer = Scorer(card, self.network, self.hardware, features, bank)
-                chances[ranked.index] = scorer.probabilities(labelled[ranked.index], looks, bar.update)
+                scorer = ActionScorer(card, self.network, self.hardware, features, bank)
+                probabilities[ranked.index] = scorer.probabilities(labelled[ranked.index], views, bar.update)
             else:
-                for rows, part in spread(_Scoring(self, bank), _in_lots(ranked, entries, labelled)):
-                    chances[rows] = part
-                    bar.update(len(rows) * len(looks))
-        return chances
+                for rows, part in executor(_ScoreVideos(self, bank), _split_into_jobs(ranked, entries, labelled)):
+                    probabilities[rows] = part
+                    bar.update(len(rows) * len(views))
+        return probabilities
 
     @torch.no_grad()
     def write_bank(
@@ -129,147 +115,171 @@ class ActionModel:
         entries: Mapping[str, StoragePath],
         settings: BankSettings,
         cache_dir: StoragePath,
-        spread: Executor = map,
+        executor: Executor = map,
     ) -> None:
-        """Of this model's actor features."""
+        """Write a feature bank of this model's actor features for the most confident of `proposals`."""
         people = select_bank_boxes(proposals, settings)
-        reader, look = self._features(people, entries, cache_dir, spread, looks=1), self.card.clip.test_views()[0]
-        keyframes = reader.keyframes
-        clips = (reader.read([ClipSample(n, keyframes.rows_of(n), look)]).actors for n in range(len(keyframes.counts)))
+        reader = self._feature_reader(people, entries, cache_dir, executor, max_views=1)
+        keyframes, view = reader.keyframes, self.card.clip.test_views()[0]
+        clips = (reader.read([keyframes.sample(n, view)]).actors for n in range(len(keyframes.counts)))
         features = (self.network.pool_time_axis(actors.to(self.hardware.device)).cpu().numpy() for actors in clips)
         StoredFeatureBank.write(folder, people, features, self.network.actor_width)
 
-    def _features(
+    def _feature_reader(
         self,
         table: pd.DataFrame,
         entries: Mapping[str, StoragePath],
         cache_dir: StoragePath,
-        spread: Executor = map,
-        looks: int | None = None,
+        executor: Executor = map,
+        max_views: int | None = None,
     ) -> FeatureReader:
-        pixels, chosen = (
-            PixelReader(KeyframeIndex(table), entries, self.card.input_spec),
-            self.card.clip.test_views()[:looks],
-        )
-        reader = FeatureReader(pixels, lambda *keyframe: chosen, self.card, self.network, cache_dir, spread)
+        pixels = PixelReader(KeyframeIndex(table), entries, self.card.input_spec)
+        views = self.card.clip.test_views()[:max_views]
+        reader = FeatureReader(pixels, lambda *keyframe: views, self.card, self.network, cache_dir, executor)
         prefetch_to_cache(file for video in range(len(pixels.entries)) for file in reader.files_of(video))
         return reader
 
     @contextmanager
-    def _bank(
-        self, people: pd.DataFrame, entries: Mapping[str, StoragePath], cache_dir: StoragePath | None, spread: Executor
+    def _open_bank(
+        self,
+        people: pd.DataFrame,
+        entries: Mapping[str, StoragePath],
+        cache_dir: StoragePath | None,
+        executor: Executor,
     ) -> Iterator[FeatureBank | None]:
         if self.first_stage is None:
             yield None
             return
         with scratch_folder() as scratch:
             self.first_stage.write_bank(
-                scratch, people, entries, self.card.action.bank, cache_dir or scratch, spread if cache_dir else map
+                scratch, people, entries, self.card.action.bank, cache_dir or scratch, executor if cache_dir else map
             )
-            yield FeatureBank.of_folder(scratch, self.card.action.bank)
-
-
-class _Lot(NamedTuple):
-    """The people of a few whole videos. Their index is their rows in the full table."""
-
-    people: pd.DataFrame
-    entries: dict[str, StoragePath]
-    labelled: np.ndarray
-
-
-def _in_lots(people: pd.DataFrame, entries: Mapping[str, StoragePath], labelled: np.ndarray) -> list[_Lot]:
-    """They follow from the people alone, so the batches, and the scores, are the same with any number of workers."""
-    counts, size = people.groupby("video").size(), max(1, min(PEOPLE_PER_JOB, len(people) // FEWEST_JOBS))
-    lot_of = (counts.cumsum() - counts) // size
-    return [
-        _Lot(lot, {video: entries[video] for video in lot.video.unique()}, labelled[lot.index])
-        for _, lot in people.groupby(people.video.map(lot_of))
-    ]
+            yield FeatureBank.from_folder(scratch, self.card.action.bank)
 
 
 @dataclass(frozen=True)
-class _Scoring:
-    model: ActionModel
-    bank: FeatureBank | None
+class ActionScorer:
+    """Runs a network on all of a reader's people, for validation, evaluation and prediction alike."""
 
-    def size(self, lot: _Lot) -> int:
-        return len(lot.people)
-
-    def reads(self, lot: _Lot) -> list[StoragePath]:
-        return [file for entry in lot.entries.values() for file in entry_files(entry)]
-
-    def __call__(self, lot: _Lot) -> tuple[pd.Index, np.ndarray]:
-        model, card = self.model, self.model.card
-        reader = PixelReader(KeyframeIndex(lot.people), lot.entries, card.input_spec)
-        scorer = Scorer(card, model.network, model.hardware, reader, self.bank)
-        return lot.people.index, scorer.probabilities(lot.labelled, card.clip.test_views())
-
-
-# JOINED: Running a model over people, for validation, evaluation and prediction alike.
-
-Loaded = tuple[np.ndarray, ActionBatch]  # the numbers of its keyframes
-
-
-@dataclass(frozen=True)
-class Scorer:
     card: ModelCard
     network: ActionNetwork
     hardware: Hardware
     reader: InputReader
     bank: FeatureBank | None = None
-    share: tuple[int, int] = (0, 1)  # this worker's number, and how many there are; the others' people get 0
+    shard: tuple[int, int] = (0, 1)  # this worker's rank and the world size; other workers' people get 0
 
     def probabilities(
-        self, labelled: np.ndarray, looks: list[ViewSpec], on_progress: Callable[[int], object] = lambda people: None
+        self, labelled: np.ndarray, views: list[ViewSpec], on_progress: Callable[[int], object] = lambda people: None
     ) -> np.ndarray:
-        """(people, classes), averaged over the looks. It is 0 where `labelled`, of that shape, is False."""
+        """Return (people, classes), averaged over the views. It is 0 where `labelled`, of that shape, is false."""
         card, total = self.card, np.zeros(labelled.shape)
         known = torch.from_numpy(card.with_background(labelled, True))
-        for look in looks:
-            logits, mine = torch.zeros(known.shape), torch.zeros(len(known), 1, dtype=torch.bool)
-            for rows, part in self._logits(look):
-                logits[rows], mine[rows] = part, True
+        for view in views:
+            logits, own = torch.zeros(known.shape), torch.zeros(len(known), 1, dtype=torch.bool)
+            for rows, part in self._logits(view):
+                logits[rows], own[rows] = part, True
                 on_progress(len(rows))
-            if look.flip:
+            if view.flip:
                 logits[:, : len(card.classes)] = logits[:, flipped_class_indices(list(card.classes), card.clip)]
-            total += card.objective.probabilities(logits, known & mine)[:, : len(card.classes)].numpy()
-        return total / len(looks)
+            total += card.objective.probabilities(logits, known & own)[:, : len(card.classes)].numpy()
+        return total / len(views)
 
     @torch.no_grad()
-    def _logits(self, look: ViewSpec) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
-        keyframes, remembers = self.reader.keyframes, self.card.action.interaction.has_memory
-        mine = slice(self.share[0], None, self.share[1])
-        if remembers:
-            runs = [keyframes.of_video(video) for video in range(len(keyframes.videos))[mine]]
+    def _logits(self, view: ViewSpec) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
+        """Yield each batch's rows of the table, and their logits of (people, outputs)."""
+        keyframes, has_memory = self.reader.keyframes, self.card.action.interaction.has_memory
+        own = slice(self.shard[0], None, self.shard[1])
+        if has_memory:
+            runs = [keyframes.of_video(video) for video in range(len(keyframes.videos))[own]]
         else:
-            runs = [np.arange(len(keyframes.counts))[mine]]
+            runs = [np.arange(len(keyframes.counts))[own]]
         batches = [batch for run in runs for batch in keyframes.in_batches(run)]
-        loaded = zip(batches, self.hardware.prefetch(partial(self._read, look), batches), strict=True)
-        for numbers, batch in self._with_memory(loaded) if remembers else loaded:
+        loaded = zip(batches, self.hardware.prefetch(partial(self._read, view), batches), strict=True)
+        for numbers, batch in self._with_memory(loaded) if has_memory else loaded:
             if self.bank:
                 batch = batch._replace(bank=self.bank.read(keyframes, numbers))
             with self.hardware.autocast():
                 logits, _ = self.network(batch.to(self.hardware.device))
             yield np.concatenate([keyframes.rows_of(number) for number in numbers]), logits.cpu()
 
-    def _with_memory(self, loaded: Iterable[Loaded]) -> Iterator[Loaded]:
-        """The first of two passes: a whole video is encoded before the head sees any of it."""
+    def _with_memory(self, loaded: Iterable[_NumberedBatch]) -> Iterator[_NumberedBatch]:
+        """Encode a whole video first, and then yield its batches as features, each with its window of memory."""
         keyframes, settings = self.reader.keyframes, self.card.action.interaction
-        windows = Windows(keyframes, settings.people)
+        windows = WindowIndex(keyframes, settings.people)
         for _, video in groupby(loaded, lambda one: keyframes.video_of[one[0][0]]):
             encoded, remembered = [], []
             for numbers, batch in video:
                 with self.hardware.autocast():
                     features = self.network.encode(batch.to(self.hardware.device))
-                remembered.append(
-                    self.network.pool_time_axis(features.actors).cpu()[batch.seating.seats < settings.people]
-                )
-                encoded.append((numbers, ActionBatch(EncodedFeatures(*(one.cpu() for one in features)), batch.seating)))
+                actors = self.network.pool_time_axis(features.actors).cpu()
+                remembered.append(actors[batch.actor_index.slots < settings.people])
+                encoded.append((numbers, ActionBatch(features.cpu(), batch.actor_index)))
             table, first_row = torch.cat(remembered).numpy(), windows.starts[encoded[0][0][0]]
             for numbers, batch in encoded:
                 rows = windows.around(keyframes, numbers, 2 * settings.reach + 1) - first_row
-                yield numbers, batch._replace(memory=torch.from_numpy(gathered(table, rows)))
+                yield numbers, batch._replace(memory=torch.from_numpy(gather_rows(table, rows)))
 
-    def _read(self, look: ViewSpec, numbers: np.ndarray, cropper: Cropper) -> ActionBatch:
-        picks = [ClipSample(number, self.reader.keyframes.rows_of(number), look) for number in numbers]
-        return ActionBatch(self.reader.read(picks, cropper), ActorIndex.of(picks))
+    def _read(self, view: ViewSpec, numbers: np.ndarray, cropper: Cropper) -> ActionBatch:
+        samples = [self.reader.keyframes.sample(number, view) for number in numbers]
+        return ActionBatch(self.reader.read(samples, cropper), ActorIndex.of(samples))
+
+
+def model_hash(folder: Path) -> str:
+    """Hash a model folder's weights and card."""
+    return hashlib.sha256((folder / WEIGHTS_FILE).read_bytes() + (folder / MODEL_CARD_FILE).read_bytes()).hexdigest()
+
+
+def has_custom_code(folder: Path) -> bool:
+    """Tell whether loading a model folder would run a custom backbone's code."""
+    if not (folder / MODEL_CARD_FILE).exists():
+        return False
+    return ModelCard.load(folder).action.backbone.kind == "custom" or has_custom_code(folder / FIRST_STAGE_DIR)
+
+
+def copy_model(source: Path, destination: Path) -> None:
+    """Copy a model's weights, card and first stage, and no other file of its folder."""
+    destination.mkdir(exist_ok=True)
+    for name in (MODEL_CARD_FILE, WEIGHTS_FILE):
+        shutil.copyfile(source / name, destination / name)
+    if (source / FIRST_STAGE_DIR).exists():
+        copy_model(source / FIRST_STAGE_DIR, destination / FIRST_STAGE_DIR)
+
+
+class _ScoringJob(NamedTuple):
+    """The people of a few whole videos. Their index holds their rows in the full table."""
+
+    people: pd.DataFrame
+    entries: dict[str, StoragePath]
+    labelled: np.ndarray
+
+
+def _split_into_jobs(
+    people: pd.DataFrame, entries: Mapping[str, StoragePath], labelled: np.ndarray
+) -> list[_ScoringJob]:
+    """Split the people by video. Jobs depend on the people alone, so any number of workers gives the same scores."""
+    counts, size = people.groupby("video").size(), max(1, min(PEOPLE_PER_JOB, len(people) // MIN_JOBS))
+    job_of = (counts.cumsum() - counts) // size
+    return [
+        _ScoringJob(job, {video: entries[video] for video in job.video.unique()}, labelled[job.index])
+        for _, job in people.groupby(people.video.map(job_of))
+    ]
+
+
+@dataclass(frozen=True)
+class _ScoreVideos:
+    """The workload that scores each job's people from their pixels."""
+
+    model: ActionModel
+    bank: FeatureBank | None
+
+    def size(self, job: _ScoringJob) -> int:
+        return len(job.people)
+
+    def reads(self, job: _ScoringJob) -> list[StoragePath]:
+        return [file for entry in job.entries.values() for file in entry_files(entry)]
+
+    def __call__(self, job: _ScoringJob) -> tuple[pd.Index, np.ndarray]:
+        model, card = self.model, self.model.card
+        reader = PixelReader(KeyframeIndex(job.people), job.entries, card.input_spec)
+        scorer = ActionScorer(card, model.network, model.hardware, reader, self.bank)
+        return job.people.index, scorer.probabilities(job.labelled, card.clip.test_views())

@@ -1,4 +1,4 @@
-"""The people that an action model trains on: true and detected, from the main dataset and from others."""
+"""The boxes and labels that an action model trains on, and how often each is drawn."""
 
 import logging
 import math
@@ -21,12 +21,17 @@ from actorlab.models.action.batches import KeyframeIndex
 from actorlab.training.sampling import SamplePool
 from actorlab.training.settings import TrainSettings
 
-SAME_PERSON = 0.5
+MATCH_IOU = 0.5  # the IoU at which a proposal takes a true box's actions
+BALANCE_PENALTY = 200  # the cost of missing the wanted ratio, relative to that of moving the weights
+
+_Rows = tuple[pd.DataFrame, np.ndarray, np.ndarray]  # people, actions and labelled, as in ActionTrainSet
 
 log = logging.getLogger(__name__)
 
 
 class ActionTrainSettings(TrainSettings):
+    """The `train` settings: those of the loop, and those that choose an action model's samples."""
+
     batch_of: Literal["boxes", "clips"] = Field(
         "boxes", description="Whether `train.batch` counts person boxes or clips."
     )
@@ -59,38 +64,45 @@ class ActionTrainSettings(TrainSettings):
 
     @property
     def splits(self) -> tuple[str, ...]:
+        """The splits to train on."""
         return ("train", "val") if self.final else ("train",)
 
 
 @dataclass(frozen=True)
 class ActionTrainSet:
-    """`people` has `source`, which is 0 for the main dataset, and `person`, which a detection shares with its truth."""
+    """The training boxes with their labels: true and detected, from the main dataset and from extra ones.
+
+    Beside its keyframe and box, each row of `people` has a `source`, which is 0 for the main dataset, and a `person`,
+    which a detection shares with the true box that it matches.
+    """
 
     people: pd.DataFrame
     actions: np.ndarray  # bool (people, the main dataset's classes)
-    labelled: np.ndarray  # where that is known
+    labelled: np.ndarray  # bool, of that shape: where `actions` is known
     entries: dict[str, StoragePath]
 
     @classmethod
-    def of(
+    def collect(
         cls,
         main: PreparedDataset,
         settings: ActionTrainSettings,
         extras: Mapping[str, PreparedDataset],
         proposals: pd.DataFrame | None,
     ) -> ActionTrainSet:
-        """An extra dataset's classes count where the main one has a class of that name."""
+        """Gather the training boxes. An extra dataset's class counts if the main dataset has one of that name."""
         classes, entries = main.dataset.classes, dict(main.entries)
         own = main.dataset.of_videos(main.dataset.videos.video[main.dataset.videos.split.isin(settings.splits)])
         own = own.subsample(settings.every)
-        parts = [_labelled_people(own, classes, "The training videos have no labelled action")]
+        parts = [_labelled_people(own, classes, "The training videos have no labelled action.")]
         if settings.detected is not None:
             assert proposals is not None
             parts.append(_detected_people(own, proposals[proposals.score >= settings.detected]))
         for source, name in enumerate(settings.extra_data, 1):
             main.require_disjoint(extras[name], name)
-            fault = f"The dataset {name} has no action of the main dataset's; --rename can match their names"
-            people, actions, labelled = _labelled_people(extras[name].dataset.of_split("train"), classes, fault)
+            error_message = (
+                f"The dataset {name} has no action of the main dataset's. Import it with --rename to match their names."
+            )
+            people, actions, labelled = _labelled_people(extras[name].dataset.of_split("train"), classes, error_message)
             usable = labelled.any(axis=1) if main.dataset.manifest.multi_label else actions.sum(axis=1) == 1
             people = people.assign(video=extra_video_name(name, "") + people.video, source=source)
             parts.append((people[usable], actions[usable], labelled[usable]))
@@ -104,47 +116,50 @@ class ActionTrainSet:
             )
         return cls(pd.concat(all_people, ignore_index=True), np.concatenate(all_actions), labelled, entries)
 
-    def pool(
+    def sample_pool(
         self,
         keyframes: KeyframeIndex,
         settings: ActionTrainSettings,
         max_people: int,
         persons: np.ndarray | None = None,
     ) -> SamplePool:
-        """A sample is one box, or one keyframe with its people. Boxes of one of `persons` are never drawn together."""
+        """Return the pool to draw from, in which a sample is one box or one keyframe with its people.
+
+        If `persons` gives each row's person, a keyframe counts all boxes of one person as one.
+        """
         sources, counts = self.people.source.to_numpy(), self.actions
-        units = np.ones(len(sources), int)
+        loss_terms = np.ones(len(sources), int)
         if settings.batch_of == "clips":
             order, distinct = np.argsort(keyframes.keyframe_of, kind="stable"), keyframes.counts
             if persons is not None:
                 distinct = pd.Series(persons).groupby(keyframes.keyframe_of).nunique().to_numpy()
-            units, sources = np.minimum(distinct, max_people), sources[order[keyframes.starts]]
+            loss_terms, sources = np.minimum(distinct, max_people), sources[order[keyframes.starts]]
             counts = np.add.reduceat(counts[order], keyframes.starts, dtype=np.float32)
-            counts *= (units / keyframes.counts)[:, None]
+            counts *= (loss_terms / keyframes.counts)[:, None]
         if not settings.extra_data and not settings.balance:
-            return SamplePool(units)
+            return SamplePool(loss_terms)
         weights = (np.array([1, *settings.extra_data.values()]) / np.bincount(sources))[sources]
         if settings.balance:
-            before, weights = imbalance(counts, weights), balanced(counts, weights, settings.balance)
+            before, weights = imbalance(counts, weights), balance_weights(counts, weights, settings.balance)
             log.info(
-                "The commonest action is drawn %.1f times the rarest, and was %.1f.", imbalance(counts, weights), before
+                "The commonest action is now drawn %.1f times as often as the rarest. Before balancing, it was %.1f.",
+                imbalance(counts, weights),
+                before,
             )
-        return SamplePool(units, weights)
-
-
-Part = tuple[pd.DataFrame, np.ndarray, np.ndarray]
+        return SamplePool(loss_terms, weights)
 
 
 def extra_video_name(dataset: str, video: str) -> str:
-    """No video of the main dataset has such a name, as it is not a relative path."""
+    """Name a video of an extra dataset. The name is not a relative path, so no video of the main dataset has it."""
     return f"/{dataset}/{video}"
 
 
-def _labelled_people(dataset: Dataset, classes: list[str], fault: str) -> Part:
+def _labelled_people(dataset: Dataset, classes: list[str], error_message: str) -> _Rows:
+    """Return the true boxes whose actions are labelled."""
     dataset = replace(dataset, boxes=dataset.boxes[dataset.boxes.actions.notna()])
     actions = multi_hot(dataset.boxes.actions, classes)
     if not actions.any():
-        raise UserError(f"{fault}.")
+        raise UserError(error_message)
     return (
         dataset.boxes[[*KEYFRAME, *BOX]].assign(source=0, person=dataset.boxes.index),
         actions,
@@ -152,15 +167,18 @@ def _labelled_people(dataset: Dataset, classes: list[str], fault: str) -> Part:
     )
 
 
-def _detected_people(truth: Dataset, proposals: pd.DataFrame) -> Part:
-    """Each takes the actions of the person that it overlaps most, or none. Where they are unknown, it is left out."""
+def _detected_people(truth: Dataset, proposals: pd.DataFrame) -> _Rows:
+    """Label each proposal with the actions of the true box that it matches best, or with no action.
+
+    A proposal is left out if its actions are unknown, or if it matches nobody and lies in an ignored region.
+    """
     proposals = truth.keyframes.merge(proposals, on=KEYFRAME)
     found, people, ignored = (
         Boxes.from_table(truth.keyframes, table) for table in (proposals, truth.boxes, truth.ignored)
     )
     i, j, _ = join_indices(found.frames, people.frames)
     overlaps = iou(found.corners[i], people.corners[j].clip(0, 1))
-    best = np.flatnonzero((overlaps >= SAME_PERSON) & (overlaps == pd.Series(overlaps).groupby(i).transform("max")))
+    best = np.flatnonzero((overlaps >= MATCH_IOU) & (overlaps == pd.Series(overlaps).groupby(i).transform("max")))
     actions, labelled = np.zeros((len(found), len(truth.classes)), bool), truth.labelled_matrix(proposals)
     usable = (max_overlap(found, ignored, ioa) <= 0.5) & labelled.any(axis=1)
     actions[i[best]], usable[i[best]] = truth.action_matrix()[j[best]], truth.boxes.actions.notna().to_numpy()[j[best]]
@@ -169,41 +187,37 @@ def _detected_people(truth: Dataset, proposals: pd.DataFrame) -> Part:
     return proposals[[*KEYFRAME, *BOX]].assign(source=0, person=person)[usable], actions[usable], labelled[usable]
 
 
-# JOINED: Drawing the clips of rare actions more often.
+def balance_weights(counts: np.ndarray, weights: np.ndarray, ratio: float) -> np.ndarray:
+    """Return sample weights that bring the imbalance to about `ratio`, and stay close to `weights` by KL divergence.
 
-STRICTNESS = 200  # what missing the ratio costs, against moving the weights
-
-
-def imbalance(counts: np.ndarray, weights: np.ndarray) -> float:
-    """How many times more often the commonest class is drawn than the rarest that occurs at all."""
-    drawn = weights @ counts
-    return float(drawn.max() / drawn[drawn > 0].min())
-
-
-def balanced(counts: np.ndarray, weights: np.ndarray, ratio: float) -> np.ndarray:
-    """Weights that stay close to the given ones, by KL divergence, and bring the imbalance to `ratio` or near it.
-
-    `counts` is (samples, classes). Each class has a pull on the samples that it is in. A rare class that always comes
-    with a common one could pull for ever, so no two samples end further apart than the classes began.
+    `counts` is (samples, classes). Each class gets a log-weight, which applies to the samples that it is in. That of a
+    rare class which always comes with a common one could grow without limit, so no two samples are moved further apart
+    than the classes began.
     """
     if (before := imbalance(counts, weights)) <= ratio:
         return weights
     table, bound = torch.tensor(counts[:, counts.any(axis=0)], dtype=torch.float32), math.log(before) / 2
     first = torch.tensor(weights / weights.sum(), dtype=torch.float32).log()
-    pulls = torch.zeros(table.shape[1], requires_grad=True)
-    search = torch.optim.LBFGS([pulls], max_iter=100, line_search_fn="strong_wolfe")
+    class_weights = torch.zeros(table.shape[1], requires_grad=True)
+    optimizer = torch.optim.LBFGS([class_weights], max_iter=100, line_search_fn="strong_wolfe")
 
     def log_weights() -> torch.Tensor:
-        return (first + bound * (table @ pulls / bound).tanh()).log_softmax(0)
+        return (first + bound * (table @ class_weights / bound).tanh()).log_softmax(0)
 
     def cost() -> torch.Tensor:
-        search.zero_grad()
+        optimizer.zero_grad()
         now = log_weights()
         drawn = (now.exp() @ table).log()
         excess = (drawn[:, None] - drawn - math.log(ratio)).relu()
-        total = (now.exp() * (now - first)).sum() + STRICTNESS * excess.square().sum()
+        total = (now.exp() * (now - first)).sum() + BALANCE_PENALTY * excess.square().sum()
         total.backward()
         return total
 
-    search.step(cost)
+    optimizer.step(cost)
     return log_weights().detach().double().exp().numpy()
+
+
+def imbalance(counts: np.ndarray, weights: np.ndarray) -> float:
+    """Return how many times as often the commonest class is drawn as the rarest one that occurs at all."""
+    drawn = weights @ counts
+    return float(drawn.max() / drawn[drawn > 0].min())

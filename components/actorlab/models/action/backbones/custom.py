@@ -1,9 +1,8 @@
-"""A researcher's own backbone. Its source goes into the model's card, and so wherever the model goes."""
+"""Importing a user's own backbone. Its source is stored in the model card, so it goes wherever the model goes."""
 
 import importlib
 import importlib.abc
 import importlib.util
-import inspect
 import sys
 from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
@@ -12,11 +11,13 @@ from typing import Any
 
 from actorlab.core.errors import UserError
 from actorlab.core.section import fingerprint
-from actorlab.models.action.backbones.base import BackboneSettings
 
 
 def read_backbone_code(name: str, root: Path) -> dict[str, str]:
-    """The files of the module or package that `module:Class` starts with. Empty if it is an installed one."""
+    """Read the files of the top-level module or package of `module:Class`, keyed by their paths from `root`.
+
+    The result is empty if the module is not under `root`, as with an installed one.
+    """
     top = name.partition(":")[0].partition(".")[0]
     if not top.isidentifier():
         return {}
@@ -26,31 +27,27 @@ def read_backbone_code(name: str, root: Path) -> dict[str, str]:
     }
 
 
-def installed_source(settings: BackboneSettings, code: Mapping[str, str]) -> str:
-    """The module of a custom backbone that is installed, and so is not in the card."""
-    if settings.kind != "custom" or code:
-        return ""
-    return inspect.getsource(sys.modules[find_class(settings.name, code).__module__])
-
-
-def find_class(name: str, code: Mapping[str, str]) -> Any:
+def import_backbone_class(name: str, code: Mapping[str, str]) -> Any:
+    """Import `module:Class` from the source files in `code`, or from the installed packages if `code` is empty."""
     module, _, attribute = name.partition(":")
     if not attribute or not all(part.isidentifier() for part in module.split(".")):
         raise UserError(f"Write a custom backbone's name as module:Class, not as {name}.")
-    if code:  # under a name of its own, so that two versions can be loaded side by side
+    if code:  # imported under a name of its own, so that two versions can be loaded side by side
         package = f"actorlab_backbone_{fingerprint(code)}"
         if package not in sys.modules:
-            sys.meta_path.insert(0, _CarriedCode(package, code))
+            sys.meta_path.insert(0, _StoredCodeImporter(package, code))
         module = f"{package}.{module}"
     try:
         return getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError, SyntaxError) as error:
         raise UserError(
-            f"Cannot import the backbone {name}: {error}. Its own files must import each other with dots."
+            f"Cannot import the backbone {name}: {error}. Its files must use relative imports for each other."
         ) from error
 
 
-class _CarriedCode(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]  # typeshed's own clash
+class _StoredCodeImporter(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]  # typeshed's own clash
+    """Imports a package from source files that are held in memory."""
+
     def __init__(self, package: str, code: Mapping[str, str]) -> None:
         self._package, self._files = package, {f"{package}/{path}": text for path, text in code.items()}
 

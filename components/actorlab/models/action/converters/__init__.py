@@ -1,1 +1,1 @@
-"""TODO: say what this package holds."""
+"""Converters for the checkpoints of Caffe2, PySlowFast, PyTorchVideo and AlphAction."""

@@ -1,4 +1,4 @@
-"""Each family's names for its tensors, rewritten as ours. Rules apply in order, each to the result of the last."""
+"""The rules that rewrite each family's state dict keys as ours. They apply in order, each to the last result."""
 
 import re
 from typing import Literal
@@ -91,8 +91,8 @@ RULES: dict[Family, Rules] = {
     "pytorchvideo": PYTORCHVIDEO,
     "alphaction": ALPHACTION,
 }
-# A name that only this family's files have.
-SIGNS: dict[Family, str] = {
+# A key that only this family's files have.
+IDENTIFYING_KEYS: dict[Family, str] = {
     "caffe2": r"conv1_w",
     "pyslowfast": r"s1\.pathway0_stem\.conv\.weight",
     "pytorchvideo": r"(model\.)?blocks\.0\.(multipathway_blocks\.0\.)?conv\.weight",
@@ -101,7 +101,8 @@ SIGNS: dict[Family, str] = {
 NOT_WEIGHTS = re.compile(r".*(_momentum|\.num_batches_tracked)|lr|model_iter|epoch|__.*")
 
 
-def renamed(name: str, family: Family, two_paths: bool) -> str:
+def convert_key(name: str, family: Family, two_paths: bool) -> str:
+    """Return our key for one of a family's keys. `two_paths` is true for SlowFast."""
     for pattern, replacement in [*RULES[family], ("running_mean", "mean"), ("running_var", "variance")]:
         name = re.sub(pattern, replacement, name)
     name = re.sub(r"<(\d)>", lambda number: str(int(number[1]) - 1), name)

@@ -1,7 +1,7 @@
-"""How a released network is run: the settings that the shapes of its tensors do not reveal.
+"""Working out the settings of a published checkpoint that the shapes of its tensors do not reveal.
 
-They come from the configuration that PySlowFast saves in a checkpoint, from the user, or from the published models
-that have those shapes. A setting that none of these decides is an error.
+They come from the configuration that PySlowFast saves in a checkpoint, from the user, or from the published models that
+have those shapes. A setting that none of these decides is an error.
 """
 
 import logging
@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class RunConfig(TypedDict, total=False):
+    """The sampling, preprocessing and network options that a checkpoint was trained with."""
+
     frames: int
     stride: int
     alpha: int
@@ -33,7 +35,7 @@ class RunConfig(TypedDict, total=False):
 
 
 class Architecture(NamedTuple):
-    """As much of it as the shapes reveal, and as tells published models apart."""
+    """The traits that a checkpoint's shapes reveal, and that tell published models apart."""
 
     depth: int
     lateral_span: int | None = None  # None for I3D
@@ -41,7 +43,9 @@ class Architecture(NamedTuple):
     fewer_temporal_kernels: bool = False  # SlowFast R101's "50_50": most blocks of res4 see single frames
 
 
-class Published(NamedTuple):
+class PublishedModel(NamedTuple):
+    """A published model, with its architecture and its configuration."""
+
     name: str  # of its file or its configuration
     families: tuple[Family, ...]
     architecture: Architecture
@@ -50,7 +54,7 @@ class Published(NamedTuple):
 
     @property
     def samplings(self) -> set[str]:
-        """Frames x stride, as file names state it: of the fast path or of the slow one."""
+        """The "frames x stride" that a file name may state, for the fast path or for the slow one."""
         frames, stride, alpha = self.config["frames"], self.config["stride"], self.config.get("alpha", 1)
         return {f"{frames}x{stride}", f"{frames // alpha}x{stride * alpha}"}
 
@@ -65,26 +69,28 @@ SLOWFAST_8X8 = RunConfig(frames=32, stride=2, alpha=4, aligned=False)
 SLOWFAST_16X8 = RunConfig(frames=64, stride=2, alpha=4, aligned=False)
 R101_50_50, R101_50_50_NLN = Architecture(101, 5, False, True), Architecture(101, 5, True, True)
 PUBLISHED = (
-    Published("I3D_8x8_R50", KINETICS, Architecture(50), 400, I3D_8X8),
-    Published("I3D_NLN_8x8_R50", FAIR, Architecture(50, None, True), 400, I3D_8X8),
-    Published("ava_r50", ("caffe2",), Architecture(50, None, True), 80, I3D_32X2),
-    Published("ava_r101", ("caffe2",), Architecture(101, None, True), 80, I3D_32X2),
-    Published("SLOWFAST_4x16_R50", KINETICS, Architecture(50, 5), 400, SLOWFAST_4X16),
-    Published("SLOWFAST_8x8_R50", KINETICS, Architecture(50, 7), 400, SLOWFAST_8X8),
-    Published("SLOWFAST_8x8_R101", KINETICS, Architecture(101, 5), 400, SLOWFAST_8X8),
-    Published("SLOWFAST_16x8_R101_50_50", KINETICS, R101_50_50, 400, SLOWFAST_16X8),
-    Published(
+    PublishedModel("I3D_8x8_R50", KINETICS, Architecture(50), 400, I3D_8X8),
+    PublishedModel("I3D_NLN_8x8_R50", FAIR, Architecture(50, None, True), 400, I3D_8X8),
+    PublishedModel("ava_r50", ("caffe2",), Architecture(50, None, True), 80, I3D_32X2),
+    PublishedModel("ava_r101", ("caffe2",), Architecture(101, None, True), 80, I3D_32X2),
+    PublishedModel("SLOWFAST_4x16_R50", KINETICS, Architecture(50, 5), 400, SLOWFAST_4X16),
+    PublishedModel("SLOWFAST_8x8_R50", KINETICS, Architecture(50, 7), 400, SLOWFAST_8X8),
+    PublishedModel("SLOWFAST_8x8_R101", KINETICS, Architecture(101, 5), 400, SLOWFAST_8X8),
+    PublishedModel("SLOWFAST_16x8_R101_50_50", KINETICS, R101_50_50, 400, SLOWFAST_16X8),
+    PublishedModel(
         "SLOWFAST_NLN_16x8_R101_50_50", FAIR, R101_50_50_NLN, 400, SLOWFAST_16X8 | {"non_local_time_pool": False}
     ),
-    Published("SLOWFAST_8x8_R50_DETECTION", ("pytorchvideo",), Architecture(50, 7), 80, SLOWFAST_8X8),
-    Published("SLOWFAST_32x2_R50", FAIR, Architecture(50, 7), 80, SLOWFAST_8X8),
-    Published("SLOWFAST_32x2_R50_SHORT", ("pyslowfast",), Architecture(50, 7), 80, SLOWFAST_8X8 | {"aligned": True}),
-    Published("SLOWFAST_32x2_R101_50_50", FAIR, R101_50_50_NLN, 80, SLOWFAST_8X8),
-    Published("SLOWFAST_64x2_R101_50_50", FAIR, R101_50_50_NLN, 80, SLOWFAST_16X8),
-    Published("resnet50_4x16f", ("alphaction",), Architecture(50, 5), 80, SLOWFAST_4X16),
-    Published("resnet101_8x8f", ("alphaction",), Architecture(101, 5), 80, SLOWFAST_8X8),
+    PublishedModel("SLOWFAST_8x8_R50_DETECTION", ("pytorchvideo",), Architecture(50, 7), 80, SLOWFAST_8X8),
+    PublishedModel("SLOWFAST_32x2_R50", FAIR, Architecture(50, 7), 80, SLOWFAST_8X8),
+    PublishedModel(
+        "SLOWFAST_32x2_R50_SHORT", ("pyslowfast",), Architecture(50, 7), 80, SLOWFAST_8X8 | {"aligned": True}
+    ),
+    PublishedModel("SLOWFAST_32x2_R101_50_50", FAIR, R101_50_50_NLN, 80, SLOWFAST_8X8),
+    PublishedModel("SLOWFAST_64x2_R101_50_50", FAIR, R101_50_50_NLN, 80, SLOWFAST_16X8),
+    PublishedModel("resnet50_4x16f", ("alphaction",), Architecture(50, 5), 80, SLOWFAST_4X16),
+    PublishedModel("resnet101_8x8f", ("alphaction",), Architecture(101, 5), 80, SLOWFAST_8X8),
 )
-HOW_TO_GIVE = {
+OPTION_NAMES = {
     "frames": "--frames",
     "stride": "--stride",
     "alpha": "--alpha (for a training, action.backbone.alpha)",
@@ -94,8 +100,8 @@ HOW_TO_GIVE = {
 DECODED_AS_BGR = ("ava", "charades", "ssv2")
 
 
-def published_like(path: Path, family: Family, architecture: Architecture, outputs: int) -> list[Published]:
-    """The published models that this file may be. Its name can only rule out some of those that have its shapes."""
+def matching_published(path: Path, family: Family, architecture: Architecture, outputs: int) -> list[PublishedModel]:
+    """Return the published models that a file may be. Its name can only narrow down those that have its shapes."""
     fitting = [one for one in PUBLISHED if family in one.families and one.architecture == architecture]
     if stated := set(re.findall(r"(?<!\d)\d\d?x\d\d?(?!\d)", path.name)):
         fitting = [one for one in fitting if stated & one.samplings]
@@ -104,10 +110,10 @@ def published_like(path: Path, family: Family, architecture: Architecture, outpu
     return [max(named, key=lambda one: len(one.name))] if named else fitting
 
 
-def decide(
-    path: Path, needed: Collection[str], saved: RunConfig, given: RunConfig, published: list[Published]
+def resolve_run_config(
+    path: Path, needed: Collection[str], saved: RunConfig, given: RunConfig, published: list[PublishedModel]
 ) -> RunConfig:
-    """Each needed setting, and whatever else is known of the file."""
+    """Combine the saved, given and published settings, and refuse a file for which a `needed` one is ambiguous."""
     known: dict[str, Any] = {**given, **saved}
     for key, value in given.items():
         if known[key] != value:
@@ -115,21 +121,24 @@ def decide(
     unknown = [key for key in needed if key not in known]
     values = {key: {one.config.get(key) for one in published} for key in unknown}
     if undecided := [key for key in unknown if len(values[key]) != 1]:
-        alike = " and ".join(f"{one.name} ({_listed(one.config, undecided)})" for one in published)
+        alike = " and ".join(f"{one.name} ({_format_settings(one.config, undecided)})" for one in published)
         raise UserError(
-            f"{path} does not say how it was run. Its shapes and name fit {alike or 'no published model'}. "
-            f"Give {', '.join(HOW_TO_GIVE[key] for key in undecided)}."
+            f"{path} does not record all the settings that it needs. "
+            f"Its shapes and name fit {alike or 'no published model'}. "
+            f"Give {', '.join(OPTION_NAMES[key] for key in undecided)}."
         )
     rest = published[0].config if len(published) == 1 else {}
     config = cast(RunConfig, {**rest, **known, **{key: values[key].pop() for key in unknown}})
     if unknown:
         names = " and ".join(one.name for one in published)
-        log.info("%s has the shapes of the published %s, so it gets %s.", path.name, names, _listed(config, unknown))
+        log.info(
+            "%s has the shapes of the published %s, so it gets %s.", path.name, names, _format_settings(config, unknown)
+        )
     return config
 
 
-def saved_config(path: Path, text: object, family: Family, architecture: Architecture) -> RunConfig:
-    """From the YAML that PySlowFast saves beside the weights, also when it trains one of PyTorchVideo's networks."""
+def read_saved_config(path: Path, text: object, family: Family, architecture: Architecture) -> RunConfig:
+    """Read the YAML that PySlowFast saves beside the weights, also when it trains one of PyTorchVideo's networks."""
     if not isinstance(text, str):
         return RunConfig()
     try:
@@ -197,5 +206,5 @@ def _require_supported(path: Path, cfg: dict[str, Any], architecture: Architectu
         raise UserError(f"{path} was trained with {wrong[0]}={cfg[wrong[0]]}, which our networks do not support.")
 
 
-def _listed(config: RunConfig, keys: Collection[str]) -> str:
+def _format_settings(config: RunConfig, keys: Collection[str]) -> str:
     return ", ".join(f"{key}={value}" for key, value in config.items() if key in keys)

@@ -1,1 +1,1 @@
-"""TODO: say what this package holds."""
+"""The parts of an action network that follow the backbone: context, interaction and the losses."""

@@ -1,4 +1,4 @@
-"""AIA's interaction: person and memory blocks in a dense serial chain, or in parallel ones."""
+"""AIA's interaction aggregation: person and memory blocks, in one serial chain or in parallel chains."""
 
 import math
 from functools import reduce
@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from actorlab.core.section import Section
 from actorlab.models.action.batches import ActorIndex
-from actorlab.models.action.heads.layers import ReadingBlock, SeededDropout, linear
+from actorlab.models.action.heads.layers import AttentionBlock, SeededDropout, linear
 
-PERSON_SLOTS = 25  # the released weights expect a clip's people to be padded with zeros to this many
+PERSON_SLOTS = 25  # the published weights expect a clip's people to be padded with zeros to this many
 
 
 class InteractionSettings(Section):
+    """The `action.interaction` settings."""
+
     added_later = ("parallel",)
 
     blocks: str = Field(
@@ -36,16 +38,20 @@ class InteractionSettings(Section):
 
     @property
     def has_memory(self) -> bool:
+        """Whether any block reads the memory."""
         return "M" in self.blocks
 
     @property
     def names(self) -> list[str]:
-        """Each block's kind and its count among that kind, as in P1, M1, P2."""
-        return [f"{kind}{self.blocks[: place + 1].count(kind)}" for place, kind in enumerate(self.blocks)]
+        """The blocks' names, each a kind and a count within that kind, such as P1, M1, P2."""
+        return [f"{kind}{self.blocks[: position + 1].count(kind)}" for position, kind in enumerate(self.blocks)]
 
 
-class Interaction(nn.Module):
-    """An O block, which only imported weights have, sees what it sees of a clip with no objects."""
+class InteractionAggregation(nn.Module):
+    """Lets each actor attend to the other people in the clip (P blocks) and to the memory (M blocks).
+
+    Only imported weights have object (O) blocks. They get the input of a clip with no objects.
+    """
 
     def __init__(self, settings: InteractionSettings, actor_width: int) -> None:
         super().__init__()
@@ -60,7 +66,7 @@ class Interaction(nn.Module):
         self.dropouts = nn.ModuleDict({name: SeededDropout() for name in ("query", *kinds)})
         self.blocks = nn.ModuleDict(
             {
-                name: ReadingBlock(
+                name: AttentionBlock(
                     width,
                     actor_width if name in last_blocks else width,
                     seconds=(2 * settings.reach + 1) * (name[0] == "M"),
@@ -68,41 +74,44 @@ class Interaction(nn.Module):
                 for name in names
             }
         )
-        # The latest output starts with all but a trace of the weight, so training begins as a plain chain.
+        # The latest output starts with nearly all the weight, so training begins as a plain chain.
         mixes = {str(n): (1 - torch.eye(n)[-1:].T).repeat(1, width) * math.log(1e-5) for n in range(2, len(names))}
         self.mixes = nn.ParameterDict(mixes if settings.dense and not settings.parallel else {})
 
-    def forward(self, actors: Tensor, memory: Tensor | None, seating: ActorIndex) -> Tensor:
-        """What to add to each actor's feature. The middle second of `memory` is replaced by the actors themselves."""
+    def forward(self, actors: Tensor, memory: Tensor | None, actor_index: ActorIndex) -> Tensor:
+        """Return the residual to add to `actors`. Both are (people, actor_width).
+
+        `memory` is (clips, seconds, people, actor_width). Its middle second is replaced by the actors themselves.
+        """
         rows = {}
         if memory is not None:
-            middle, seats = memory.shape[1] // 2, memory.shape[2]
-            now = seating.spread(actors.detach(), seats)[:, None, :seats]
+            middle, per_second = memory.shape[1] // 2, memory.shape[2]
+            now = actor_index.to_padded(actors.detach(), per_second)[:, None, :per_second]
             remembered = torch.cat([memory[:, :middle], now, memory[:, middle + 1 :]], 1).flatten(1, 2)
-            rows["M"] = self._keys_of("M", remembered, seating.clip_seeds)
+            rows["M"] = self._project_keys("M", remembered, actor_index.clip_seeds)
         if "O" in self.keys:
-            rows["O"] = self._keys_of(
-                "O", actors.new_zeros(len(seating.counts), 1, actors.shape[1]), seating.clip_seeds
+            rows["O"] = self._project_keys(
+                "O", actors.new_zeros(len(actor_index.counts), 1, actors.shape[1]), actor_index.clip_seeds
             )
-        slots = torch.arange(max(seating.most, PERSON_SLOTS), device=actors.device)
-        visible = slots < seating.counts.clamp(min=PERSON_SLOTS)[:, None]
+        slots = torch.arange(max(actor_index.max_count, PERSON_SLOTS), device=actors.device)
+        visible = slots < actor_index.counts.clamp(min=PERSON_SLOTS)[:, None]
 
-        first_query = self.dropouts["query"](self.query(actors), seating.person_seeds)
+        first_query = self.dropouts["query"](self.query(actors), actor_index.person_seeds)
         outputs: list[Tensor] = []
         latest: dict[str, Tensor] = {}  # each chain's output so far
-        for place, (name, block) in enumerate(self.blocks.items()):
+        for position, (name, block) in enumerate(self.blocks.items()):
             chain = self._chain_of[name]
             query = latest.get(chain, first_query)
-            if str(place) in self.mixes:
-                query = (torch.stack(outputs, dim=1) * self.mixes[str(place)].softmax(0)).sum(1)
+            if str(position) in self.mixes:
+                query = (torch.stack(outputs, dim=1) * self.mixes[str(position)].softmax(0)).sum(1)
             if name[0] == "P":
-                others = query if chain in latest else self._keys_of("P", actors, seating.person_seeds)
-                query = block(query, seating.spread(others, PERSON_SLOTS), seating, visible)
+                others = query if chain in latest else self._project_keys("P", actors, actor_index.person_seeds)
+                query = block(query, actor_index.to_padded(others, PERSON_SLOTS), actor_index, visible)
             else:
-                query = block(query, rows[name[0]], seating)
+                query = block(query, rows[name[0]], actor_index)
             outputs.append(query)
             latest[chain] = query
         return reduce(torch.add, latest.values())
 
-    def _keys_of(self, kind: str, features: Tensor, seeds: Tensor | None) -> Tensor:
+    def _project_keys(self, kind: str, features: Tensor, seeds: Tensor | None) -> Tensor:
         return self.dropouts[kind](self.keys[kind](features), seeds)
