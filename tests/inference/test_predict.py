@@ -75,12 +75,12 @@ def test_from_the_store_it_gives_the_rescored_scores_of_evaluation(prepared, tmp
     model, truth = save_random_action_model(prepared, tmp_path / "model"), prepared.dataset.of_videos(["test-00"])
     make_bundle(model, None, tmp_path / "bundle", rescorer)
     evaluator = ActionEvaluator(truth, truth.classes, "ava", CLASSES, ground_truth_boxes(truth), prepared.entries)
-    chances = evaluator.probabilities(ActionModel.load(model))
+    probabilities = evaluator.probabilities(ActionModel.load(model))
     predicted = actorlab.load(tmp_path / "bundle").predict(prepared.entries["test-00"], boxes=truth.boxes)
     assert (
         predicted.score.tolist()
-        == evaluator.predictions(chances, rescorer)[0].actions.ravel().tolist()
-        != chances.ravel().tolist()
+        == evaluator.predictions(probabilities, rescorer)[0].actions.ravel().tolist()
+        != probabilities.ravel().tolist()
     )
 
 
