@@ -1,97 +1,152 @@
-# Each stage depends on the settings that it reads, and on its code.
+# actorlab writes its own stages, with the files that params.yaml names. It keeps the stages and deps that you add.
+# If DVC misses a file that params.yaml no longer names, run `actorlab sync`.
 stages:
+  sync:
+    cmd: actorlab sync
+    outs:
+      - .actorlab/code/py.typed:
+          cache: false
+          persist: true
   prepare:
     cmd: actorlab prepare
-    deps: [data, flows/prepare.py, components/data, components/video, components/reports]
-    params: [data, store]
-    outs: [prepared, reports/data]
+    deps:
+      - data
+      - .actorlab/code/py.typed
+      - .actorlab/code/pipeline/stages/prepare.py
+      - .actorlab/code/pipeline/datasets.py
+      - .actorlab/code/data
+      - .actorlab/code/video
+    params:
+      - data
+      - store
+    outs:
+      - prepared
+      - reports/data
   train-detector:
     cmd: actorlab train-detector
     deps:
-      - data
       - prepared
-      - flows/train_detector.py
-      - components/data
-      - components/video
-      - components/detection
-      - components/training
-      - components/platform/workers.py
-      - components/metrics
-      - components/hardware.py
-      - components/weights.py
-      - components/timm_models.py
-    params: [detector]
-    # Not deleted before a run, so that a clone reuses the members that have not changed.
-    outs: [models/detector: {persist: true}]
+      - .actorlab/code/pipeline/stages/train_detector.py
+      - .actorlab/code/models/detection
+      - .actorlab/code/models/pretrained.py
+      - .actorlab/code/models/weights.py
+      - .actorlab/code/training
+      - .actorlab/code/evaluation
+      - .actorlab/code/data
+      - .actorlab/code/video
+    params:
+      - detector
+    outs:
+      - models/detector:
+          persist: true
   propose:
     cmd: actorlab propose split=val
     deps:
-      - data
       - prepared
       - models/detector
-      - flows/propose.py
-      - components/data
-      - components/video
-      - components/detection
-      - components/metrics
-      - components/reports
-    params: [propose]
-    outs: [proposals, reports/detector/index.html]
-    metrics: [reports/detector/metrics.json]
+      - .actorlab/code/pipeline/stages/propose.py
+      - .actorlab/code/models/detection
+      - .actorlab/code/models/pretrained.py
+      - .actorlab/code/models/weights.py
+      - .actorlab/code/training
+      - .actorlab/code/evaluation
+      - .actorlab/code/data
+      - .actorlab/code/video
+    params:
+      - propose
+    outs:
+      - proposals
+      - reports/detector/index.html
+    metrics:
+      - reports/detector/metrics.json
   bank:
     cmd: actorlab bank
     deps:
-      - data
       - prepared
       - proposals
-      - flows/bank.py
-      - flows/train_action.py
-      - components/settings.py
-      - components/hardware.py
-      - components/data
-      - components/video
-      - components/action
-      - components/training
-    params: [seed, clip, action, train]
-    outs: [bank]
+      - .actorlab/code/pipeline/stages/bank.py
+      - .actorlab/code/pipeline/action_training.py
+      - .actorlab/code/config/settings.py
+      - .actorlab/code/models/action
+      - .actorlab/code/models/pretrained.py
+      - .actorlab/code/models/weights.py
+      - .actorlab/code/training
+      - .actorlab/code/evaluation
+      - .actorlab/code/data
+      - .actorlab/code/video
+    params:
+      - seed
+      - clip
+      - action
+      - train
+    outs:
+      - bank
   train-action:
     cmd: actorlab train-action
     deps:
       - prepared
       - bank
-      - flows/train_action.py
-      - components/data
-      - components/video
-      - components/action
-      - components/training
-      - components/platform/workers.py
-      - components/settings.py
-      - components/metrics
-      - components/hardware.py
-      - components/weights.py
-      - components/timm_models.py
-      - components/hub_models.py
-    params: [seed, clip, action, train]
-    outs: [models/action]
+      - .actorlab/code/pipeline/stages/train_action.py
+      - .actorlab/code/pipeline/action_training.py
+      - .actorlab/code/config/settings.py
+      - .actorlab/code/models/action
+      - .actorlab/code/models/pretrained.py
+      - .actorlab/code/models/weights.py
+      - .actorlab/code/training
+      - .actorlab/code/evaluation
+      - .actorlab/code/data
+      - .actorlab/code/video
+    params:
+      - seed
+      - clip
+      - action
+      - train
+    outs:
+      - models/action
   evaluate:
     cmd: actorlab evaluate split=val model=models/action
     deps:
-      - data
       - prepared
       - proposals
       - models/action
-      - flows/evaluate.py
-      - components/data
-      - components/video
-      - components/action
-      - components/metrics
-      - components/detection
-      - components/reports
-      - components/hardware.py
-    params: [rescore, evaluate]
-    outs: [reports/val/index.html]
-    metrics: [reports/val/metrics.json]
+      - .actorlab/code/pipeline/stages/evaluate.py
+      - .actorlab/code/reports
+      - .actorlab/code/pipeline/scoring.py
+      - .actorlab/code/models/action
+      - .actorlab/code/models/pretrained.py
+      - .actorlab/code/models/weights.py
+      - .actorlab/code/training
+      - .actorlab/code/evaluation
+      - .actorlab/code/data
+      - .actorlab/code/video
+    params:
+      - rescore
+      - evaluate
+    outs:
+      - reports/val/index.html
+    metrics:
+      - reports/val/metrics.json
   register:
     cmd: actorlab register model=models/action
-    deps: [data, models/action, models/detector, proposals, reports/val/metrics.json, flows/register.py, components/inference]
-    params: [name, rescore]
+    deps:
+      - models/detector
+      - proposals
+      - models/action
+      - reports/val/metrics.json
+      - .actorlab/code/pipeline/stages/register.py
+      - .actorlab/code/inference
+      - .actorlab/code/pipeline/scoring.py
+      - .actorlab/code/models/action
+      - .actorlab/code/models/pretrained.py
+      - .actorlab/code/models/weights.py
+      - .actorlab/code/training
+      - .actorlab/code/evaluation
+      - .actorlab/code/data
+      - .actorlab/code/video
+    params:
+      - name
+      - rescore
+      - evaluate
+    outs:
+      - runs/registered.txt:
+          cache: false

@@ -14,8 +14,7 @@ import pandas as pd
 
 from actorlab.evaluation.detections import DetectionMatches, DetectionMetrics
 from actorlab.models.detection.proposals import Proposer
-from actorlab.pipeline.stages.prepare import prepared_data
-from actorlab.runtime.workspace import Workspace
+from actorlab.pipeline.session import Session
 from benchmarks.crowds import generate_crowds
 from benchmarks.harness import measure_command
 
@@ -34,8 +33,8 @@ def measure(seed: int) -> dict[str, float]:
     """Train a plain head and two set heads with this seed, and score each and the fusion."""
     overrides = [f"detector.seed={seed}", f"detector.members={json.dumps({'plain': PLAIN, 'a': {}, 'b': {}})}"]
     measure_command("actorlab", "train-detector", *overrides)
-    workspace = Workspace(overrides)
-    proposer = Proposer(prepared_data(workspace), workspace.lineup, workspace.settings.propose)
+    session = Session(overrides)
+    proposer = Proposer(session.prepared(), session.proposal_sources, session.settings.propose)
     choices = {"plain": ["plain"], "set_a": ["a"], "set_b": ["b"], "fusion": ["a", "b"]}
     matches_by_name = {name: proposer.assess("test", members).matches for name, members in choices.items()}
     recalls = {f"{name}_recall": round(overlapped_recall(matches), 4) for name, matches in matches_by_name.items()}

@@ -1,6 +1,9 @@
 #!/usr/bin/env python3
-from actorlab.cli.launch import launch
-from actorlab.pipeline.stages.propose import propose
+"""Runs `actorlab propose`, for `python` and `ray job submit`."""
+
+import sys
+
+from actorlab.cli.main import main
 
 if __name__ == "__main__":
-    launch(propose)
+    main(["propose", *sys.argv[1:]])

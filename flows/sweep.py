@@ -1,6 +1,9 @@
 #!/usr/bin/env python3
-from actorlab.cli.launch import launch
-from actorlab.cli.sweep import sweep
+"""Runs `actorlab sweep`, for `python` and `ray job submit`."""
+
+import sys
+
+from actorlab.cli.main import main
 
 if __name__ == "__main__":
-    launch(sweep)
+    main(["sweep", *sys.argv[1:]])

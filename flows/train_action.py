@@ -1,6 +1,9 @@
 #!/usr/bin/env python3
-from actorlab.cli.launch import launch
-from actorlab.pipeline.stages.train_action import train_action
+"""Runs `actorlab train-action`, for `python` and `ray job submit`."""
+
+import sys
+
+from actorlab.cli.main import main
 
 if __name__ == "__main__":
-    launch(train_action)
+    main(["train-action", *sys.argv[1:]])

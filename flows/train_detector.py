@@ -1,6 +1,9 @@
 #!/usr/bin/env python3
-from actorlab.cli.launch import launch
-from actorlab.pipeline.stages.train_detector import train_detector
+"""Runs `actorlab train-detector`, for `python` and `ray job submit`."""
+
+import sys
+
+from actorlab.cli.main import main
 
 if __name__ == "__main__":
-    launch(train_detector)
+    main(["train-detector", *sys.argv[1:]])

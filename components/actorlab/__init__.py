@@ -28,7 +28,7 @@ def load(model: str | Path, trust_code: bool = False) -> Predictor:
     """
     # Imported here, so that `import actorlab` and `actorlab --help` do not wait for torch and MLflow.
     from actorlab.inference.predictor import Predictor
-    from actorlab.pipeline.loading import bundled
+    from actorlab.pipeline.loading import open_bundle
 
-    with bundled(model, trust_code) as folder:
+    with open_bundle(model, trust_code) as folder:
         return Predictor(folder)

@@ -11,7 +11,6 @@ from actorlab.core.errors import UserError
 from actorlab.core.section import fingerprint
 from actorlab.models.action.card import ModelCard
 from actorlab.pipeline.scaffold import RECIPES, recipe_names
-from actorlab.runtime import stages
 
 PIPELINE = YAML(typ="safe").load(ROOT / "dvc.yaml")["stages"]
 
@@ -104,22 +103,7 @@ def test_a_member_differs_only_where_it_says():
 def test_recipes_are_valid_and_have_every_section_that_dvc_reads(recipe):
     load_settings(RECIPES / f"{recipe}.yaml")
     written = YAML(typ="safe").load(RECIPES / f"{recipe}.yaml")
-    assert set(written) - {"sweep"} == {section for stage in PIPELINE.values() for section in stage["params"]}
-
-
-@pytest.mark.parametrize(
-    "stage", [stages.PREPARE, stages.TRAIN_DETECTOR, stages.PROPOSE, stages.BANK, stages.TRAIN_ACTION, stages.EVALUATE]
-)
-def test_dvc_and_the_flows_agree_on_what_decides_a_result(stage):
-    def outputs(name):
-        return {out if isinstance(out, str) else min(out) for out in PIPELINE[name].get("outs", [])}
-
-    def sections(name):
-        makers = [other for other in PIPELINE if outputs(other) & set(PIPELINE[name]["deps"])]
-        return set(PIPELINE[name]["params"]).union(*map(sections, makers))
-
-    assert sections(stage.name) == set(stage.sections_for(trains_on_proposals=True)) - {"split", "model"}
-    assert all((ROOT / path).exists() for path in PIPELINE[stage.name]["deps"] if path.startswith(("comp", "flows")))
+    assert set(written) - {"sweep"} == {section for stage in PIPELINE.values() for section in stage.get("params", ())}
 
 
 @pytest.mark.parametrize("obstacle", ["action.actor=roi", "clip.size=[16, 32]", "train.zero=3"])

@@ -45,10 +45,7 @@ def test_labels_by_frame_keep_their_pictures_after_damage(workdir):
 
 
 @pytest.mark.slow
-def test_prepare_leaves_out_the_keyframes_in_gaps_and_names_them(new_workspace, tmp_path, monkeypatch):
-    from actorlab.pipeline.stages.prepare import prepared_data
-    from actorlab.runtime.workspace import Workspace
-
+def test_prepare_leaves_out_the_keyframes_in_gaps_and_names_them(new_workspace, tmp_path):
     shell, millis = new_workspace(), [100 * n + 60_000 * (n >= 40) for n in range(50)]
     damage(write_video(tmp_path / "hall.mkv", 50, rate=10, millis=millis, options=SHORT_GOP), 20)
     (tmp_path / "labels.csv").write_text(labels_at(1, 2.5, 3, 30, 31, 64.5))
@@ -60,12 +57,3 @@ def test_prepare_leaves_out_the_keyframes_in_gaps_and_names_them(new_workspace, 
     assert "Left out hall from 4 to 64 s: no frames were recorded (2 labelled keyframes)." in printed
     prepared = Dataset.load(shell.root / "prepared").of_videos(["hall"])
     assert prepared.keyframes.seconds.tolist() == prepared.boxes.seconds.tolist() == [1, 3, 64.5]
-
-    # As a release with an earlier format of the store left it: with every keyframe, and another name for the entry.
-    Dataset.load(shell.root / "data").save(shell.root / "prepared")
-    keys = json.loads((shell.root / "prepared/store.json").read_text())
-    (shell.root / "prepared/store.json").write_text(json.dumps(keys | {"hall": "earlier"}))
-    monkeypatch.chdir(shell.root)
-    again = prepared_data(Workspace())
-    assert again.entries["hall"].name == keys["hall"]
-    assert again.dataset.of_videos(["hall"]).keyframes.seconds.tolist() == [1, 3, 64.5]

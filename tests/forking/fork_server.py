@@ -21,7 +21,7 @@ from pathlib import Path
 
 from actorlab.core.garbage import reduce_gc_overhead
 
-# What the flows import only when they need it.
+# What the commands import only when they need it.
 IMPORTED_LATE = (
     "actorlab.data.checks",
     "actorlab.models.detection.rcnn.network",
@@ -49,8 +49,10 @@ def preload():
     """Returns the variables that the imports have set."""
     before = dict(os.environ)
     reduce_gc_overhead()
-    flows = ["actorlab.cli.sweep", "actorlab.cli.promote", "actorlab.cli.predict"]  # ONNX is slow to import
-    for name in (*flows, *IMPORTED_LATE):
+    main = importlib.import_module("actorlab.cli.main")
+    for name in main.COMMANDS.keys() - {"export"}:  # ONNX is slow to import
+        main.load_command(name)
+    for name in IMPORTED_LATE:
         importlib.import_module(name)
     gc.freeze()
     return dict(os.environ.items() - before.items())

@@ -1,7 +1,6 @@
 """The main job, run once as a user runs it, and everything that it leaves behind."""
 
 import json
-import sys
 
 import numpy as np
 import pandas as pd
@@ -93,7 +92,7 @@ def test_the_registered_model_finds_the_people_by_itself(demo):
 
 def test_it_never_replaces_other_data(small_sample, shell_in, tmp_path):
     shell = shell_in(tmp_path)
-    shell(sys.executable, "-m", "actorlab.cli.init", ".")
+    shell("actorlab", "init", ".")
     shell("cp", "-r", small_sample, "data")
     shell.edit("data/dataset.json", '"sample"', '"tubes"')
     shell("dvc", "add", "data")

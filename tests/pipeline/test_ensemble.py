@@ -9,9 +9,8 @@ import psutil
 import pytest
 from PIL import Image
 
+from actorlab.pipeline.session import Session
 from actorlab.runtime.ray.resources import Resources, allocate_trainings
-from actorlab.runtime.stages import TRAIN_ACTION
-from actorlab.runtime.workspace import Workspace
 from actorlab.training.settings import TrainSettings
 
 
@@ -89,15 +88,16 @@ def test_a_clone_without_the_cache_retrains_nothing_to_drop_a_member(shell):
 @pytest.mark.slow
 def test_other_datasets_and_external_files_retrain_nothing(shell, monkeypatch):
     monkeypatch.chdir(shell.root)
-    before = Workspace().key(TRAIN_ACTION)
+    before = Session().key("train-action")
     shell("cp", "-r", "data/coco", "data/more")
     shell("install", "-D", "params.yaml", "data/external/boxes.csv")
-    assert Workspace().key(TRAIN_ACTION) == before
+    assert Session().key("train-action") == before
 
 
 @pytest.mark.slow
 def test_ctrl_c_is_no_success(shell):
-    with shell.cold.start("actorlab", "train-detector", "detector.train.steps=100000") as process:
+    endless = "detector.train.steps=100000", "detector.train.max_cpu_hours=null"
+    with shell.cold.start("actorlab", "train-detector", *endless) as process:
         next(line for line in process.stdout if "loss=" in line)
         family = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGINT)

@@ -11,8 +11,8 @@ pytestmark = pytest.mark.slow
 def test_the_wheel_has_every_file_and_no_other_top_level_name(checkout_copy, wheel):
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.partition("/")[0] for name in names if ".dist-info" not in name} == {"actorlab"}
-    sources = run("git", "ls-files", "components", "flows", cwd=checkout_copy).split()
-    assert {f"actorlab/{name}" for name in sources} < set(names)
+    sources = run("git", "ls-files", "components", cwd=checkout_copy).split()
+    assert {name.removeprefix("components/") for name in sources} < set(names)
 
 
 def test_an_install_from_git_is_the_wheel(checkout_copy, wheel, tmp_path):

@@ -9,23 +9,14 @@ from contextlib import suppress
 import psutil
 import pytest
 from servers import free_port, stop, wait_for
-from tiny import ROOT
 
-from actorlab.cli.main import FLOWS
+from actorlab.cli.main import COMMANDS
 
 
-def test_help_lists_the_flows_and_imports_no_heavy_library(shell_in, tmp_path):
+def test_help_lists_the_commands_and_imports_no_heavy_library(shell_in, tmp_path):
     output = shell_in(tmp_path)(sys.executable, "-X", "importtime", "-c", "import actorlab.cli.main as c; c.main()")
-    assert all(f" {name} " in output for name in FLOWS)
+    assert all(f" {name} " in output for name in COMMANDS)
     assert not any(f" {name}\n" in output for name in ("torch", "ray", "mlflow", "numpy"))
-
-
-def test_every_flow_is_an_executable_script():
-    for flow, _ in FLOWS.values():
-        path = ROOT / "flows" / f"{flow}.py"
-        assert path.stat().st_mode & 0o100
-        assert path.read_text().startswith("#!/usr/bin/env python3\n")
-        assert path.read_text().endswith(f"launch({flow})\n")
 
 
 def test_mistakes_exit_with_2(command, tmp_path, monkeypatch):

@@ -1,1 +1,1 @@
-"""One executable file for each job; `cli.py` lists them."""
+"""The `actorlab` command. Each module parses one subcommand's arguments, calls the library, and prints."""

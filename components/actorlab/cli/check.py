@@ -1,5 +1,4 @@
-#!/usr/bin/env python3
-"""A dataset in, a picture of it and everything that is wrong with it out."""
+"""The `check` command."""
 
 import json
 from dataclasses import asdict
@@ -8,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from actorlab.cli.launch import launch
 from actorlab.core.errors import Problem, UserError, raise_if_problems
 from actorlab.data.checks import find_problems, find_schema_problems
 from actorlab.data.dataset import Dataset
@@ -49,7 +47,3 @@ def _examine(folder: Path, decode: bool) -> tuple[DatasetProfile | None, list[Pr
     gaps = DatasetGaps.from_dataset(dataset, {name: one.timeline for name, one in footage.items()})
     problems = [*(error.as_problem() for error in unreadable.values()), *gaps.problems(any_damage=decode), *problems]
     return DatasetProfile.from_dataset(dataset.without_videos(gaps.reasons()) if gaps.keyframes else dataset), problems
-
-
-if __name__ == "__main__":
-    launch(check)

@@ -1,12 +1,10 @@
-#!/usr/bin/env python3
-"""A dataset in, the same with its classes renamed, joined or removed out."""
+"""The `classes` command."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from actorlab.cli.launch import launch
 from actorlab.core.errors import UserError, raise_if_problems
 from actorlab.data.checks import find_schema_problems
 from actorlab.data.classes import class_ids, parse_renames, rename_classes
@@ -40,7 +38,3 @@ def _load(folder: Path) -> Dataset:
     dataset = Dataset.load(folder)
     raise_if_problems(find_schema_problems(dataset), f"{folder} has problems.")
     return dataset
-
-
-if __name__ == "__main__":
-    launch(classes)

@@ -1,21 +1,20 @@
-#!/usr/bin/env python3
-"""Two models in, a page that sets them side by side out."""
+"""The `compare` command."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from actorlab.cli.launch import MODEL_HELP, Overrides, TrustCode, launch
+from actorlab.cli.options import MODEL_HELP, Overrides, TrustCode
 from actorlab.core.errors import UserError
 from actorlab.core.section import fingerprint
 from actorlab.evaluation.comparison import Comparison
-from actorlab.pipeline.comparison import Candidate, report_on, score_all
-from actorlab.pipeline.loading import bundled
-from actorlab.pipeline.stages.evaluate import bootstrap_for
+from actorlab.pipeline.comparison import Candidate, score_candidates, write_comparison
+from actorlab.pipeline.loading import open_bundle
+from actorlab.pipeline.scoring import make_bootstrap
+from actorlab.pipeline.session import Session
 from actorlab.reports.comparison import print_comparison
 from actorlab.runtime.mlflow.tracking import tracked
-from actorlab.runtime.workspace import Workspace
 
 
 def compare(
@@ -25,23 +24,19 @@ def compare(
     trust_code: TrustCode = False,
 ) -> Path:
     """Score two models on this workspace's validation videos, and show them by class and by slice."""
-    workspace = Workspace(overrides)
-    folder = workspace.root / "runs" / f"compare-{fingerprint(a, b, overrides)[:10]}"
-    with bundled(a, trust_code, overrides) as first, bundled(b, trust_code, overrides) as second:
+    session = Session(overrides)
+    folder = session.root / "runs" / f"compare-{fingerprint(a, b, overrides)[:10]}"
+    with open_bundle(a, trust_code, overrides) as first, open_bundle(b, trust_code, overrides) as second:
         candidates = [Candidate(a, first), Candidate(b, second)]
-        before, after = score_all(workspace, candidates)
-        comparison = Comparison.of(before, after, bootstrap_for(workspace, before.truth))
+        before, after = score_candidates(session, candidates)
+        comparison = Comparison.of(before, after, make_bootstrap(session, before.truth))
         if comparison is None:
             raise UserError("These models share no class that is labelled on these videos.")
-        tables = report_on(workspace, candidates, comparison, folder)
-    with tracked(workspace, "compare") as run:
+        tables = write_comparison(session, candidates, comparison, folder)
+    with tracked(session, "compare") as run:
         run.tag("mlflow.note.content", f"A is {a}, and B is {b}.")
-        run.report(0, {f"{workspace.settings.split}/gain": comparison.gain})
+        run.report(0, {f"{session.settings.split}/gain": comparison.gain})
         run.attach(folder, "report")
     print_comparison(tables)
     print(f"\nA is {a}, and B is {b}: {folder / 'index.html'}")
     return folder
-
-
-if __name__ == "__main__":
-    launch(compare)

@@ -1,25 +1,28 @@
-#!/usr/bin/env python3
-"""Nothing in, a registered model out."""
+"""The `demo` command."""
 
 import json
 import shutil
+from contextlib import chdir, suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from actorlab.cli.launch import launch
+from actorlab.cli.predict import predict
+from actorlab.cli.promote import promote
+from actorlab.cli.sweep import sweep
 from actorlab.core.atomic import atomic_write
-from actorlab.core.errors import EXIT_REJECTED, UserError
+from actorlab.core.errors import UserError
 from actorlab.data.dataset import Dataset
 from actorlab.data.sample import generate_sample
+from actorlab.pipeline.runner import run_pipeline
 from actorlab.pipeline.scaffold import create_workspace
 from actorlab.runtime.dvc.data import DataVersion, track_data, tracked_hash
-from actorlab.runtime.layout import DATA, find_workspace, run_tool
-from actorlab.runtime.stages import EVALUATE, TRAIN_ACTION
+from actorlab.runtime.layout import DATA, find_workspace
+from actorlab.runtime.ray.cluster import keep_cluster
 
 BRIEFLY = "train.steps=300", "train.warmup_steps=15", "sweep.first_look=0.5"
-PREDICTED = "runs/predicted"
+CHAMPION, VIDEO, PREDICTED = "models:/action@champion", f"{DATA}/videos/test-00.mkv", "runs/predicted"
 
 
 def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]", file_okay=False)] = Path("actorlab-demo")) -> None:
@@ -28,26 +31,22 @@ def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]", file_okay=False
     if find_workspace(root) != root:
         create_workspace(root, "sample")
     _place_sample(root)
-    repeated = (root / "dvc.lock").exists()
-    run_tool(root, "dvc", "repro")
-    if repeated:  # DVC cannot tell whether the registry still has the model
-        run_tool(root, "actorlab", "register", f"model={TRAIN_ACTION.output}")
-    run_tool(root, "actorlab", "sweep", *BRIEFLY)
-    run_tool(root, "actorlab", "promote", also_fine=[EXIT_REJECTED])  # an earlier demo's champion may stay
-    video = f"{DATA}/videos/test-00.mkv"
-    prediction = ["predict", "models:/action@champion", video, "--out", PREDICTED, "--interval", "0.5", "--render"]
-    run_tool(root, "actorlab", *prediction)
+    with chdir(root), keep_cluster():
+        run_pipeline()
+        sweep(list(BRIEFLY))
+        with suppress(typer.Exit):  # the champion of an earlier demo may stay
+            promote()
+        predict(CHAMPION, [VIDEO], PREDICTED, interval=0.5, render=True)
 
-    metrics = json.loads((root / EVALUATE.output / "metrics.json").read_text())
-    print(
-        f"\nFrame-mAP {metrics['map']:.3f} on {metrics['videos']} held-out videos, with boxes from {metrics['boxes']}."
-    )
-    print(f"  Model:   {root / TRAIN_ACTION.output}, registered as models:/action@candidate")
-    print(f"  Report:  {root / EVALUATE.output / 'index.html'}")
+    metrics = json.loads((root / "reports/val/metrics.json").read_text())
+    score = f"Frame-mAP {metrics['map']:.3f}"
+    print(f"\n{score} on {metrics['videos']} held-out videos, with boxes from {metrics['boxes']}.")
+    print(f"  Model:   {root / 'models/action'}, registered as models:/action@candidate")
+    print(f"  Report:  {root / 'reports/val/index.html'}")
     print(f"  People:  {root / 'reports/detector/index.html'}")
     print(f"  Video:   {root / PREDICTED / 'rendered/test-00.mp4'}")
     print(f"  UI:      run `actorlab ui` in {root}")
-    print(f"  Predict: actorlab {' '.join(prediction)}")
+    print(f"  Predict: actorlab predict {CHAMPION} {VIDEO} --out {PREDICTED} --interval 0.5 --render")
 
 
 def _place_sample(root: Path) -> None:
@@ -63,7 +62,3 @@ def _place_sample(root: Path) -> None:
     if not is_sample:
         raise UserError(f"{root} has data of its own. Give the demo a new folder: `actorlab demo DIR`.")
     track_data(root)
-
-
-if __name__ == "__main__":
-    launch(demo)

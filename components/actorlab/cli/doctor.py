@@ -1,5 +1,4 @@
-#!/usr/bin/env python3
-"""A workspace and its addresses in; what would stop a long run, and how to mend it, out."""
+"""The `doctor` command."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -7,11 +6,11 @@ from functools import partial
 
 import torch
 
-from actorlab.cli.launch import Overrides, launch
+from actorlab.cli.options import Overrides
 from actorlab.core.errors import UserError, redact_secrets
+from actorlab.pipeline.session import Session
 from actorlab.runtime.doctor import check_cluster, check_data, check_mlflow, check_storage, inspect_nodes
 from actorlab.runtime.ray.cluster import ray_cluster
-from actorlab.runtime.workspace import Workspace
 
 
 def doctor(overrides: Overrides = None) -> None:
@@ -19,7 +18,7 @@ def doctor(overrides: Overrides = None) -> None:
     results = [_passes("Storage", check_storage)]
     if not results[0]:
         raise UserError("The other checks need the storage. Mend it, and run this again.")
-    workspace = Workspace(overrides)
+    workspace = Session(overrides)
     results += [
         _passes("Data", partial(check_data, workspace)),
         _passes("MLflow", partial(check_mlflow, workspace)),
@@ -49,7 +48,3 @@ def _passes(subject: str, check: Callable[[], str]) -> bool:
         passed, words = False, str(fault)
     print(f"{'ok' if passed else 'FAULT':6}{subject}: {redact_secrets(words)}".replace("\n", "\n      "), flush=True)
     return passed
-
-
-if __name__ == "__main__":
-    launch(doctor)

@@ -1,5 +1,4 @@
-#!/usr/bin/env python3
-"""A model in, ONNX graphs out."""
+"""The `export` command."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,7 +6,7 @@ from typing import Annotated
 import typer
 
 import actorlab
-from actorlab.cli.launch import MODEL_HELP, TrustCode, launch
+from actorlab.cli.options import MODEL_HELP, TrustCode
 from actorlab.inference.export.card import EXPORT_CARD
 from actorlab.inference.export.folder import export_bundle
 
@@ -30,7 +29,3 @@ def export(
     for name, step in card.not_in_graphs.items():
         print(f"  {name}: {step}")
     return out
-
-
-if __name__ == "__main__":
-    launch(export)

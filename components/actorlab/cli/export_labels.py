@@ -1,5 +1,4 @@
-#!/usr/bin/env python3
-"""A dataset in, labels that other tools read out."""
+"""The `export-labels` command."""
 
 from functools import partial
 from pathlib import Path
@@ -7,7 +6,6 @@ from typing import Annotated, Literal
 
 import typer
 
-from actorlab.cli.launch import launch
 from actorlab.core.atomic import atomic_write, scratch_folder
 from actorlab.core.errors import UserError, raise_if_problems
 from actorlab.data.checks import find_problems, find_schema_problems
@@ -44,7 +42,3 @@ def export_labels(
 
 def _stored(media: Media, store: Path) -> StoredVideo:
     return StoredVideo(ensure_stored(media, store, StoreSettings()))
-
-
-if __name__ == "__main__":
-    launch(export_labels)

@@ -1,12 +1,10 @@
-#!/usr/bin/env python3
-"""Another tool's labels in, a dataset out."""
+"""The `import` command."""
 
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import typer
 
-from actorlab.cli.launch import launch
 from actorlab.core.errors import UserError
 from actorlab.data.classes import parse_renames
 from actorlab.data.importers import LabelFormat, read_labels
@@ -96,7 +94,3 @@ def import_labels(
         )
         report = add_labels(found, video_index, source, label_format, common)
     print(*report, sep="\n")
-
-
-if __name__ == "__main__":
-    launch(import_labels)

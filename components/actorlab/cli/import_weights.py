@@ -1,17 +1,16 @@
-#!/usr/bin/env python3
-"""A released detection checkpoint in, a model folder out."""
+"""The `import-weights` command."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from actorlab.cli.launch import TrustCode, launch
+from actorlab.cli.options import TrustCode
 from actorlab.core.errors import UserError
 from actorlab.data.reading.label_maps import read_label_map
 from actorlab.models.action.converters import convert as importing
 from actorlab.models.weights import fetch_weights
-from actorlab.runtime.locating import require_trusted
+from actorlab.pipeline.loading import require_trusted
 
 
 def import_weights(
@@ -42,7 +41,3 @@ def import_weights(
     print(f"Imported {backbone.kind}, {backbone.depth} layers deep, with {len(classes)} classes into {out}.")
     print(f"It reads {clip.frames} frames at a stride of {clip.stride}{slow}.")
     return out
-
-
-if __name__ == "__main__":
-    launch(import_weights)

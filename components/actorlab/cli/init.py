@@ -1,12 +1,10 @@
-#!/usr/bin/env python3
-"""A recipe in, a workspace out."""
+"""The `init` command."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from actorlab.cli.launch import launch
 from actorlab.pipeline.scaffold import create_workspace, recipe_names
 
 
@@ -16,7 +14,7 @@ def init(
 ) -> None:
     """Make a workspace: a git and DVC repository with a recipe as its params.yaml."""
     create_workspace(folder, recipe)
-    print(f"Made the workspace {folder}. Go there, run `actorlab import ... --out data`, and then `dvc repro`.")
+    print(f"Made the workspace {folder}. Go there, run `actorlab import ... --out data`, and then `actorlab run`.")
     print(_advice(recipe))
 
 
@@ -34,7 +32,3 @@ def _advice(recipe: str) -> str:
         f"This machine has no GPU that torch can use, and the recipe `{recipe}` would train here for days. Unless you "
         "will train on a cluster, make a workspace with `--recipe default-cpu` instead."
     )
-
-
-if __name__ == "__main__":
-    launch(init)

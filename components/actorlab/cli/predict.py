@@ -1,5 +1,4 @@
-#!/usr/bin/env python3
-"""A model and videos in, people and their actions out."""
+"""The `predict` command."""
 
 import os
 import sys
@@ -11,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from actorlab.cli.launch import MODEL_HELP, TrustCode, launch
+from actorlab.cli.options import MODEL_HELP, TrustCode
 from actorlab.core.atomic import scratch_folder
 from actorlab.core.errors import Problem, UserError, raise_if_problems
 from actorlab.core.paths import RemotePath, StoragePath, remove_tree
@@ -24,7 +23,7 @@ from actorlab.inference.batch import (
     make_video_jobs,
     match_jobs_to_dataset,
 )
-from actorlab.pipeline.loading import bundled
+from actorlab.pipeline.loading import open_bundle
 from actorlab.runtime.environment import job_has_working_dir, parse_storage_path, shared_storage
 from actorlab.runtime.layout import store_for
 
@@ -66,7 +65,7 @@ def predict(
         raise UserError(f"There is no video file in {empty[0]}. Pictures must be named one by one.")
     if cluster is None:
         cluster = len(jobs) >= (2 if "RAY_ADDRESS" in os.environ else MANY_VIDEOS) or job_has_working_dir()
-    with bundled(model, trust_code) as folder, _scratch(results, cluster) as scratch:
+    with open_bundle(model, trust_code) as folder, _scratch(results, cluster) as scratch:
         batch = BatchPredictor(
             folder.resolve(), jobs, scratch, interval, stored, store_for(Path.cwd()), render, cvat, ava, time_offset
         )
@@ -133,7 +132,3 @@ def _run(batch: BatchPredictor, cluster: bool) -> Iterator[tuple[int, VideoResul
         for result in results:
             yield result
             bar.update()
-
-
-if __name__ == "__main__":
-    launch(predict)

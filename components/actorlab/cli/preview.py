@@ -1,5 +1,4 @@
-#!/usr/bin/env python3
-"""A keyframe in, a picture of its labels out."""
+"""The `preview` command."""
 
 from difflib import get_close_matches
 from pathlib import Path
@@ -9,7 +8,6 @@ import numpy as np
 import pandas as pd
 import typer
 
-from actorlab.cli.launch import launch
 from actorlab.core.atomic import scratch_folder
 from actorlab.core.errors import UserError, raise_if_problems
 from actorlab.data.checks import find_schema_problems
@@ -51,7 +49,3 @@ def _keyframe_shown(video: StoredVideo, keyframes: np.ndarray, seconds: float) -
     if gap := video.timeline.gap_at(nearest[shown[0]]):
         raise UserError(f"The keyframe at {nearest[shown[0]]:g} s has no picture: {gap.span}, {gap.cause.value}.")
     return nearest[shown[0]]
-
-
-if __name__ == "__main__":
-    launch(preview)

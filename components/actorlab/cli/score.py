@@ -1,5 +1,4 @@
-#!/usr/bin/env python3
-"""Any tool's predictions in, a benchmark's own figures out."""
+"""The `score` command."""
 
 import json
 from importlib import import_module
@@ -8,7 +7,6 @@ from typing import Annotated, Literal
 
 import typer
 
-from actorlab.cli.launch import launch
 from actorlab.core.errors import supported_options
 
 Protocol = Literal["ava", "ava-uncapped", "hie", "jhmdb", "video-map", "crowdhuman", "coco"]
@@ -40,7 +38,3 @@ def score(
     if absent := figures.get("without_truth"):
         print(f"Left out of the mean, as they have no true box: {'; '.join(absent)}")
     return figures
-
-
-if __name__ == "__main__":
-    launch(score)

@@ -1,21 +1,15 @@
-#!/usr/bin/env python3
-"""MLflow's pages for this workspace."""
+"""The `ui` command."""
 
 import os
 import sys
-from pathlib import Path
 
-from actorlab.cli.launch import launch
-from actorlab.core.errors import UserError
-from actorlab.runtime.layout import find_workspace
+from actorlab.runtime.layout import current_workspace
 from actorlab.runtime.mlflow.store import follow_move, tracking_uri
 
 
 def ui(port: int = 5000) -> None:
     """Serve this workspace's runs and models, to this machine only."""
-    root = find_workspace(Path.cwd())
-    if root is None:
-        raise UserError(f"{Path.cwd()} is not in a workspace.")
+    root = current_workspace()
     uri = tracking_uri(root)
     if uri.startswith(("http:", "https:")):
         print("The runs are on the server that MLFLOW_TRACKING_URI names. Open that address in a browser.")
@@ -29,7 +23,3 @@ def ui(port: int = 5000) -> None:
     os.environ.setdefault("MLFLOW_ENABLE_AI_GATEWAY", "false")
     options = ["--backend-store-uri", uri, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
     os.execv(sys.executable, [sys.executable, "-m", "mlflow", "server", *options])
-
-
-if __name__ == "__main__":
-    launch(ui)

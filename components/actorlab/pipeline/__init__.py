@@ -1,1 +1,1 @@
-"""TODO: say what this package holds."""
+"""The stage graph, and the work that commands do in a workspace."""

@@ -13,43 +13,46 @@ from actorlab.models.action.card import ModelCard
 from actorlab.models.action.rescoring import Rescorer
 from actorlab.models.detection.ensemble import ENSEMBLE_CARD, EnsembleCard
 from actorlab.models.detection.proposals import Proposals, ProposalSources, Proposer
-from actorlab.pipeline.stages.evaluate import answers_to, exam_for
-from actorlab.pipeline.stages.prepare import prepared_data
-from actorlab.pipeline.stages.propose import proposals_for
+from actorlab.pipeline.scoring import make_evaluator, predict_split
+from actorlab.pipeline.session import Session
 from actorlab.reports.comparison import ComparisonRow, comparison_tables, write_comparison_report
 from actorlab.runtime.ray.executor import map_on_cluster
-from actorlab.runtime.workspace import Workspace
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A model in a comparison, with the name by which the user knows it."""
+
     name: str
     folder: Path
 
     @property
     def card(self) -> ModelCard:
+        """The card of its action model."""
         return ModelCard.load(self.folder)
 
     @property
     def has_detector(self) -> bool:
+        """Whether it carries a detector."""
         return has_detector(self.folder)
 
 
-def score_all(workspace: Workspace, candidates: list[Candidate]) -> list[Predictions]:
-    """Each on the classes that it knows. What is known of a model on these very videos is not computed again."""
-    shared = None if _find_their_own(candidates) else proposals_for(workspace)
-    return [_score(workspace, candidate, shared) for candidate in candidates]
+def score_candidates(session: Session, candidates: list[Candidate]) -> list[Predictions]:
+    """Score each model on the classes that it knows."""
+    shared = None if _all_have_detectors(candidates) else session.proposals()
+    return [_score(session, candidate, shared) for candidate in candidates]
 
 
-def report_on(
-    workspace: Workspace, candidates: list[Candidate], comparison: Comparison, folder: Path
+def write_comparison(
+    session: Session, candidates: list[Candidate], comparison: Comparison, folder: Path
 ) -> dict[str, list[ComparisonRow]]:
+    """Write the page that compares two models, and return its tables."""
     truth, tables = comparison.first.truth, comparison_tables(comparison)
     facts = {
         "A": candidates[0].name,
         "B": candidates[1].name,
-        "Data": f"{len(truth.videos):,} {workspace.settings.split} videos, {len(truth.keyframes):,} keyframes",
-        "Boxes": "each model's own" if _find_their_own(candidates) else workspace.lineup.origin,
+        "Data": f"{len(truth.videos):,} {session.settings.split} videos, {len(truth.keyframes):,} keyframes",
+        "Boxes": "each model's own" if _all_have_detectors(candidates) else session.proposal_sources.origin,
         "Protocol": comparison.first.protocol,
     }
     first, second = (candidate.card.classes for candidate in candidates)
@@ -60,30 +63,30 @@ def report_on(
     return tables
 
 
-def _find_their_own(candidates: list[Candidate]) -> bool:
-    """Otherwise one might be given the true boxes, while the other has to look for them."""
+def _all_have_detectors(candidates: list[Candidate]) -> bool:
+    """Unless they do, all get the same boxes, as one might otherwise have the true boxes and another detected ones."""
     return all(candidate.has_detector for candidate in candidates)
 
 
-def _score(workspace: Workspace, candidate: Candidate, shared: Proposals | None) -> Predictions:
+def _score(session: Session, candidate: Candidate, shared: Proposals | None) -> Predictions:
     card, rules = candidate.card, candidate.folder / RESCORING_FOLDER
-    if card.store not in (None, workspace.settings.store):  # it must see the pixels that it was trained on
+    if card.store not in (None, session.settings.store):  # it must see the pixels that it was trained on
         assert card.store
-        workspace = workspace.changed(f"store={card.store.model_dump_json()}")
+        session = session.changed(f"store={card.store.model_dump_json()}")
     try:
-        card.require_valid_evaluation(prepared_data(workspace), workspace.settings.store, workspace.settings.split)
-        exam = exam_for(
-            workspace, card, shared or _own_proposals(workspace, candidate.folder / DETECTOR_FOLDER), strict=False
+        card.require_valid_evaluation(session.prepared(), session.settings.store, session.settings.split)
+        evaluator = make_evaluator(
+            session, card, shared or _own_proposals(session, candidate.folder / DETECTOR_FOLDER), strict=False
         )
     except UserError as error:
         raise UserError(f"Cannot score {candidate.name} on these videos. {error}") from error
     rescorer = Rescorer.load(rules, list(card.classes)) if rules.exists() else None
-    return answers_to(workspace, exam, candidate.folder, rescorer)[0]
+    return predict_split(session, evaluator, candidate.folder, rescorer)[0]
 
 
-def _own_proposals(workspace: Workspace, folder: Path) -> Proposals:
-    card, settings = read_card(EnsembleCard, folder / ENSEMBLE_CARD), workspace.settings
+def _own_proposals(session: Session, folder: Path) -> Proposals:
+    card, settings = read_card(EnsembleCard, folder / ENSEMBLE_CARD), session.settings
     as_registered = card.model_dump(include={"threshold", "fusion_iou", "max_people"}) | {"boxes": "detector"}
-    lineup = ProposalSources.from_ensemble(card, folder, workspace.detections, map_on_cluster)
-    proposer = Proposer(prepared_data(workspace), lineup, settings.propose.model_copy(update=as_registered))
+    sources = ProposalSources.from_ensemble(card, folder, session.detections, map_on_cluster)
+    proposer = Proposer(session.prepared(), sources, settings.propose.model_copy(update=as_registered))
     return proposer.proposals(settings.split, settings.store)

@@ -1,7 +1,7 @@
-"""What a sweep can train: the action model, or one detector. Each is scored as its own flow would score it."""
+"""Sweeps of the action model or of one detector. A trial is trained and scored as the stages would do it."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
@@ -10,190 +10,250 @@ from typing import Any, ClassVar
 
 import pandas as pd
 
+from actorlab.core.atomic import atomic_write
 from actorlab.core.errors import UserError
+from actorlab.core.paths import RemotePath, remove_tree
 from actorlab.core.section import fingerprint
 from actorlab.evaluation.detections import DetectionMatches
 from actorlab.models.action.card import ModelCard
 from actorlab.models.action.model import ActionModel
 from actorlab.models.detection.detector import CrowdDetector, detect_on_keyframes
 from actorlab.models.detection.sources import ground_truth_boxes
-from actorlab.pipeline.stages import bank, evaluate, train_action, train_detector
-from actorlab.pipeline.stages.prepare import extra_data, prepared_data
-from actorlab.pipeline.stages.propose import proposals_for
-from actorlab.runtime.stages import BANK, EVALUATE
-from actorlab.runtime.workspace import Workspace
+from actorlab.pipeline import version1
+from actorlab.pipeline.action_training import action_task, assemble_model, find_bank, training_proposals
+from actorlab.pipeline.checkpoints import claim_checkpoints
+from actorlab.pipeline.datasets import extra_dataset
+from actorlab.pipeline.scoring import make_evaluator, make_rescorer
+from actorlab.pipeline.session import Session
+from actorlab.pipeline.stages.train_detector import Member, detector_tasks
+from actorlab.reports.sweep import write_sweep_report
+from actorlab.runtime.mlflow.sweep_runs import SweepRuns
+from actorlab.runtime.mlflow.tracking import tracked
+from actorlab.runtime.ray.sweep import run_sweep
 from actorlab.training.settings import TrainSettings
 from actorlab.training.task import TrainTask
 from actorlab.tuning.cost import count_gflops
-from actorlab.tuning.settings import SearchPoint, SearchRange, as_arguments
+from actorlab.tuning.settings import SearchPoint, SearchRange, as_arguments, format_point
+from actorlab.tuning.trial_store import TrialStore
 from actorlab.video.store import open_stored
 
 # These decide what a score means, so trials that differ in one could not be ranked.
-YARDSTICK = ("data", "evaluate", "split", "model", "propose.every", "propose.boxes", "train.final")
-# These decide what trials share, which is made before the first one starts.
-BANKED = ("store", "propose", "action.bank")
-SHARED = (*BANKED, "train.extra_data", "train.detected", "train.every")
+FIXED_KEYS = ("data", "evaluate", "split", "model", "propose.every", "propose.boxes", "train.final")
+# These decide the bank and the other inputs that trials share, which are made before the first trial starts.
+BANK_KEYS = ("store", "propose", "action.bank")
+SHARED_KEYS = (*BANK_KEYS, "train.extra_data", "train.detected", "train.every")
 
 
 @dataclass(frozen=True)
-class Swept:
-    workspace: Workspace
+class Sweep:
+    """Turns the points of a search space into settings."""
+
+    session: Session
 
     def changes(self, point: SearchPoint) -> SearchPoint:
-        """A test size that is set apart keeps its proportion to a swept size, or every trial would be tested alike."""
-        clip, (size, test_size) = self.workspace.settings.clip, ("clip.size", "clip.test_size")
+        """Return the settings that a point changes. `clip.test_size` keeps its proportion to a swept `clip.size`."""
+        clip, (size, test_size) = self.session.settings.clip, ("clip.size", "clip.test_size")
         if size not in point or test_size in point or not clip.test_size:
             return point
-        scale = max(self.workspace.changed(*as_arguments(point)).settings.clip.size) / max(clip.size)
+        scale = max(self.session.changed(*as_arguments(point)).settings.clip.size) / max(clip.size)
         scaled: list[Any] = [2 * round(side * scale / 2) for side in clip.test_size]
         return point | {test_size: scaled if len(scaled) > 1 else scaled[0]}
 
-    def at(self, point: SearchPoint) -> Workspace:
-        return self.workspace.changed(*as_arguments(self.changes(point)))
+    def session_at(self, point: SearchPoint) -> Session:
+        """Return the session of a trial."""
+        return self.session.changed(*as_arguments(self.changes(point)))
 
     def params(self, point: SearchPoint) -> dict[str, Any]:
-        """Every setting of a trial, or its own alone if they are not valid."""
+        """Return every setting of a trial, or just the swept ones if they are not valid."""
         with suppress(UserError):
-            return self.at(point).settings.flat() | point
+            return self.session_at(point).settings.flat() | point
         return point
 
     def shared_points(self) -> list[SearchPoint]:
-        sweep = self.workspace.settings.sweep
-        keys = [key for key in sweep.space if within(key, SHARED) and not isinstance(sweep.space[key], SearchRange)]
-        return [dict(zip(keys, row, strict=True)) for row in product(*map(sweep.samples, keys))]
+        """Return each combination of the swept settings that decide what trials share."""
+        sweep = self.session.settings.sweep
+        keys = [
+            key for key, axis in sweep.space.items() if _within(key, SHARED_KEYS) and not isinstance(axis, SearchRange)
+        ]
+        return [dict(zip(keys, row, strict=True)) for row in product(*map(sweep.values_of, keys))]
 
 
-class SweptAction(Swept):
+class ActionSweep(Sweep):
+    """A sweep of the action model, which is scored by frame-mAP."""
+
     metric: ClassVar = "val/map"
     score_name: ClassVar = "Frame-mAP"
     cost_unit: ClassVar = "one person"
+    description: ClassVar = "the action model"
 
     @property
     def training(self) -> TrainSettings:
-        return self.workspace.settings.train
+        """The training settings before any is swept."""
+        return self.session.settings.train
 
-    def identity(self, point: SearchPoint) -> str:
-        """Of all that decides a trial's score."""
-        trial = self.at(point)
-        for_fingerprint = trial.settings.for_fingerprint()
-        return fingerprint(
-            train_action.training_key(trial), trial.key(EVALUATE, for_fingerprint), trial.lineup.identity
-        )
+    def trial_key(self, point: SearchPoint) -> str:
+        """Hash everything that decides a trial's score."""
+        return self.session_at(point).key("evaluate")
+
+    def version1_trial_key(self, point: SearchPoint) -> str:
+        """Return the key that release 0.1.0 gave a trial."""
+        return version1.action_trial_key(self.session_at(point))
 
     def prepare(self, point: SearchPoint) -> None:
-        trial = self.at(point)
-        for make in (prepared_data, proposals_for, train_action.training_proposals):
-            make(trial)
+        """Make the inputs that the trials with these settings share."""
+        trial = self.session_at(point)
+        trial.prepared()
+        trial.proposals()
+        training_proposals(trial)
         self._bank(point)
         for name in trial.settings.train.extra_data:
-            extra_data(trial, name)
+            extra_dataset(trial, name)
 
     def task(self, point: SearchPoint) -> tuple[TrainTask[Any], TrainSettings, int]:
-        trial = self.at(point)
-        return train_action.action_task(trial, self._bank(point), map), trial.settings.train, trial.settings.seed
+        """Return a trial's task, its training settings and its seed."""
+        trial = self.session_at(point)
+        return action_task(trial, self._bank(point), map), trial.settings.train, trial.settings.seed
 
     def evaluate_trial(self, point: SearchPoint, weights: Path, model: Path) -> tuple[float, float]:
-        trial = self.at(point)
-        train_action.assemble(weights, self._bank(point), model)
-        exam, loaded = evaluate.exam_for(trial, ModelCard.load(model)), ActionModel.load(model)
-        answers, _ = exam.predictions(
-            exam.probabilities(loaded, trial.features), evaluate.unfitted_rescorer(trial, model)
-        )
-        return answers.metrics.map, count_gflops(
-            lambda: loaded.probabilities(ground_truth_boxes(exam.truth)[:1], exam.entries)
-        )
+        """Make the folder `model` from a trial's weights, and return its score and its cost in GFLOPs."""
+        trial = self.session_at(point)
+        assemble_model(weights, self._bank(point), model)
+        evaluator, loaded = make_evaluator(trial, ModelCard.load(model)), ActionModel.load(model)
+        probabilities = evaluator.probabilities(loaded, trial.features)
+        predictions, _ = evaluator.predictions(probabilities, make_rescorer(trial, model))
+        one_person = ground_truth_boxes(evaluator.truth)[:1]
+        return predictions.metrics.map, count_gflops(lambda: loaded.probabilities(one_person, evaluator.entries))
 
     def _bank(self, point: SearchPoint) -> Path | None:
-        """Trials share the first stage that params.yaml describes: one each would cost a whole training."""
-        shared = self.at({key: value for key, value in point.items() if within(key, BANKED)})
-        if not shared.settings.action.has_bank:
-            return None
-        found = shared.find(BANK)
-        return found if found and train_action.bank_fits(shared, found) else bank.write_bank(shared)
+        """Trials share the first stage that params.yaml describes, as one for each would cost a whole training."""
+        return find_bank(self.session_at({key: value for key, value in point.items() if _within(key, BANK_KEYS)}))
 
 
 @dataclass(frozen=True)
-class SweptDetector(Swept):
+class DetectorSweep(Sweep):
+    """A sweep of one member of the ensemble, which is scored by AP. Its methods are those of `ActionSweep`."""
+
     member: str
     metric: ClassVar = "val/detector/ap"
     score_name: ClassVar = "AP"
     cost_unit: ClassVar = "one picture"
 
     @property
-    def training(self) -> TrainSettings:
-        return self.workspace.settings.detector.members[self.member].train
+    def description(self) -> str:
+        return f"the detector {self.member}"
 
-    def identity(self, point: SearchPoint) -> str:
-        trial = self.at(point)
-        return fingerprint(train_detector.member_of(trial, self.member).key, trial.settings.propose.every)
+    @property
+    def training(self) -> TrainSettings:
+        return self.session.settings.detector.members[self.member].train
+
+    def trial_key(self, point: SearchPoint) -> str:
+        trial = self.session_at(point)
+        return fingerprint(Member.named(trial, self.member).key, trial.settings.propose.every)
+
+    def version1_trial_key(self, point: SearchPoint) -> str:
+        trial = self.session_at(point)
+        key = version1.member_key(trial, self.member, Member.named(trial, self.member).start)
+        return fingerprint(key, trial.settings.propose.every)
 
     def prepare(self, point: SearchPoint) -> None:
         self.task(point)
 
     def task(self, point: SearchPoint) -> tuple[TrainTask[Any], TrainSettings, int]:
-        member = train_detector.member_of(trial := self.at(point), self.member)
-        (task,) = train_detector.detector_tasks(trial, [member])
+        member = Member.named(trial := self.session_at(point), self.member)
+        (task,) = detector_tasks(trial, [member])
         return task, member.settings.train, member.seed
 
     def evaluate_trial(self, point: SearchPoint, weights: Path, model: Path) -> tuple[float, float]:
         shutil.copytree(weights, model)
-        detector, prepared = CrowdDetector.load(model), prepared_data(trial := self.at(point))
+        trial = self.session_at(point)
+        detector, prepared = CrowdDetector.load(model), trial.prepared()
         truth = prepared.dataset.of_split("val").subsample(trial.settings.propose.every)
+        detections = pd.concat(detect_on_keyframes(detector, truth.keyframes, prepared.entries))
         video, seconds = open_stored(prepared.entries[truth.keyframes.video[0]]), truth.keyframes.seconds.to_numpy()
-        score = DetectionMatches.of(
-            truth, pd.concat(detect_on_keyframes(detector, truth.keyframes, prepared.entries))
-        ).ap
-        return score, count_gflops(lambda: detector.detect(video, seconds[:1]))
+        return DetectionMatches.of(truth, detections).ap, count_gflops(lambda: detector.detect(video, seconds[:1]))
 
 
-def subject_of(workspace: Workspace) -> SweptAction | SweptDetector:
-    """Refuses a space that has a mistake, before anything is trained."""
-    settings, sweep = workspace.settings, workspace.settings.sweep
-    for key, axis in sweep.space.items():
-        if within(key, YARDSTICK) or any(within(fixed, [key]) for fixed in YARDSTICK):
+def make_sweep(session: Session) -> ActionSweep | DetectorSweep:
+    """Return the sweep that the settings describe. A mistake in its space is refused before anything is trained."""
+    settings, space = session.settings, session.settings.sweep.space
+    for key, axis in space.items():
+        if _within(key, FIXED_KEYS) or any(_within(fixed, [key]) for fixed in FIXED_KEYS):
             raise UserError(f"A sweep cannot vary {key}: its trials' scores would not measure the same thing.")
-        if within(key, BANKED) and isinstance(axis, SearchRange):
+        if _within(key, BANK_KEYS) and isinstance(axis, SearchRange):
             raise UserError(f"Each value of {key} needs data of its own, made before the trials. List them.")
-    subject: SweptAction | SweptDetector = SweptAction(workspace)
-    if any(within(key, ["detector"]) for key in sweep.space):
-        named = [key.split(".")[2] for key in sweep.space if key.startswith("detector.members.")]
-        member = sweep.member or next(iter([*named, *settings.detector.members]), None)
-        if member not in settings.detector.members:
-            raise UserError(
-                f"sweep.member must be one of detector.members, which has {list(settings.detector.members)}."
-            )
-        subject = SweptDetector(workspace, member)
-    elif sweep.member:
+    members = settings.detector.members
+    if any(_within(key, ["detector"]) for key in space):
+        named = [key.split(".")[2] for key in space if key.startswith("detector.members.")]
+        member = settings.sweep.member or next(iter([*named, *members]), None)
+        if member not in members:
+            raise UserError(f"sweep.member must be one of detector.members, which has {list(members)}.")
+        return DetectorSweep(session, member)
+    if settings.sweep.member:
         raise UserError("sweep.member names a detector, but the space has no setting under `detector`.")
-    elif (
-        any(within(key, ["store"]) for key in sweep.space)
-        and settings.propose.boxes == "detector"
-        and settings.detector.members
-    ):
+    if any(_within(key, ["store"]) for key in space) and settings.propose.boxes == "detector" and members:
         raise UserError("Each value of a store setting would need detectors of its own. Add propose.boxes=truth.")
-    elif settings.train.final:
+    if settings.train.final:
         raise UserError("A sweep scores its trials on the validation videos, so train.final must be false.")
-    return subject
+    return ActionSweep(session)
 
 
-def fingerprint_space(subject: SweptAction | SweptDetector) -> str:
-    """Names the trials, whatever params.yaml has for the swept settings. Each of those must make a difference."""
-    sweep, everything = subject.workspace.settings.sweep, []
-    for key in sweep.space:
-        identities, faults = [], []
-        for value in sweep.values_of(key):
+def run_trials(sweep: ActionSweep | DetectorSweep) -> tuple[TrialStore, Path]:
+    """Run a sweep, or go on with it. Return its trials, and the folder that has its report and its best model."""
+    session, settings = sweep.session, sweep.session.settings.sweep
+    search = settings.model_dump(exclude={"trials"})  # so that raising the number of trials adds to the same sweep
+    key = fingerprint(_space_key(sweep, sweep.trial_key), search)
+    with suppress(UserError):
+        old_key = fingerprint(_space_key(sweep, sweep.version1_trial_key), search, version1.CODE_VERSION)
+        if _trial_store(session, old_key).trials:
+            key = old_key
+    folder = session.root / "runs" / f"sweep-{key[:10]}"
+    for point in sweep.shared_points():
+        sweep.prepare(point)
+
+    with claim_checkpoints(session, key, key) as checkpoints, tracked(session, "sweep", resuming=key) as run:
+        store = _trial_store(session, key)
+        if not store.trials:  # its folder may have been deleted, to start afresh
+            remove_tree(checkpoints / "trials")
+        session.pack_for_nodes(checkpoints)
+        with SweepRuns(run, sweep.metric, sweep.params).following(store) as runs:
+            run_sweep(sweep, settings, sweep.training, session.settings.seed, store, checkpoints / "trials", runs)
+        if (winner := store.winner) is None:
+            errors = dict.fromkeys(trial.error for trial in store.trials.values() if trial.error)
+            raise UserError("\n".join(["No trial was trained to its end.", *errors]))
+        if isinstance(model := store.folder / winner.name, RemotePath):
+            with atomic_write(folder / winner.name) as draft:
+                model.download(draft)
+        with atomic_write(folder / "report") as draft:
+            write_sweep_report(draft, settings, store, sweep.score_name, sweep.cost_unit)
+        run.attach(folder / "report", "report")
+        run.report(0, runs.metrics(winner))
+        run.tag("mlflow.note.content", f"The best is {winner.name}: {format_point(winner.point)}")
+    return store, folder
+
+
+def _trial_store(session: Session, key: str) -> TrialStore:
+    return TrialStore((session.storage / "sweeps" if session.storage else session.root / "runs") / f"sweep-{key[:10]}")
+
+
+def _space_key(sweep: ActionSweep | DetectorSweep, trial_key: Callable[[SearchPoint], str]) -> str:
+    """Hash the trials, whatever params.yaml has for the swept settings. Each of those must make a difference."""
+    settings, all_keys = sweep.session.settings.sweep, []
+    for name in settings.space:
+        keys, errors = [], []
+        for value in settings.values_of(name):
             try:
-                identities.append(subject.identity(sweep.first_point | {key: value}))
-            except UserError as fault:  # it may be valid beside other values; if not, only its trials fail
-                faults.append(fault)
-        if len(identities) > 1 and len(set(identities)) == 1:
-            trained = f"the detector {subject.member}" if isinstance(subject, SweptDetector) else "the action model"
-            raise UserError(f"This sweep trains {trained}, and the values of {key} make no difference to it.")
-        everything += identities
-    if not everything:
-        raise faults[0]
-    return fingerprint(everything)
+                keys.append(trial_key(settings.first_point | {name: value}))
+            except UserError as error:  # it may be valid beside other values; if not, only its trials fail
+                errors.append(error)
+        if len(keys) > 1 and len(set(keys)) == 1:
+            raise UserError(
+                f"This sweep trains {sweep.description}, and the values of {name} make no difference to it."
+            )
+        all_keys += keys
+    if not all_keys:
+        raise errors[0]
+    return fingerprint(all_keys)
 
 
-def within(key: str, sections: Iterable[str]) -> bool:
+def _within(key: str, sections: Iterable[str]) -> bool:
     return any(f"{key}.".startswith(f"{section}.") for section in sections)

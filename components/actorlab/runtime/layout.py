@@ -1,11 +1,9 @@
-"""What git and DVC know about a workspace."""
+"""Where things are in a workspace, which code it runs, and the locks that make its commands take turns."""
 
 import hashlib
 import logging
-import os
 import subprocess
-import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import resources
@@ -14,43 +12,53 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from actorlab.core.atomic import atomic_write
 from actorlab.core.errors import UserError
 from actorlab.core.paths import checksum
 from actorlab.core.section import fingerprint
 
-PACKAGE = Path(str(resources.files("actorlab")))
+PACKAGE = Path(str(resources.files("actorlab"))).resolve()
 DATA = "data"
 # DVC deletes a stage's outputs before it runs, so what is costly to rebuild lives here.
 CACHE = Path(".actorlab")
 STORE = CACHE / "store"
 EXTERNAL = "external"  # under data/: weights, boxes and masks, which belong to no dataset
 SHIPPED = CACHE / "shipped-data.json"  # in a copy of a workspace that has no videos: all that data/ should hold
-VERSION_FILE = "actorlab.version"
+VERSION_FILE = "actorlab.version"  # the release that wrote the generated files; the checkout has none
+CODE_LINK = CACHE / "code"  # leads to the installed package, so that DVC can see an upgrade
+LOCKS = CACHE / "locks"
+QUIET_SECONDS = 2  # of waiting for a lock, before the user is told
+
+log = logging.getLogger(__name__)
 
 
 def find_workspace(start: Path) -> Path | None:
-    """The nearest folder, from `start` upwards, that is a workspace."""
+    """Return the nearest folder, from `start` upwards, that is a workspace."""
     start = start.resolve()
     marks = ("params.yaml", "dvc.yaml", "flows")
     return next((root for root in (start, *start.parents) if all((root / mark).exists() for mark in marks)), None)
 
 
+def current_workspace() -> Path:
+    """Return the root of the workspace that holds the current folder."""
+    if (root := find_workspace(Path.cwd())) is None:
+        raise UserError(f"{Path.cwd()} is not in a workspace. Make one with `actorlab init DIR`, and go there.")
+    return root
+
+
+def is_outdated(root: Path) -> bool:
+    """Tell whether a workspace's generated files are those of another installation."""
+    noted = root / VERSION_FILE
+    return (root / CODE_LINK).resolve() != PACKAGE or (noted.exists() and noted.read_text().strip() != code_version())
+
+
 def store_for(dataset: Path) -> Path | None:
-    """The clip store of the workspace that holds this dataset."""
+    """Return the clip store of the workspace that holds this dataset."""
     root = find_workspace(dataset)
     return root / STORE if root else None
 
 
-def run_tool(root: Path, *command: str, also_fine: Collection[int] = ()) -> None:
-    """Run a tool in a workspace with this Python's programs on the PATH, whether or not it is activated."""
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    if subprocess.run(command, cwd=root, env=os.environ | {"PATH": path}).returncode not in (0, *also_fine):
-        raise UserError(f"`{' '.join(command)}` failed in {root}; its own message is above.")
-
-
 def provenance(root: Path) -> dict[str, str]:
-    """As MLflow's tags: the commit, and whether tracked files differ from it. A job's own folder has only a hash."""
+    """Return MLflow's tags for the commit, and for whether tracked files differ. A job's folder has only a hash."""
     if (root / SHIPPED).exists():
         files = {str(path.relative_to(root)): checksum(path) for path in root.rglob("*.py")}
         return {"actorlab.code_hash": fingerprint(code_version(), files)}
@@ -65,32 +73,16 @@ def provenance(root: Path) -> dict[str, str]:
 
 @cache
 def code_version() -> str:
-    """The release, with a hash that tells apart two installs from git."""
+    """Return the release's number, with a hash that tells apart two installs from git."""
     return f"{version('actorlab')}+{source_hash('.')}"
 
 
 @cache
 def source_hash(*parts: str) -> str:
-    """Of these files and folders, by their paths from the package's root."""
+    """Hash the Python source of these files and folders, which are named by their paths within the package."""
     places = [PACKAGE / part for part in parts]
     sources = [path for place in places for path in (sorted(place.rglob("*.py")) if place.is_dir() else [place])]
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
-
-
-def note_code_version(root: Path) -> None:
-    """Outside the checkout, stages depend on this file, so an upgrade reruns them."""
-    path = root / VERSION_FILE
-    if path.exists() and path.read_text().strip() != code_version():
-        with atomic_write(path) as draft:
-            draft.write_text(code_version() + "\n")
-
-
-# JOINED: Locks that make commands take turns with whatever they read, change and write back.
-
-LOCKS = Path(".actorlab/locks")
-QUIET_SECONDS = 2
-
-log = logging.getLogger(__name__)
 
 
 @contextmanager

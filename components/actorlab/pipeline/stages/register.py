@@ -1,58 +1,72 @@
-#!/usr/bin/env python3
-"""A trained model in, a version in MLflow's registry out."""
+"""The `register` stage, which adds a model with its detector, rules and thresholds to MLflow's registry."""
 
 from collections.abc import Callable
 from pathlib import Path
 
-from actorlab.cli.launch import Overrides, TrustCode, launch
+from actorlab.core.atomic import atomic_write
 from actorlab.core.section import fingerprint
 from actorlab.inference.bundle import ClassesCard, make_bundle
 from actorlab.models.action.model import model_hash
 from actorlab.models.action.rescoring import rescoring_fingerprint
 from actorlab.models.detection.ensemble import Ensemble
-from actorlab.pipeline.stages.evaluate import unfitted_rescorer, validated
-from actorlab.pipeline.stages.prepare import prepared_data
-from actorlab.pipeline.stages.propose import proposals_for
-from actorlab.runtime.mlflow.registry import ALIAS, register_once
-from actorlab.runtime.mlflow.tracking import MODEL_HASH
-from actorlab.runtime.stages import PROPOSE
-from actorlab.runtime.workspace import Workspace
+from actorlab.pipeline.scoring import SCORING_CODE, fit_on_validation, make_rescorer, scoring_files
+from actorlab.pipeline.session import Session
+from actorlab.pipeline.stage import Stage, recorded_key
+from actorlab.runtime.mlflow.registry import ALIAS, is_registered, register_once
+from actorlab.runtime.mlflow.tracking import INPUTS_KEY, MODEL_HASH
+
+# Neither git nor DVC keeps this file, so in a clone, whose registry is empty, DVC runs the stage again.
+RECEIPT = "runs/registered.txt"
 
 
-def register(overrides: Overrides = None, trust_code: TrustCode = False) -> str:
+def register(session: Session) -> None:
     """Register the model with its detector and thresholds, unless it is there already, and call it `candidate`."""
-    workspace = Workspace([*(overrides or ()), "split=val"])
-    name, folder = workspace.settings.name, workspace.model_folder(trust_code)
-    version = register_once(workspace, name, *plan_version(workspace, folder))
-    print(f"Version {version} of {name}, from {folder}, is models:/{name}@{ALIAS}.")
-    return f"models:/{name}/{version}"
+    session = session.changed("split=val")
+    name, model = session.settings.name, session.model_folder()
+    lineage = {INPUTS_KEY: key} if (key := recorded_key(model)) else {}
+    version = register_once(session, name, *plan_version(session, model), lineage)
+    if session.dvc_stage == STAGE.name:
+        with atomic_write(session.root / RECEIPT) as draft:
+            draft.write_text(f"{name} {model_hash(model)}\n")
+    print(f"Version {version} of {name}, from {model}, is models:/{name}@{ALIAS}.")
 
 
-def plan_version(workspace: Workspace, folder: Path) -> tuple[dict[str, str], Callable[[Path], None]]:
-    """Fit the rules and thresholds of the model in `folder`. Return the version's tags, and what writes its bundle."""
-    rescorer = unfitted_rescorer(workspace, folder)
-    answers = validated(workspace, folder, rescorer)
+def plan_version(session: Session, model: Path) -> tuple[dict[str, str], Callable[[Path], None]]:
+    """Fit a model's rules and thresholds. Return the tags that identify its version, and what writes its bundle."""
+    settings, rescorer = session.settings, make_rescorer(session, model)
+    predictions = fit_on_validation(session, model, rescorer)
     classes = ClassesCard(
-        thresholds=answers.matches.thresholds() if answers else {},
-        ids=prepared_data(workspace).dataset.manifest.classes,
+        thresholds=predictions.matches.thresholds() if predictions else {},
+        ids=session.prepared().dataset.manifest.classes,
     )
-    models = workspace.lineup.models
-    card = proposals_for(workspace).card.ensemble if models else None
-    detector = fingerprint(card, [source.identity for source in models.values()])
+    sources = session.proposal_sources.models
+    card = session.proposals().card.ensemble if sources else None
 
-    def bundle(destination: Path) -> None:
-        finders = {member: source.detector for member, source in models.items()}
-        make_bundle(folder, Ensemble(card, finders) if card else None, destination, rescorer, classes)
+    def write_bundle(destination: Path) -> None:
+        detectors = {member: source.detector for member, source in sources.items()}
+        make_bundle(model, Ensemble(card, detectors) if card else None, destination, rescorer, classes)
 
+    scored_classes = settings.evaluate.scored_classes(list(classes.ids), session.root)
     identity = {
-        MODEL_HASH: model_hash(folder),
-        "actorlab.detector": detector,
-        "actorlab.rescoring": rescoring_fingerprint(rescorer.settings, workspace.root),
-        # By what they were fitted on, as their last digits differ from one machine to another.
-        "actorlab.thresholds": fingerprint(workspace.key(PROPOSE), workspace.settings.evaluate),
+        MODEL_HASH: model_hash(model),
+        "actorlab.detector": fingerprint(card, [source.identity for source in sources.values()]),
+        "actorlab.rescoring": rescoring_fingerprint(rescorer.settings, session.root),
+        # They are identified by what they were fitted on, as their last digits differ between machines.
+        "actorlab.thresholds": fingerprint(session.key("propose"), settings.evaluate.protocol, scored_classes),
     }
-    return identity, bundle
+    return identity, write_bundle
 
 
-if __name__ == "__main__":
-    launch(register)
+STAGE = Stage(
+    name="register",
+    run=register,
+    dvc_outputs={"outs": [{RECEIPT: {"cache": False}}]},
+    sections=("name", "rescore", "evaluate"),
+    arguments={"model": "models/action"},
+    code=("inference", *SCORING_CODE),
+    files=scoring_files,
+    after=("train-detector", "propose", "train-action", "evaluate"),
+    is_unregistered=lambda session: (
+        not is_registered(session.root, session.settings.name, model_hash(session.output("train-action")))
+    ),
+)

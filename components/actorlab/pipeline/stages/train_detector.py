@@ -1,5 +1,4 @@
-#!/usr/bin/env python3
-"""Prepared keyframes in, the members of a detector ensemble out."""
+"""The `train-detector` stage, which trains and registers the members of the detector ensemble."""
 
 import logging
 import shutil
@@ -7,139 +6,156 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from actorlab.cli.launch import Overrides, launch
 from actorlab.config.settings import flatten
 from actorlab.core.artifacts import content_hash
 from actorlab.core.errors import UserError
 from actorlab.core.paths import StoragePath, fresh_copy, staged_write
-from actorlab.core.section import fingerprint
 from actorlab.inference.bundle import make_bundle
 from actorlab.models.detection.ensemble import Ensemble
 from actorlab.models.detection.rcnn.converters import COCO_WEIGHTS_URL
 from actorlab.models.detection.settings import MemberSettings
 from actorlab.models.detection.task import DetectorTask
 from actorlab.models.weights import fetch_weights
-from actorlab.pipeline.resuming import attempt, checkpoints_of
-from actorlab.pipeline.stages.prepare import extra_data, prepared_data
-from actorlab.runtime.layout import code_version
-from actorlab.runtime.mlflow.registry import register_once
-from actorlab.runtime.mlflow.tracking import MODEL_HASH, TrackedRun, tracked
+from actorlab.pipeline import version1
+from actorlab.pipeline.checkpoints import attempt_id, claim_checkpoints
+from actorlab.pipeline.datasets import extra_dataset
+from actorlab.pipeline.session import Session
+from actorlab.pipeline.stage import MODEL_CODE, Lineage, Stage, recorded_key, write_record
+from actorlab.runtime.mlflow.registry import is_registered, register_once
+from actorlab.runtime.mlflow.tracking import INPUTS_KEY, MODEL_HASH, TrackedRun, tracked
 from actorlab.runtime.ray.training import TrainingSpec, train_on_cluster
-from actorlab.runtime.results import is_made_from, mark
-from actorlab.runtime.stages import TRAIN_DETECTOR
-from actorlab.runtime.workspace import Workspace
 
-log = logging.getLogger("actorlab")
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Member:
+    """One detector of the ensemble. Its `key` and `lineage` are those of the stage with no other member."""
+
     name: str
     settings: MemberSettings
     start: Path | None
-    key: str  # of everything that decides its weights
+    key: str
+    lineage: Lineage
+
+    @classmethod
+    def named(cls, session: Session, name: str) -> Member:
+        """Look a member up in the settings, and fetch its starting weights."""
+        settings = session.settings.detector.members[name]
+        address = COCO_WEIGHTS_URL if settings.start_from == "coco" else settings.start_from
+        start = fetch_weights(address, session.root) if address else None
+        if start and start.resolve().is_relative_to(session.output(STAGE.name)):
+            raise UserError(f"{name} starts from {start}, which this stage replaces. Copy it elsewhere first.")
+        alone = session.changed()
+        detector = session.settings.detector.model_copy(update={"members": {name: settings}})
+        alone.settings = session.settings.model_copy(update={"detector": detector})
+        alone.dataset_folder = session.dataset_folder  # the other members' extra datasets are no candidates for it
+        return cls(name, settings, start, alone.key(STAGE.name), alone.lineage(STAGE.name))
 
     @property
     def seed(self) -> int:
+        """The seed of its first weights and its sampling."""
         return self.settings.member_seed(self.name)
 
 
-def train_detector(overrides: Overrides = None) -> Path:
+def train_detector(session: Session) -> None:
     """Train the members that have changed, side by side, and register every member."""
-    workspace = Workspace(overrides)
-    members = [member_of(workspace, name) for name in workspace.settings.detector.members]
-    destination = workspace.destination(TRAIN_DETECTOR)
-    if untrained := [member for member in members if not _trained(workspace, member)]:
-        _train(workspace, untrained)
-    with workspace.writing(TRAIN_DETECTOR, destination) as draft:
+    members = [Member.named(session, name) for name in session.settings.detector.members]
+    destination = session.destination(STAGE.name)
+    with session.writing(STAGE.name, destination) as draft:
+        if untrained := [member for member in members if not _find_trained(session, member)]:
+            _train(session, untrained)
         draft.mkdir()
         for member in members:
-            with fresh_copy(_trained(workspace, member) or _cached(workspace, member)) as trained:
+            with fresh_copy(_find_trained(session, member) or _cached(session, member)) as trained:
                 shutil.copytree(trained, draft / member.name)
     for member in members:
-        uri = _register(workspace, member.name, destination / member.name)
+        uri = _register(session, member.name, destination / member.name)
         print(f"{'Trained' if member in untrained else 'Reused'} {member.name}, which is {uri}.")
     print(f"The detectors are in {destination}." if members else "detector.members names no detector to train.")
-    return destination
 
 
-def member_of(workspace: Workspace, name: str) -> Member:
-    settings = workspace.settings.detector.members[name]
-    address = COCO_WEIGHTS_URL if settings.start_from == "coco" else settings.start_from
-    start = fetch_weights(address, workspace.root) if address else None
-    if start and start.resolve().is_relative_to(workspace.root / TRAIN_DETECTOR.output):
-        raise UserError(f"{name} starts from {start}, which this flow replaces. Copy it elsewhere first.")
-    for_fingerprint = settings.model_copy(update={"train": settings.train.for_fingerprint()})
-    data = [workspace.data_hash(dataset) for dataset in (None, *sorted(settings.extra_data))]
-    made_from = (
-        name,
-        for_fingerprint,
-        start and content_hash(start),
-        data,
-        workspace.settings.data,
-        workspace.settings.store,
-    )
-    return Member(name, settings, start, fingerprint(*made_from, code_version()))
-
-
-def _trained(workspace: Workspace, member: Member) -> StoragePath | None:
-    """A clone has no cache, but `dvc pull` gives it the stage's last output."""
-    cached, output = _cached(workspace, member), workspace.root / TRAIN_DETECTOR.output / member.name
-    return cached if cached.exists() else output if is_made_from(output, member.key) else None
-
-
-def _cached(workspace: Workspace, member: Member) -> StoragePath:
-    return workspace.kept / "detectors" / member.key
-
-
-def detector_tasks(workspace: Workspace, members: list[Member]) -> list[DetectorTask]:
-    prepared = prepared_data(workspace)
+def detector_tasks(session: Session, members: list[Member]) -> list[DetectorTask]:
+    """Return what the training loop needs for each member."""
+    prepared = session.prepared()
     if "tubes" in prepared.dataset.manifest.sources:
         log.warning("Tube datasets label only the actors, so the detector will learn to overlook everyone else.")
     names = {name for member in members for name in member.settings.extra_data}
-    extras = {name: extra_data(workspace, name) for name in sorted(names)}
+    extras = {name: extra_dataset(session, name) for name in sorted(names)}
     return [
-        DetectorTask(one.settings, prepared, workspace.settings.store, extras, one.start, one.seed) for one in members
+        DetectorTask(one.settings, prepared, session.settings.store, extras, one.start, one.seed) for one in members
     ]
 
 
-def _train(workspace: Workspace, members: list[Member]) -> None:
-    tasks = detector_tasks(workspace, members)
-    with tracked(workspace, "train-detector") as parent, ExitStack() as unfinished:
-        train_on_cluster(
-            [
-                _training(workspace, member, task, parent, unfinished.enter_context(ExitStack()))
-                for member, task in zip(members, tasks, strict=True)
-            ]
-        )
+def _find_trained(session: Session, member: Member) -> StoragePath | None:
+    """A clone has no cache, but `dvc pull` gives it the stage's last output."""
+    cached, output = _cached(session, member), session.output(STAGE.name) / member.name
+    return cached if cached.exists() else output if recorded_key(output) == member.key else None
 
 
-def _training(
-    workspace: Workspace, member: Member, task: DetectorTask, parent: TrackedRun, own: ExitStack
+def _cached(session: Session, member: Member) -> StoragePath:
+    return session.cache / "detectors" / member.key
+
+
+def _train(session: Session, members: list[Member]) -> None:
+    tasks = detector_tasks(session, members)
+    with tracked(session, STAGE.name) as parent, ExitStack() as unfinished:
+        specs = [
+            _training_spec(session, member, task, parent, unfinished.enter_context(ExitStack()))
+            for member, task in zip(members, tasks, strict=True)
+        ]
+        train_on_cluster(specs)
+
+
+def _training_spec(
+    session: Session, member: Member, task: DetectorTask, parent: TrackedRun, own: ExitStack
 ) -> TrainingSpec:
-    """Its run and its checkpoints end with `own`, as soon as it is done, whatever becomes of the others."""
-    checkpoints = own.enter_context(checkpoints_of(workspace, member.key))
+    """Its run and its checkpoints end with `own`, as soon as it is done, whatever becomes of the other members."""
+    old_key = version1.member_key(session, member.name, member.start)
+    checkpoints = own.enter_context(claim_checkpoints(session, member.key, old_key))
     params = flatten({"detector": member.settings.model_dump(mode="json")})
-    run = own.enter_context(parent.child(member.name, params, attempt(checkpoints)))
+    run = own.enter_context(parent.child(member.name, params, attempt_id(checkpoints)))
 
     def finish(best: Path) -> None:
-        with staged_write(_cached(workspace, member)) as draft:
+        with staged_write(_cached(session, member)) as draft:
             shutil.copytree(best, draft)
-            mark(draft, member.key)
+            write_record(draft, member.key, member.lineage)
         run.tag(MODEL_HASH, content_hash(best))
+        run.tag(INPUTS_KEY, member.key)
         own.close()
 
     return TrainingSpec(member.name, task, member.settings.train, member.seed, checkpoints, run, finish)
 
 
-def _register(workspace: Workspace, name: str, folder: Path) -> str:
-    registered = f"{workspace.settings.name}-detector-{name}"
-    identity = {MODEL_HASH: content_hash(folder)}
-    version = register_once(
-        workspace, registered, identity, lambda to: make_bundle(None, Ensemble.from_member(folder), to)
+def _register(session: Session, member: str, folder: Path) -> str:
+    def write_bundle(destination: Path) -> None:
+        make_bundle(None, Ensemble.from_member(folder), destination)
+
+    name = _registered_name(session, member)
+    return f"models:/{name}/{register_once(session, name, {MODEL_HASH: content_hash(folder)}, write_bundle)}"
+
+
+def _registered_name(session: Session, member: str) -> str:
+    return f"{session.settings.name}-detector-{member}"
+
+
+def _has_unregistered_member(session: Session) -> bool:
+    return not all(
+        is_registered(session.root, _registered_name(session, name), content_hash(session.output(STAGE.name) / name))
+        for name in session.settings.detector.members
     )
-    return f"models:/{registered}/{version}"
 
 
-if __name__ == "__main__":
-    launch(train_detector)
+STAGE = Stage(
+    name="train-detector",
+    run=train_detector,
+    output="models/detector",
+    # DVC does not delete it before a run, so that a clone reuses the members that have not changed.
+    dvc_outputs={"outs": [{"models/detector": {"persist": True}}]},
+    sections=("detector",),
+    code=("models/detection", *MODEL_CODE),
+    files=lambda settings, root: [member.start_from for member in settings.detector.members.values()],
+    extra_datasets=lambda settings: settings.extra_datasets(["detector"]),
+    after=("prepare",),
+    is_unregistered=_has_unregistered_member,
+)

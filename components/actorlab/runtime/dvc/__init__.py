@@ -1,1 +1,1 @@
-"""TODO: say what this package holds."""
+"""DVC: the data's version, the pipeline's lock file, and the remote."""

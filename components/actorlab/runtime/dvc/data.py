@@ -1,4 +1,4 @@
-"""TODO: say what this module holds."""
+"""The version of a workspace's data, and tracking it in data.dvc."""
 
 import json
 from collections import defaultdict
@@ -12,7 +12,8 @@ from filelock import FileLock
 from ruamel.yaml import YAML
 
 from actorlab.core.errors import UserError
-from actorlab.runtime.layout import CACHE, DATA, SHIPPED, VERSION_FILE, find_workspace, run_tool
+from actorlab.runtime.dvc.repo import open_repo
+from actorlab.runtime.layout import CACHE, DATA, SHIPPED, VERSION_FILE, find_workspace
 from actorlab.video.media import Media, is_image
 
 
@@ -45,38 +46,41 @@ def _workspace_tracking(dataset: Path) -> Path | None:
 
 
 def track_data(root: Path) -> None:
-    run_tool(root, "dvc", "add", "--quiet", DATA)
+    """Do what `dvc add data` does."""
+    with open_repo(root) as repo:
+        repo.add(DATA)
 
 
 def tracked_hash(root: Path) -> str | None:
-    """The hash of the data that data.dvc points to."""
+    """Return the hash of the data that data.dvc points to."""
     pointer = root / f"{DATA}.dvc"
     return YAML(typ="safe").load(pointer)["outs"][0]["md5"] if pointer.exists() else None
 
 
 @dataclass(frozen=True)
 class DataVersion:
+    """The hash of data/, and of each file in it."""
+
     hash: str  # as in data.dvc
     files: dict[Path, str]  # each file's MD5
 
     @classmethod
     def of(cls, root: Path) -> DataVersion:
-        """Of data/ as it is now, tracked or not. DVC remembers the hashes of unchanged files."""
+        """Hash data/ as it is now, tracked or not. DVC remembers the hashes of unchanged files."""
         if (root / SHIPPED).exists():
             noted = json.loads((root / SHIPPED).read_bytes())
             return cls(noted["hash"], {root / DATA / name: md5 for name, md5 in noted["files"].items()})
 
-        from dvc.repo import Repo
         from dvc_data.hashfile.build import build
         from dvc_data.hashfile.tree import Tree
 
-        with Repo(str(root)) as repo:
+        with open_repo(root, in_root=False) as repo:
             _, _, tree = build(repo.cache.local, str(root / DATA), repo.fs, "md5", dry_run=True, ignore=repo.dvcignore)
         assert isinstance(tree, Tree)
         return cls(str(tree.oid), {root.joinpath(DATA, *key): str(info.value) for key, _, info in tree if info})
 
     def hashes_of(self, media: Media) -> dict[Path, str]:
-        """Of its file, or of its folder's frames in order. They need not be on this disk."""
+        """Return the hash of a video's file, or those of its frames in order. They need not be on this disk."""
         paths = [media.path] if media.path in self.files else sorted(filter(is_image, self._folders[media.path]))
         return {path: self.files[path] for path in paths}
 

@@ -1,1 +1,1 @@
-"""TODO: say what this package holds."""
+"""MLflow: runs, the model registry, and the served model."""

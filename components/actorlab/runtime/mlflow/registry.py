@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib.metadata import requires
@@ -17,7 +17,7 @@ from actorlab.core.atomic import atomic_write, scratch_folder
 from actorlab.core.errors import UserError
 from actorlab.models.action.card import ModelCard
 from actorlab.models.action.model import copy_model, model_hash
-from actorlab.runtime.layout import PACKAGE, find_workspace, locked
+from actorlab.runtime.layout import CACHE, PACKAGE, find_workspace, locked
 from actorlab.runtime.mlflow.store import connected, connected_to_read, database_of, tracking_uri
 from actorlab.runtime.mlflow.tracking import MODEL_HASH, tracked, training_run
 from actorlab.runtime.workspace import Workspace
@@ -26,8 +26,17 @@ ALIAS = "candidate"
 BUNDLE = "bundle"
 
 
-def register_once(workspace: Workspace, name: str, identity: dict[str, str], make: Callable[[Path], None]) -> str:
-    """The version with these tags, which becomes the candidate. If there is none, `make` writes its bundle."""
+def register_once(
+    workspace: Workspace,
+    name: str,
+    identity: dict[str, str],
+    make: Callable[[Path], None],
+    tags: Mapping[str, str] | None = None,
+) -> str:
+    """Make the version with the tags `identity` the candidate, and return its number.
+
+    If there is no such version, `make` writes its bundle, and it gets the further `tags`.
+    """
     with connected(workspace.root) as client, locked(workspace.root, "register"):
         version = _first_version(client, name, identity)
         if version is None:
@@ -35,12 +44,18 @@ def register_once(workspace: Workspace, name: str, identity: dict[str, str], mak
             lineage = {"actorlab.training_run": trained.info.run_id} if trained else {}
             with tracked(workspace, "register"), scratch_folder() as scratch:
                 make(scratch / BUNDLE)
-                added = _add_version(name, scratch / BUNDLE, identity | lineage)
+                added = _add_version(name, scratch / BUNDLE, {**identity, **lineage, **(tags or {})})
             # Another workspace that shares the store does not share the lock. Both keep the earlier version.
             if (version := _first_version(client, name, identity) or added) != added:
                 client.delete_model_version(name, added)
         client.set_registered_model_alias(name, ALIAS, version)
     return version
+
+
+def is_registered(root: Path, name: str, weights_hash: str) -> bool:
+    """Tell whether the registry of the workspace `root` has a version of `name` with these weights."""
+    with connected(root) as client:
+        return _first_version(client, name, {MODEL_HASH: weights_hash}) is not None
 
 
 def _first_version(client: MlflowClient, name: str, tags: dict[str, str]) -> str | None:
@@ -105,10 +120,10 @@ def bundle_scratch() -> AbstractContextManager[Path]:
 
 
 @cache
-def local_copy(uri: str, folder: Path) -> Path:
-    """A registered action model, kept under `folder`. An alias is looked up once in a process, so it cannot move."""
-    with downloaded(uri) as bundle:
+def local_copy(uri: str, root: Path) -> Path:
+    """Copy a registered action model into a workspace's cache. An alias is looked up once in a process."""
+    with downloaded(uri, root) as bundle:
         ModelCard.load(bundle)
-        with atomic_write(copy := folder / model_hash(bundle)) as draft:
+        with atomic_write(copy := root / CACHE / "registered" / model_hash(bundle)) as draft:
             copy_model(bundle, draft)
     return copy

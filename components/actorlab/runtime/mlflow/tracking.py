@@ -24,6 +24,7 @@ from actorlab.runtime.retry import retry
 from actorlab.runtime.workspace import Workspace
 
 MODEL_HASH = "actorlab.model_hash"
+INPUTS_KEY = "actorlab.inputs"  # the key of the training's inputs, which its made-from.txt lists
 FLOW = "actorlab.flow"
 MEMBER = "actorlab.member"
 FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # or its pages are those for language models

@@ -9,9 +9,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from actorlab.core.errors import UserError
-from actorlab.core.paths import StoragePath, remove_tree, staged_write
+from actorlab.core.paths import RemotePath, StoragePath, remove_tree, staged_write
 from actorlab.core.section import fingerprint
-from actorlab.runtime.layout import code_version
+from actorlab.pipeline.version1 import CODE_VERSION
 from actorlab.runtime.workspace import Workspace
 from actorlab.training.settings import LATEST_CHECKPOINT
 
@@ -21,18 +21,22 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def checkpoints_of(workspace: Workspace, key: str) -> Iterator[StoragePath]:
-    """A folder that only the same key and code come back to, until the training ends well."""
-    folder = workspace.kept / "checkpoints" / fingerprint(key, code_version())
-    with _claimed(workspace.kept / "locks" / folder.name):
+def claim_checkpoints(workspace: Workspace, key: str, version1_key: str | None) -> Iterator[StoragePath]:
+    """Yield the folder of the training with this key, which is kept until that training ends without an error."""
+    folder = workspace.cache / "checkpoints" / key
+    if version1_key:
+        old = workspace.cache / "checkpoints" / fingerprint(version1_key, CODE_VERSION)
+        if next(old.files(), None) if isinstance(old, RemotePath) else old.exists():
+            folder = old
+    with _claimed(workspace.cache / "locks" / folder.name):
         if (folder / LATEST_CHECKPOINT).exists():
             log.info("Going on from the checkpoint in %s.", folder)
         yield folder
         remove_tree(folder)
 
 
-def attempt(checkpoints: StoragePath) -> str:
-    """Names one training from its first start to its end, however often it is picked up in between."""
+def attempt_id(checkpoints: StoragePath) -> str:
+    """Return an id that a training keeps from its first start to its end, however often it is resumed."""
     place = checkpoints / "attempt.txt"
     if not place.exists():
         with staged_write(place) as draft:

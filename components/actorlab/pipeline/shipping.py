@@ -16,11 +16,11 @@ from ruamel.yaml import YAML
 from actorlab.core.atomic import atomic_write, scratch_folder
 from actorlab.core.errors import UserError
 from actorlab.core.paths import RemotePath
+from actorlab.pipeline.stage import RECORD
+from actorlab.pipeline.stages import STAGES, get_stage
 from actorlab.runtime.dvc.data import DataVersion, tracked_hash
 from actorlab.runtime.environment import SET_STORAGE_HINT, shared_storage
 from actorlab.runtime.layout import DATA, EXTERNAL, SHIPPED, locked
-from actorlab.runtime.results import date
-from actorlab.runtime.stages import READ_LATER
 from actorlab.video.media import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
 
 log = logging.getLogger(__name__)
@@ -47,15 +47,17 @@ def pull_inputs(root: Path) -> None:
                 continue
             with atomic_write(root / output) as draft:
                 remote.pull(listing, draft)
-                date(draft, 0)  # so that a later job's result counts as the newer
+                os.utime(draft / RECORD, (0, 0))  # so that a later job's result counts as the newer
         _note(root, data_hash, files)
 
 
 def pack(root: Path, data: DataVersion, destination: RemotePath) -> None:
-    """The code, the labels and the stages' results."""
+    """Upload a workspace's code, its labels and its stages' results."""
     names = {str(path.relative_to(root / DATA)): md5 for path, md5 in data.files.items()}
     labels = [root / DATA / name for name in names if not _is_footage(Path(name))]
-    folders = [folder for stage in READ_LATER for folder in (root / stage.output, *root.glob(f"runs/{stage.name}-*"))]
+    folders = [
+        folder for name, output in _results().items() for folder in (root / output, *root.glob(f"runs/{name}-*"))
+    ]
     results = [path for folder in folders for path in folder.rglob("*")]
     with scratch_folder() as scratch:
         for path in filter(Path.is_file, {*_source_files(root), *labels, *results}):
@@ -68,6 +70,7 @@ def pack(root: Path, data: DataVersion, destination: RemotePath) -> None:
 
 @cache
 def unpacked(packed: RemotePath) -> Path:
+    """Download what `pack` uploaded, once in a process, and return its root."""
     scratch = tempfile.mkdtemp(prefix="actorlab-")
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     packed.download(root := Path(scratch, "workspace"))
@@ -88,9 +91,14 @@ def _is_footage(name: Path) -> bool:
 
 def _locked_outputs(root: Path) -> Iterator[tuple[str, str]]:
     stages = YAML(typ="safe").load(root / "dvc.lock").get("stages", {}) if (root / "dvc.lock").exists() else {}
-    for stage in READ_LATER:
-        outputs = stages.get(stage.name, {}).get("outs", ())
-        yield from ((stage.output, one["md5"]) for one in outputs if one["path"] == stage.output)
+    for name, output in _results().items():
+        yield from ((output, one["md5"]) for one in stages.get(name, {}).get("outs", ()) if one["path"] == output)
+
+
+def _results() -> dict[str, str]:
+    """Return the output of each stage whose result later stages read. They read no report."""
+    outputs = {name: get_stage(name).output for name in STAGES}
+    return {name: output for name, output in outputs.items() if output and not output.startswith("reports/")}
 
 
 def _note(root: Path, data_hash: str, files: dict[str, str]) -> None:

@@ -1,0 +1,111 @@
+"""DVC's repository and pipeline, driven from this process. DVC is imported late, as `predict` does not need it."""
+
+import logging
+from collections.abc import Collection, Iterator
+from contextlib import chdir, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from actorlab.core.errors import UserError
+
+
+@contextmanager
+def open_repo(root: Path, in_root: bool = True, create: bool = False) -> Iterator[Any]:
+    """Yield DVC's `Repo`, with its hints silenced and its errors as ours. Its commands need the root as the folder."""
+    from dvc.exceptions import DvcException
+    from dvc.repo import Repo
+
+    logging.getLogger("dvc").setLevel(logging.WARNING)
+    root = root.resolve()
+    try:
+        with chdir(root) if in_root else nullcontext(), Repo.init(str(root)) if create else Repo(str(root)) as repo:
+            yield repo
+    except DvcException as error:
+        cause = f": {error.__cause__}" if error.__cause__ else ""
+        raise UserError(f"DVC says: {error}{cause}") from error
+
+
+@dataclass(frozen=True)
+class DvcStage:
+    """A stage as DVC has loaded it. DVC's lock is held only while its files are read or written, not during work."""
+
+    stage: Any
+
+    @property
+    def name(self) -> str:
+        """Its name in dvc.yaml, or the name of its `.dvc` file."""
+        return self.stage.addressing
+
+    def runs(self, command: str) -> bool:
+        """Tell whether DVC would run this very command for it."""
+        return self.stage.cmd == command and not self.stage.frozen
+
+    def has_changed(self) -> bool:
+        """Tell whether `dvc repro` would run it."""
+        with self._locked():
+            return self.stage.changed()
+
+    def has_modified_outputs(self) -> bool:
+        """Tell whether dvc.lock records outputs for it that differ from those on the disk."""
+        with self._locked():
+            return any(out.hash_info for out in self.stage.outs) and self.stage.changed_outs()
+
+    def reproduce(self) -> bool:
+        """Have DVC run it, if it has changed. Return whether it had."""
+        with self._locked():
+            if has_run := self.stage.reproduce() is not None:
+                self.stage.dump(update_pipeline=False)
+        return has_run
+
+    def restore(self) -> bool:
+        """Delete its outputs, as DVC does before a run, and return whether DVC's run cache could replace them."""
+        from dvc.stage.cache import RunCacheNotFoundError
+
+        with self._locked():
+            self.stage.remove_outs(ignore_remove=False, force=False)
+            try:
+                self.stage.repo.stage_cache.restore(self.stage)
+            except RunCacheNotFoundError:
+                return False
+        return True
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Record in dvc.lock the inputs as they are before this block, and the outputs as they are after it."""
+        with self._locked():
+            self.stage.save_deps()
+        yield
+        with self._locked():
+            self.stage.save_outs()
+            self.stage.md5 = self.stage.compute_md5()
+            self.stage.repo.stage_cache.save(self.stage)
+            self.stage.commit()
+            self.stage.dump(update_pipeline=False)
+
+    def record_deps(self, paths: Collection[str]) -> None:
+        """Add these dependencies to its entry in dvc.lock, and leave the rest of that as it is."""
+        for dep in self.stage.deps:
+            if dep.def_path in paths:
+                dep.save()
+        self.stage.dump(update_pipeline=False)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        from dvc.repo import lock_repo
+
+        with lock_repo(self.stage.repo), self.stage.repo.scm_context(quiet=True):
+            yield
+
+
+def plan_stages(repo: Any, target: str | None) -> list[DvcStage]:
+    """Return the stages that `dvc repro [TARGET]` would look at, in its order."""
+    from dvc.repo.reproduce import get_active_graph, plan_repro
+
+    targets = repo.stage.collect(target or "dvc.yaml")
+    return [DvcStage(stage) for stage in plan_repro(get_active_graph(repo.index.graph), targets)]
+
+
+def load_stage(repo: Any, name: str) -> DvcStage:
+    """Return one stage of dvc.yaml."""
+    return DvcStage(repo.stage.get_target(name))
