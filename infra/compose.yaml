@@ -15,7 +15,7 @@ x-actorlab: &actorlab
   pull_policy: never # it is built here, and a registry's image of that name is a stranger's
   init: true
 
-x-patience: &patience
+x-health-timing: &health-timing
   interval: 10s
   start_period: 2m
 
@@ -28,7 +28,7 @@ services:
       POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?set it in infra/.env}
     volumes: [postgres:/var/lib/postgresql]
     healthcheck:
-      <<: *patience
+      <<: *health-timing
       test: [CMD, pg_isready, --host=127.0.0.1, --username=mlflow]
 
   s3:
@@ -52,7 +52,7 @@ services:
     ports: ["127.0.0.1:8333:8333"]
     volumes: [s3:/data]
     healthcheck:
-      <<: *patience
+      <<: *health-timing
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8333/healthz"]
 
   bucket:
@@ -88,7 +88,7 @@ services:
       postgres: {condition: service_healthy}
       bucket: {condition: service_completed_successfully}
     healthcheck:
-      <<: *patience
+      <<: *health-timing
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:5000/health"]
 
   ray:
@@ -108,7 +108,7 @@ services:
     depends_on:
       mlflow: {condition: service_healthy}
     healthcheck:
-      <<: *patience
+      <<: *health-timing
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8265/api/gcs_healthz"]
 
 volumes:

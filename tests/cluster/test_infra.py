@@ -148,13 +148,12 @@ def test_the_image_has_the_projects_python():
     assert f"uv venv --python {(ROOT / '.python-version').read_text().strip()} " in (INFRA / "Dockerfile").read_text()
 
 
-def test_the_image_is_built_with_every_file_that_the_package_links_to():
-    """setuptools leaves out a broken link in silence."""
+def test_the_image_is_built_with_every_file_that_the_package_needs():
     lines = [line for line in (ROOT / ".dockerignore").read_text().splitlines() if not line.startswith("#")]
-    sent = [(ROOT / line[1:]).resolve() for line in lines if line.startswith("!")]
-    links = [path for folder in sent if folder.is_dir() for path in folder.rglob("*") if path.is_symlink()]
-    assert lines[0] == "*" and links
-    assert [link for link in links if not any(map(link.resolve().is_relative_to, sent))] == []
+    assert lines[0] == "*"
+    assert {"!README.md", "!pyproject.toml", "!requirements.lock", "!components"} <= set(lines)
+    # A link's target might not be sent, and setuptools leaves out a broken link without a warning.
+    assert [path for path in (ROOT / "components").rglob("*") if path.is_symlink()] == []
 
 
 def test_scripts_pass_shellcheck():
