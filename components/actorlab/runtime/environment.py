@@ -1,4 +1,4 @@
-"""What the environment says of where things are. No result depends on any of it."""
+"""Environment variables that say where a command runs and keeps its files. No result depends on them."""
 
 import json
 import math
@@ -18,25 +18,27 @@ SET_STORAGE_HINT = f"Set {STORAGE_VARIABLE} to an address such as s3://BUCKET/ac
 
 
 def shared_storage() -> S3Path | None:
-    """Where nodes keep what they share. With none, they share the workspace's disk."""
+    """Return the storage that all nodes share, or None if they share the workspace's disk instead."""
     if not (address := os.environ.get(STORAGE_VARIABLE)):
         return None
     if not address.startswith("s3://"):
         raise UserError(f"{SET_STORAGE_HINT} For a disk that all nodes share, leave it unset.")
-    return _reached(address)
+    return _accessible_s3_path(address)
 
 
 def parse_storage_path(address: str) -> StoragePath:
-    return _reached(address) if address.startswith("s3://") else Path(address)
+    """Return the path for an `s3://` address, which must be accessible, or for a local path."""
+    return _accessible_s3_path(address) if address.startswith("s3://") else Path(address)
 
 
 def job_has_working_dir() -> bool:
-    """Whether this is `ray job submit --working-dir`, whose folder has no data and does not last."""
+    """Return whether this runs under `ray job submit --working-dir`, in a temporary folder that has no data."""
     job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
     return bool((job.get("runtime_env") or {}).get("working_dir"))
 
 
 def positive_env_number(variable: str, default: float) -> float:
+    """Return the number in an environment variable, or `default` if it is unset. Raise unless it is above 0."""
     try:
         if 0 < (number := float(os.environ.get(variable) or default)) < math.inf:
             return number
@@ -46,8 +48,8 @@ def positive_env_number(variable: str, default: float) -> float:
 
 
 @cache
-def _reached(address: str) -> S3Path:
-    from actorlab.runtime.storage.s3 import S3Path  # here, so that a laptop does not wait for boto3
+def _accessible_s3_path(address: str) -> S3Path:
+    from actorlab.runtime.storage.s3 import S3Path  # imported late, because s3fs is slow to import
 
-    (place := S3Path.at(address)).require_access()
-    return place
+    (path := S3Path.parse(address)).require_access()
+    return path

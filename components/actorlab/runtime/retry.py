@@ -1,42 +1,49 @@
-"""Waiting out a time when a service cannot be reached."""
+"""Retrying calls to a service, such as S3 or MLflow, until an outage is over."""
 
 import logging
-import random
 import threading
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import wraps
 
-# The services' own clients give up within seconds or minutes.
-MAX_OUTAGE_SECONDS, PAUSE_SECONDS = 3600, 5
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_delay, wait_random
 
+MAX_OUTAGE_SECONDS = 3600  # the services' own clients give up within seconds or minutes
+PAUSE_SECONDS = 5
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class retry:
-    """Decorates a call that may be repeated. What the service refuses is not tried again."""
+def retry[**Arguments, Result](
+    service: str, is_outage: Callable[[Exception], bool]
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Return a decorator that repeats a call for up to an hour, while it fails with errors that `is_outage` accepts.
 
-    service: str
-    is_outage: Callable[[Exception], bool]
+    The call must be safe to repeat. Any other error, and the last one of a longer outage, is raised as it is.
+    """
 
-    def __call__[**Arguments, Result](self, call: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    def should_retry(error: BaseException) -> bool:
+        # A process that is exiting waits for its pools' threads, so they must not wait for the service.
+        is_exiting = threading._SHUTTING_DOWN  # type: ignore[attr-defined]
+        return isinstance(error, Exception) and is_outage(error) and not is_exiting
+
+    def warn_once(state: RetryCallState) -> None:
+        if state.attempt_number == 1 and state.outcome:
+            cause = type(state.outcome.exception()).__name__
+            log.warning("%s is not answering (%s). Retrying for up to an hour.", service, cause)
+
+    def decorate(call: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @wraps(call)
-        def patiently(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-            deadline, warned = time.monotonic() + MAX_OUTAGE_SECONDS, False
-            while True:
-                try:
-                    return call(*arguments, **options)
-                except Exception as error:
-                    # A process that is leaving waits for its pools' threads, so they must not wait for the service.
-                    is_leaving = threading._SHUTTING_DOWN  # type: ignore[attr-defined]
-                    if not self.is_outage(error) or time.monotonic() > deadline or is_leaving:
-                        raise
-                    if not warned:
-                        log.warning("%s is not answering (%s). Waiting for it.", self.service, type(error).__name__)
-                        warned = True
-                    time.sleep(PAUSE_SECONDS * random.uniform(0.5, 1))  # so that workers do not all come back at once
+        def with_retries(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+            # One for each call: tenacity's own decorator has statistics that threads would clear under each other.
+            retrying = Retrying(
+                retry=retry_if_exception(should_retry),
+                stop=stop_after_delay(MAX_OUTAGE_SECONDS),
+                wait=wait_random(PAUSE_SECONDS / 2, PAUSE_SECONDS),  # so that workers do not all return at once
+                before_sleep=warn_once,
+                reraise=True,
+            )
+            return retrying(call, *arguments, **options)
 
-        return patiently
+        return with_retries
+
+    return decorate

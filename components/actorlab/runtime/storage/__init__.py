@@ -1,1 +1,1 @@
-"""S3, and each node's cache of it."""
+"""Shared storage on S3: paths, the connection, the lease, and each node's cache."""

@@ -1,130 +1,48 @@
-"""Talking to an S3 service: whose credentials, how long to try, and what its refusals mean."""
+"""Files and folders in S3, read and written through s3fs.
 
-import os
-import shutil
+A file is one object, with its MD5 in the metadata under `md5`. An uploaded folder is one tar archive, whose metadata
+also has `folder`.
+"""
+
+import hashlib
+import math
 import tarfile
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache, wraps
 from pathlib import Path
-from threading import Lock
-from typing import Any, Concatenate, Self
+from typing import Any, Self
 
-import boto3
-from boto3.s3.transfer import TransferConfig, create_transfer_manager
-from botocore import exceptions
-from botocore.config import Config
-from botocore.exceptions import ClientError, FlexibleChecksumError
-from botocore.session import get_session
-from urllib3.exceptions import HTTPError as BrokenStream
+from aiobotocore.response import StreamingBody
+from botocore.exceptions import FlexibleChecksumError
+from fsspec.asyn import sync
 
 from actorlab.core.errors import UserError
 from actorlab.core.paths import RemotePath, checksum, map_in_threads
-from actorlab.runtime.retry import retry
-from actorlab.runtime.storage.cache import AFTER_EVICTION, NodeCache
+from actorlab.runtime.storage.cache import FULLNESS_AFTER_EVICTION, NodeCache
+from actorlab.runtime.storage.service import S3Service, explain_errors, http_status, s3_request
 
-# The standard mode backs off with jitter from throttling and brief faults. AWS_MAX_ATTEMPTS still counts.
-CONFIG = Config(retries={"mode": "standard"}, connect_timeout=10, max_pool_connections=32)
-LOST_CONNECTIONS = exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError, BrokenStream
-CREDENTIALS = "Give every node credentials for it, as for the AWS CLI: a role, a profile or the AWS_* variables."
-FIXES = {
-    "NoSuchBucket": "Create the bucket, or correct its name.",
-    "NoSuchKey": "It has been deleted from the storage. Run the command again, which makes what is missing.",
-}
-
-
-_making_client = Lock()
-
-
-@dataclass(frozen=True)
-class Service:
-    """It holds no secret, as it goes to other nodes. What is not set follows boto3's own chain there."""
-
-    endpoint: str | None = None
-    profile: str | None = None
-    region: str | None = None
-
-    @property
-    def client(self) -> Any:
-        with _making_client:
-            return _client(self, os.getpid())
-
-
-@cache
-def _client(service: Service, _process: int) -> Any:
-    """Threads may share a client. A forked process may not, as it would share its sockets."""
-    core = get_session()
-    # A node's loaders all ask for its role at once, and by default one slow answer means "no credentials".
-    core.set_config_variable("metadata_service_num_attempts", 5)
-    session = boto3.Session(botocore_session=core, profile_name=service.profile, region_name=service.region)
-    return session.client("s3", endpoint_url=service.endpoint, config=CONFIG)
-
-
-def status_of(error: exceptions.ClientError) -> int:
-    return error.response["ResponseMetadata"]["HTTPStatusCode"]
-
-
-def is_outage(error: Exception) -> bool:
-    if isinstance(error, exceptions.ClientError):
-        return status_of(error) in (408, 429, 500, 502, 503, 504) or error.response["Error"].get("Code") in (
-            "RequestTimeout",
-            "BadDigest",
-        )
-    return isinstance(error, LOST_CONNECTIONS)
-
-
-def explained[Address, **Arguments, Result](
-    call: Callable[Concatenate[Address, Arguments], Result],
-) -> Callable[Concatenate[Address, Arguments], Result]:
-    """For a call whose first argument is an address: S3's errors become messages that name it."""
-
-    @wraps(call)
-    def explaining(address: Address, /, *arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        try:
-            return call(address, *arguments, **options)
-        except (exceptions.BotoCoreError, exceptions.ClientError, BrokenStream) as error:
-            raise UserError(f"Cannot use {address}: {str(error).rstrip('.')}. {_fix(error)}".strip()) from None
-
-    return explaining
-
-
-def request[Address, **Arguments, Result](
-    call: Callable[Concatenate[Address, Arguments], Result],
-) -> Callable[Concatenate[Address, Arguments], Result]:
-    """A call that may be repeated, and so waits out an outage."""
-    return explained(retry("S3", is_outage)(call))
-
-
-def _fix(error: Exception) -> str:
-    if is_outage(error):
-        return "Check that the service is running, and that AWS_ENDPOINT_URL names it if it is not Amazon's."
-    if isinstance(error, exceptions.ClientError):
-        return CREDENTIALS if status_of(error) in (401, 403) else FIXES.get(error.response["Error"].get("Code"), "")
-    return CREDENTIALS if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError) else ""
-
-
-# JOINED: A place in S3.
-
-# Larger files go up in parts, which boto3 enlarges to stay within S3's 10,000. Its other client has other errors.
-UPLOADS = TransferConfig(
-    multipart_threshold=32 << 20, multipart_chunksize=32 << 20, preferred_transfer_client="classic"
-)
-DOWNLOAD_TRIES = 3
+# A file of two parts or more is uploaded in parts. s3fs holds those that it sends at once in memory.
+PART_BYTES, PARTS_AT_ONCE, MAX_PARTS = 16 << 20, 8, 10_000
+READ_BYTES = 4 << 20
+DOWNLOAD_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
 class S3Path(RemotePath):
+    """An object in S3, or a prefix of objects. It holds no connection, so it can be sent to other processes."""
+
     bucket: str
     key: str
-    service: Service = field(default_factory=Service)
-    md5: str | None = None  # of an object that we did not upload; ours carry their own
+    service: S3Service = field(default_factory=S3Service)
+    md5: str | None = None  # the expected checksum of an object that has none in its metadata
 
     @classmethod
-    def at(cls, address: str, service: Service | None = None) -> Self:
+    def parse(cls, address: str, service: S3Service | None = None) -> Self:
+        """Return the path for an address such as `s3://bucket/key`."""
         bucket, _, key = address.removeprefix("s3://").partition("/")
-        return cls(bucket, key.strip("/"), service or Service())
+        return cls(bucket, key.strip("/"), service or S3Service())
 
     def __str__(self) -> str:
         return f"s3://{self.bucket}/{self.key}"
@@ -140,31 +58,33 @@ class S3Path(RemotePath):
     def __truediv__(self, name: str) -> Self:
         return replace(self, key=self._prefix + name)
 
-    @explained
+    @explain_errors
     def require_access(self) -> None:
-        """With no patience: at the first contact, silence is more often a wrong address than an outage."""
-        self.service.client.list_objects_v2(Bucket=self.bucket, Prefix=self._prefix, MaxKeys=1)
+        """Raise a `UserError` unless this prefix can be listed.
 
-    @request
+        It does not wait for an outage to end: at the first contact, silence more often means a wrong address.
+        """
+        self.service.fs.call_s3("list_objects_v2", Bucket=self.bucket, Prefix=self._prefix, MaxKeys=1)
+
+    @s3_request
     def modified_time(self) -> float | None:
-        try:
-            return self.ask("head_object")["LastModified"].timestamp()
-        except ClientError as error:
-            if status_of(error) != 404:
+        try:  # s3fs's `info` would follow a miss with a listing, and accept a prefix
+            return self.call("head_object")["LastModified"].timestamp()
+        except OSError as error:
+            if http_status(error) != 404:
                 raise
         return None
 
     def iterdir(self) -> Iterator[Self]:
-        for page in self._pages(Delimiter="/"):
-            yield from (replace(self, key=one["Key"]) for one in page.get("Contents", ()))
-            yield from (replace(self, key=one["Prefix"].rstrip("/")) for one in page.get("CommonPrefixes", ()))
+        return self._list(recursive=False)
 
     def files(self) -> Iterator[Self]:
-        return (replace(self, key=one["Key"]) for page in self._pages() for one in page.get("Contents", ()))
+        return self._list(recursive=True)
 
-    @request
+    @s3_request
     def read_bytes(self) -> bytes:
-        return self.ask("get_object")["Body"].read()
+        with self.get_object() as (_, chunks):
+            return b"".join(chunks)
 
     def upload(self, source: Path) -> None:
         if not source.is_dir():
@@ -175,67 +95,113 @@ class S3Path(RemotePath):
                 archive.add(source, ".")
             self._upload_file(Path(packed.name), {"md5": checksum(Path(packed.name)), "folder": "tar"})
 
-    def download(self, destination: Path, announce: Callable[[int], None] = lambda size: None) -> None:
-        if self._download_file(destination, announce).get("folder"):
-            packed = destination.replace(destination.with_name(f"{destination.name}.tar"))
-            with tarfile.open(packed) as archive:
-                archive.extractall(destination, filter="data")
-            packed.unlink()
+    def download(self, destination: Path) -> None:
+        self._download(destination, reserve=lambda size: None)
 
     def remove(self) -> None:
+        # s3fs's recursive `rm` reads names as glob patterns, and ignores the objects that it fails to delete.
         map_in_threads(S3Path.unlink, [self, *self.files()])
 
-    @request
+    @s3_request
     def unlink(self) -> None:
-        self.ask("delete_object")
+        """Delete this object, if it exists."""
+        self.service.fs.rm_file(str(self))
 
     def cached(self) -> AbstractContextManager[Path]:
-        return NodeCache.here().holding(str(self), self.name, self.download)
+        return NodeCache.from_environment().pinned_copy(str(self), self.name, self._download)
 
     @classmethod
-    def fill_cache(cls, places: Sequence[Self]) -> None:
-        room = AFTER_EVICTION * NodeCache.here().room()
+    def fill_cache(cls, paths: Sequence[Self]) -> None:
+        room = FULLNESS_AFTER_EVICTION * NodeCache.from_environment().capacity()
 
-        def fetch(place: Self) -> None:
+        def fetch(path: Self) -> None:
             nonlocal room
-            if room > 0:  # any more would push out the first ones
-                with place.cached() as copy:
+            if room > 0:  # any more would evict the first ones
+                with path.cached() as copy:
                     size = copy.stat().st_size
                 room -= size
 
-        map_in_threads(fetch, places)
+        map_in_threads(fetch, paths)
 
-    def ask(self, operation: str, **options: object) -> Any:
-        return getattr(self.service.client, operation)(Bucket=self.bucket, Key=self.key, **options)
+    def call(self, operation: str, **options: object) -> Any:
+        """Send one request of the S3 API for this object. The caller handles outages and errors."""
+        return self.service.fs.call_s3(operation, Bucket=self.bucket, Key=self.key, **options)
+
+    @contextmanager
+    def get_object(self) -> Iterator[tuple[dict[str, Any], Iterator[bytes]]]:
+        """Yield the response to one GET and the chunks of its body. The caller handles outages and errors.
+
+        s3fs's own reads give no metadata or ETag, and those of a second request may belong to a newer object.
+        """
+        response, loop = self.call("get_object"), self.service.fs.loop
+
+        def chunks() -> Iterator[bytes]:
+            while batch := sync(loop, _read_chunks, response["Body"]):
+                yield from batch
+
+        try:
+            yield response, chunks()
+        finally:
+            loop.call_soon_threadsafe(response["Body"].close)
 
     @property
     def _prefix(self) -> str:
         return f"{self.key}/" if self.key else ""
 
-    @request
-    def _pages(self, **options: str) -> list[dict[str, Any]]:
-        paginator = self.service.client.get_paginator("list_objects_v2")
-        return list(paginator.paginate(Bucket=self.bucket, Prefix=self._prefix, **options))
+    @s3_request
+    def _list(self, recursive: bool) -> Iterator[Self]:
+        fs = self.service.fs
+        try:
+            names = fs.find(str(self)) if recursive else fs.ls(str(self))
+        except FileNotFoundError as error:
+            if http_status(error):  # it is the bucket that is missing
+                raise
+            names = []
+        keys = (name.partition("/")[2] for name in names)
+        return (replace(self, key=key) for key in keys if key != self.key)  # s3fs lists an object as its own child
 
-    @request
+    @s3_request
     def _upload_file(self, source: Path, metadata: dict[str, str]) -> None:
-        # Unlike `upload_file`, the manager passes S3's errors on as they are. It aborts an upload that fails.
-        with create_transfer_manager(self.service.client, UPLOADS) as manager:
-            manager.upload(str(source), self.bucket, self.key, {"Metadata": metadata}).result()
+        part_bytes = max(PART_BYTES, math.ceil(source.stat().st_size / MAX_PARTS))
+        self.service.fs.put_file(
+            str(source), str(self), chunksize=part_bytes, max_concurrency=PARTS_AT_ONCE, Metadata=metadata
+        )
 
-    @request
-    def _download_file(self, destination: Path, announce: Callable[[int], None]) -> dict[str, str]:
-        """In one request, so that the bytes and their checksum belong together. Returns the object's metadata."""
-        for _ in range(DOWNLOAD_TRIES):
-            answer = self.ask("get_object")
-            metadata = {name.lower(): value for name, value in answer["Metadata"].items()}
+    def _download(self, destination: Path, reserve: Callable[[int], None]) -> str | None:
+        """Return the checksum of a file, or None for a folder."""
+        md5, is_folder = self._download_object(destination, reserve)
+        if not is_folder:
+            return md5
+        packed = destination.replace(destination.with_name(f"{destination.name}.tar"))
+        with tarfile.open(packed) as archive:
+            archive.extractall(destination, filter="data")
+        packed.unlink()
+        return None
+
+    @s3_request
+    def _download_object(self, destination: Path, reserve: Callable[[int], None]) -> tuple[str, bool]:
+        """Return the object's MD5, and whether it is a folder's archive."""
+        for _ in range(DOWNLOAD_ATTEMPTS):
+            digest = hashlib.md5()
             try:
-                with closing(answer["Body"]) as body:
-                    announce(answer["ContentLength"])
+                with self.get_object() as (response, chunks):
+                    reserve(response["ContentLength"])
                     with destination.open("wb") as file:
-                        shutil.copyfileobj(body, file, 1 << 20)
-            except FlexibleChecksumError:  # the service's own, which not all of them keep
+                        for chunk in chunks:
+                            digest.update(chunk)
+                            file.write(chunk)
+            except FlexibleChecksumError:  # the service's own checksum, which not all services keep
                 continue
-            if not (expected := self.md5 or metadata.get("md5")) or checksum(destination) == expected:
-                return metadata
+            metadata = {name.lower(): value for name, value in response["Metadata"].items()}
+            if (self.md5 or metadata.get("md5")) in (None, digest.hexdigest()):
+                return digest.hexdigest(), "folder" in metadata
         raise UserError(f"{self} does not match its checksum. Delete it, so that it is made or pushed again.")
+
+
+async def _read_chunks(body: StreamingBody) -> list[bytes]:
+    """Read several chunks at a time, because each call into s3fs's event loop costs two thread switches."""
+    chunks, size = [], 0
+    while size < READ_BYTES and (chunk := await body.read(READ_BYTES)):
+        chunks.append(chunk)
+        size += len(chunk)
+    return chunks
