@@ -40,7 +40,7 @@ def workers_of(process):
     workers = []
     for child in family_of(process.pid):
         with suppress(psutil.Error):
-            workers += [child] * " ".join(child.cmdline()).startswith("ray::fit_here")
+            workers += [child] * " ".join(child.cmdline()).startswith("ray::train_in_this_worker")
     assert workers, "No worker is running"
     return workers
 

@@ -1,4 +1,4 @@
-"""Work that can be shared among processes, here or on a cluster."""
+"""The interface through which models run many jobs, in this process or on a cluster, without importing Ray."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
@@ -7,16 +7,17 @@ from actorlab.core.paths import StoragePath
 
 
 class Workload(Protocol):
-    """It is pickled to each process once, so it can keep a model between jobs. A job may be run again after a fault."""
+    """A function of one job. It is pickled to each process once, so it can keep a model between jobs."""
 
-    def __call__(self, job: Any, /) -> Any: ...
+    def __call__(self, job: Any, /) -> Any:
+        """Run one job. After a worker is lost, its job is run again."""
 
     def size(self, job: Any, /) -> int:
-        """How many people or keyframes go through the model."""
+        """Count the people or keyframes that the job sends through the model."""
 
     def reads(self, job: Any, /) -> Iterable[StoragePath]:
-        """What is worth fetching before the job starts."""
+        """List the files that are worth fetching before the job starts."""
 
 
-# Yields each job's result once, in any order. `map` will do.
+# An executor yields each job's result once, in any order. The built-in `map` is one.
 Executor = Callable[[Workload, Sequence[Any]], Iterable[Any]]

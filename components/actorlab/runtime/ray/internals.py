@@ -11,6 +11,7 @@ from typing import Any
 
 import ray
 from ray._private import ray_constants
+from ray._private.authentication import authentication_utils
 from ray._private.node import Node
 
 
@@ -73,3 +74,8 @@ def file_rendezvous(backend: str, uri: str, timeout_seconds: int) -> Any:
             return FileBackend
 
     return FileConfig(backend, uri, timeout_seconds)
+
+
+def is_token_auth_enabled() -> bool:
+    """Say whether Ray asks for a token. Its default and its settings both decide that, and no public call tells."""
+    return authentication_utils.is_token_auth_enabled()
