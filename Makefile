@@ -11,7 +11,7 @@ RUN := env PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
 # Two at a time, since most slow tests wait on a single core. Idle threads must then sleep, and not spin.
 PYTEST := $(RUN) OMP_WAIT_POLICY=PASSIVE pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install demo test test-quick test-cluster test-gpu lint bench wheel lock
+.PHONY: install demo test test-quick test-cluster test-gpu lint docs bench wheel lock
 
 install: $(READY)
 
@@ -50,6 +50,9 @@ lint: $(READY)
 	$(RUN) ruff format --check .
 	$(RUN) mypy
 	$(RUN) lint-imports
+
+docs: $(READY)
+	$(RUN) python -m actorlab.config.reference docs/settings.md
 
 NAME ?= clips
 bench: $(READY)

@@ -17,6 +17,7 @@ from actorlab.pipeline.stages import STAGES, get_stage
 from actorlab.runtime.dvc.repo import DvcStage, load_stage, open_repo, plan_stages
 from actorlab.runtime.environment import job_has_working_dir
 from actorlab.runtime.ray.cluster import keep_cluster
+from actorlab.runtime.ray.training import preload_training_workers
 
 log = logging.getLogger(__name__)
 
@@ -53,12 +54,12 @@ def run_pipeline(target: str | None = None, overrides: Sequence[str] = (), root:
                 if step.reproduce():
                     has_run.append(step.name)
                     session = Session(overrides, session.root)  # it may have changed the data or a named file
-            elif _update(get_stage(step.name), step, session):
+            elif _update(get_stage(step.name), step, session, trains=target is None):
                 has_run.append(step.name)
     return has_run
 
 
-def _update(stage: Stage, step: DvcStage, session: Session) -> bool:
+def _update(stage: Stage, step: DvcStage, session: Session, trains: bool) -> bool:
     """Bring one stage up to date, and return whether that took any work."""
     recorded = session.for_dvc(stage.name)
     if not recorded.follows_params(stage.name, *stage.overrides):
@@ -78,6 +79,8 @@ def _update(stage: Stage, step: DvcStage, session: Session) -> bool:
             log.info("Stage '%s' was restored from DVC's run cache.", stage.name)
         elif not is_current:
             log.info("Running stage '%s':", stage.name)
+            if trains and stage.name == "prepare":  # the trainings will follow, and their workers are slow to start
+                preload_training_workers(max(1, len(session.settings.detector.members)))
             stage.run(recorded)
     return not is_current
 

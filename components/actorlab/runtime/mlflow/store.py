@@ -1,4 +1,7 @@
-"""Which MLflow store to talk to."""
+"""Connecting to MLflow's store, and keeping an SQLite store whole when its folder is moved, copied or mounted.
+
+MLflow records absolute paths, and has no call that changes them.
+"""
 
 import logging
 import os
@@ -20,15 +23,23 @@ from actorlab.runtime.environment import job_has_working_dir
 from actorlab.runtime.layout import find_workspace
 
 DATABASE = "mlflow.db"
+MLRUNS, ARTIFACTS = "mlruns", "artifacts"
+# Each table and column that holds the folder of a run or a model.
+ARTEFACT_COLUMNS = (
+    ("runs", "artifact_uri"),
+    ("logged_models", "artifact_location"),
+    ("model_versions", "storage_location"),
+    ("model_versions", "source"),
+)
 
 
 def tracking_uri(root: Path) -> str:
-    """By default, the file that `mlflow run` and `mlflow ui` use when started in the workspace."""
+    """Return the store's address: by default, that of the file that MLflow's own commands use in the workspace."""
     return mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else f"sqlite:///{root / DATABASE}"
 
 
 def database_of(uri: str) -> Path | None:
-    """The file of a store that is an SQLite database."""
+    """Return the file of a store that is an SQLite database."""
     return Path(uri.removeprefix("sqlite:///").partition("?")[0]).resolve() if uri.startswith("sqlite:///") else None
 
 
@@ -78,20 +89,6 @@ def _using(uri: str) -> Iterator[None]:
     finally:
         if uri != before:
             mlflow.set_tracking_uri(before)  # type: ignore[arg-type]
-
-
-# JOINED: Pointing MLflow's SQLite database at the artefacts beside it, after their folder was moved, copied or mounted.
-# JOINED:
-# JOINED: MLflow records absolute paths, and has no call that changes them.
-
-MLRUNS, ARTIFACTS = "mlruns", "artifacts"
-# Each table and column that holds the folder of a run or a model.
-ARTEFACT_COLUMNS = (
-    ("runs", "artifact_uri"),
-    ("logged_models", "artifact_location"),
-    ("model_versions", "storage_location"),
-    ("model_versions", "source"),
-)
 
 
 def relocate(database: Path, home: Path, fetch_missing: bool = True) -> None:

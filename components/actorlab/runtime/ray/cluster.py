@@ -165,7 +165,7 @@ def _start_private_cluster(gpus: bool) -> None:
         # By default Ray ends idle workers while the cores are busy, and their successors import torch again.
         "RAY_num_workers_soft_limit": str(cores),
     }
-    with _environment(variables), private_node():
+    with temporary_environment(variables), private_node():
         # Workers' errors reach us as exceptions. Their other output stays in Ray's log files.
         ray.init(
             "local",
@@ -177,8 +177,8 @@ def _start_private_cluster(gpus: bool) -> None:
 
 
 @contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Set variables for the processes that start in this block. Those that Ray sets meanwhile are undone too."""
+def temporary_environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set variables until this block ends. Those that Ray sets meanwhile are undone too."""
     before = dict(os.environ)
     os.environ.update(variables)
     try:

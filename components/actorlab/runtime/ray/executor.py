@@ -1,4 +1,4 @@
-"""The one loop that gives jobs to Ray's workers: for ingest, features, detections, prediction, trainings and trials.
+"""The one loop that gives jobs to Ray's workers: for ingest, features, detections, prediction and trainings.
 
 A caller chooses the workers and the retry policy. An `ActorWorker` keeps a model in its process from job to job.
 A `TaskWorker` holds nothing between jobs, and Ray runs each job in whichever process is free.
@@ -95,12 +95,10 @@ class RayExecutor:
         self._waiting.append(_Submission(job))
         self.unfinished += 1
 
-    def wait(self, timeout: float | None = None) -> Outcome | None:
+    def wait(self) -> Outcome | None:
         """Wait for the next event, and return its job's outcome if it was the end of a job."""
         self._dispatch()
-        ready, _ = ray.wait(list(self._busy), timeout=timeout)
-        if not ready:
-            return None
+        ready, _ = ray.wait(list(self._busy))
         slot = self._busy.pop(ready[0])
         try:
             outcome = self._finish(slot, get_result(ready[0]))

@@ -1,21 +1,25 @@
-"""Running a sweep's trials on the cluster. Each job trains one trial up to its next rung, and scores it there.
+"""Running a sweep on Ray Tune. Each of Tune's trials trains one of ours up to its next rung, and scores it there.
 
-`actorlab.tuning` chooses the trials, and its `TrialStore` is all that an interrupted sweep needs to resume.
+`actorlab.tuning` chooses the trials. An interrupted sweep resumes from its `TrialStore`, not from Tune's pickled state.
 """
 
 import logging
 import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import ray
-from ray.exceptions import RayError
+from ray import tune
+from ray.tune.search import Searcher
 
+from actorlab.core.atomic import scratch_folder
+from actorlab.core.errors import UserError
 from actorlab.core.paths import StoragePath, fresh_copy, remove_tree, staged_write
-from actorlab.runtime.ray.cluster import get_result, has_gpus, pinned_to_node, ray_cluster
-from actorlab.runtime.ray.executor import ActorWorker, RayExecutor, TaskWorker, use_cores
+from actorlab.runtime.ray.cluster import get_result, has_gpus, ray_cluster, temporary_environment
+from actorlab.runtime.ray.executor import use_cores
 from actorlab.runtime.ray.metrics_queue import MetricsQueue
 from actorlab.runtime.ray.resources import Resources, allocate_trainings, node_resources, require_resources
 from actorlab.runtime.ray.training import MAX_RESTARTS, TrainingJob, train_in_this_worker, train_with_restarts
@@ -25,6 +29,13 @@ from actorlab.tuning.search import next_trial
 from actorlab.tuning.settings import FULL_PROGRESS, SearchPoint, SweepSettings
 from actorlab.tuning.trial_store import RungResult, Trial, TrialStore
 
+TUNE_OPTIONS = {
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # it would let an interrupted sweep end as if it were complete
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a failed trial has no score
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "RAY_AIR_NEW_OUTPUT": "0",  # which prints whatever `verbose` says
+}
+USER_ERROR = "user_error"  # in the result of a trial that its settings made fail
 METRICS_SECONDS = 2  # the longest that a trial's metrics wait to be logged
 
 log = logging.getLogger(__name__)
@@ -65,51 +76,114 @@ def run_sweep(
     def upcoming() -> Trial | None:
         return to_resume.pop(0) if to_resume else next_trial(settings, store.trials.values(), seed)
 
-    def record(trial: Trial, **changes: object) -> None:
-        callback.on_trial_update(store.record(trial, **changes))
-
     if not to_resume and upcoming() is None:
         return
-    with ray_cluster(gpus=has_gpus()) as private:
+    logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # the callback reports a failed trial
+    with ray_cluster(gpus=has_gpus()) as private, temporary_environment(TUNE_OPTIONS), scratch_folder() as tune_files:
         at_once, (resources, *_) = allocate_trainings(node_resources(), [training] * settings.max_trials)
         log.info("Running %d trials at a time, each on %s.", at_once, resources)
-        queue = MetricsQueue()
-        runner = ray.put(_TrialRunner(target, settings.rungs, resources, private, store.folder, checkpoints, queue))
-        workers = [_trial_worker(runner, resources) for _ in range(at_once)]
-        with require_resources(resources), RayExecutor(workers, _retry_trial) as executor:
-            while True:
-                while executor.unfinished < at_once and (trial := upcoming()):
-                    record(trial, status="running", error=None)
-                    executor.submit(store.trials[trial.number])
-                if not executor.unfinished:
-                    break
-                outcome = None
-                while outcome is None:
-                    outcome = executor.wait(METRICS_SECONDS)
-                    for number, step, metrics in queue.drain():
-                        callback.on_trial_metrics(store.trials[number], step, metrics)
-                trial, result, error = outcome
-                if error:
-                    record(trial, status="failed", error=str(error).strip())
-                else:
-                    finished = result.progress == FULL_PROGRESS
-                    record(trial, readings=(*trial.readings, result), status="finished" if finished else "stopped")
-                    remove_tree((checkpoints if finished else store.folder) / trial.name)
+        runner = _TrialRunner(target, settings.rungs, resources, private, store.folder, checkpoints, MetricsQueue())
+        recorder = _Recorder(store, runner, callback)
+        # Tune must reserve something for a trial, and Ray Train reserves a group of workers by itself.
+        reserved = {"CPU": resources.cores, "GPU": int(resources.gpu)} if resources.workers == 1 else {"memory": 1}
+        tuner = tune.Tuner(
+            tune.with_resources(tune.with_parameters(_Trainable, runner=runner), {**reserved}),
+            tune_config=tune.TuneConfig(
+                search_alg=_Search(upcoming, recorder), num_samples=-1, max_concurrent_trials=at_once, reuse_actors=True
+            ),
+            run_config=tune.RunConfig(
+                storage_path=str(tune_files),
+                verbose=0,
+                callbacks=[recorder],
+                failure_config=tune.FailureConfig(max_failures=MAX_RESTARTS),  # for a trial whose node is lost
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+            ),
+        )
+        with require_resources(resources):
+            tuner.fit()
 
 
-def _trial_worker(runner: ray.ObjectRef, resources: Resources) -> ActorWorker | TaskWorker:
-    """A trial with one worker starts no process of its own. One with several only waits for Ray Train."""
-    if resources.workers == 1 and resources.gpu:
-        return ActorWorker(runner, resources)  # which serves the whole sweep, and frees the GPU when that ends
-    options = resources.task_options() if resources.workers == 1 else pinned_to_node()
-    task = ray.remote(max_retries=0, **options)(_TrialRunner.__call__)
-    return TaskWorker(lambda trial: task.remote(runner, trial))
+class _Recorder(tune.Callback):
+    """Writes what happens to the trials into the store, and passes it on."""
+
+    def __init__(self, store: TrialStore, runner: _TrialRunner, callback: SweepCallback) -> None:
+        self.store, self._runner, self._callback = store, runner, callback
+        self._drained_at = time.monotonic()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tune.Callback, ()  # Tune pickles its callbacks, for a resumption that we never ask of it
+
+    def record(self, trial: Trial, **changes: object) -> None:
+        self._forward_metrics()
+        self._callback.on_trial_update(self.store.record(trial, **changes))
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if time.monotonic() > self._drained_at + METRICS_SECONDS:
+            self._forward_metrics()
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        ours, reported = self.store.trials[trial.config["number"]], trial.last_result
+        if USER_ERROR in reported:
+            self.record(ours, status="failed", error=reported[USER_ERROR])
+            return
+        result = RungResult(**{name: reported[name] for name in RungResult.model_fields})
+        finished = result.progress == FULL_PROGRESS
+        self.record(ours, readings=(*ours.readings, result), status="finished" if finished else "stopped")
+        remove_tree((self._runner.checkpoints if finished else self._runner.models) / ours.name)
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        error = Path(trial.error_file).read_text().strip()
+        self.record(self.store.trials[trial.config["number"]], status="failed", error=error)
+
+    def _forward_metrics(self) -> None:
+        self._drained_at = time.monotonic()
+        for number, step, metrics in self._runner.queue.drain():
+            self._callback.on_trial_metrics(self.store.trials[number], step, metrics)
 
 
-def _retry_trial(trial: Trial, error: RayError, failures: int) -> Trial:
-    if failures > MAX_RESTARTS:
-        raise error
-    return trial
+class _Search(Searcher):
+    """Hands our trials to Tune. It has no state of its own to save."""
+
+    def __init__(self, upcoming: Callable[[], Trial | None], recorder: _Recorder) -> None:
+        super().__init__("score", "max")
+        self._upcoming, self._recorder = upcoming, recorder
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Searcher, ()
+
+    def suggest(self, trial_id: str) -> Any:
+        if (trial := self._upcoming()) is None:  # the result of a running trial may still promote another
+            is_waiting = any(one.status == "running" for one in self._recorder.store.trials.values())
+            return None if is_waiting else Searcher.FINISHED
+        self._recorder.record(trial, status="running", error=None)
+        return {"number": trial.number, "trial": trial.model_dump_json()}
+
+    def on_trial_complete(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def get_state(self) -> dict[str, Any]:
+        return {}
+
+    def save(self, checkpoint_path: str) -> None:
+        Path(checkpoint_path).touch()
+
+
+class _Trainable(tune.Trainable):
+    """Tune reuses it from trial to trial, and with one worker it trains by itself, so a trial starts no process."""
+
+    def setup(self, config: dict[str, Any], runner: _TrialRunner) -> None:  # type: ignore[override]
+        self._runner = runner
+        self.reset_config(config)
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self._trial = Trial.model_validate_json(new_config["trial"])
+        return True
+
+    def step(self) -> dict[str, Any]:
+        try:
+            return self._runner(self._trial).model_dump() | {"done": True}
+        except UserError as error:  # if raised, it would cost this process, and come back inside a traceback
+            return {USER_ERROR: str(error), "done": True}
 
 
 @dataclass(frozen=True)
