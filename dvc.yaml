@@ -1,7 +1,7 @@
 # actorlab writes its own stages, with the files that params.yaml names. It keeps the stages and deps that you add.
 # If DVC misses a file that params.yaml no longer names, run `actorlab sync`.
 stages:
-  sync:
+  actorlab-sync:
     cmd: actorlab sync
     outs:
       - .actorlab/code/py.typed:
@@ -74,6 +74,7 @@ stages:
       - .actorlab/code/evaluation
       - .actorlab/code/data
       - .actorlab/code/video
+      - .actorlab/code/models/detection/sources.py
     params:
       - seed
       - clip

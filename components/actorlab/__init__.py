@@ -6,6 +6,8 @@ actorlab.load("models:/action@champion").predict("hall.mp4")
 """
 
 import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +20,23 @@ __all__ = ["UserError", "load"]
 
 # Large tensors get huge pages: on a CPU, faulting in small ones slows each layer. torch reads this when it starts.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+class _Version1CodeFinder:
+    """Lets `mlflow.pyfunc.load_model` run a version that release 0.1.0 registered, beside this release.
+
+    Such a version carries its own code, as `actorlab.components`. MLflow puts that on `sys.path`, but once this package
+    is imported, Python looks for its submodules only here.
+    """
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != "actorlab.components":
+            return None
+        return PathFinder.find_spec(name, [f"{folder}/actorlab" for folder in sys.path])
+
+
+sys.meta_path.append(_Version1CodeFinder())
 
 
 def load(model: str | Path, trust_code: bool = False) -> Predictor:

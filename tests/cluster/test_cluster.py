@@ -203,7 +203,7 @@ def test_a_training_survives_every_fault_with_the_same_weights(cluster, promoted
         driver.kill()
     worker.resume()
     first.end(code=1)
-    assert "Going on from the checkpoint" in cluster.job(*TRAIN)
+    assert "Resuming from the checkpoint" in cluster.job(*TRAIN)
 
     (survivor,), undisturbed = cluster.runs("train-action")[:-earlier], promoted.run
     assert survivor.data.tags["actorlab.model_hash"] == undisturbed.data.tags["actorlab.model_hash"]

@@ -117,7 +117,7 @@ def test_a_lost_worker_a_lost_driver_and_sigterm_cost_nothing(new_workspace, out
         second.communicate(timeout=120)
     assert (second.returncode != 0, survivors(workers)) == (True, [])
 
-    assert "Going on from the checkpoint" in shell(*TRAIN, MEMORY)
+    assert "Resuming from the checkpoint" in shell(*TRAIN, MEMORY)
     assert weights(shell) == weights(outage)  # which is in another workspace, with the same seed
     (run,) = shell.runs("train-action")
     assert (run.info.status, run.data.metrics["train/restarts"]) == ("FINISHED", 1)

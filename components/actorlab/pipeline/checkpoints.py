@@ -30,7 +30,7 @@ def claim_checkpoints(workspace: Workspace, key: str, version1_key: str | None) 
             folder = old
     with _claimed(workspace.cache / "locks" / folder.name):
         if (folder / LATEST_CHECKPOINT).exists():
-            log.info("Going on from the checkpoint in %s.", folder)
+            log.info("Resuming from the checkpoint in %s.", folder)
         yield folder
         remove_tree(folder)
 

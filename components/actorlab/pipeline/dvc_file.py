@@ -13,7 +13,7 @@ from actorlab.pipeline.stage import Stage
 from actorlab.pipeline.stages import STAGES, get_stage
 from actorlab.runtime.layout import CODE_LINK, DATA, VERSION_FILE
 
-SYNC = "sync"
+SYNC_STAGE, SYNC_COMMAND = "actorlab-sync", "actorlab sync"
 # Any file of the package would do. It is missing wherever the link is, as in a clone, and DVC then runs `sync`.
 LINK_MARKER = f"{CODE_LINK}/py.typed"
 HEADER = """\
@@ -23,8 +23,11 @@ stages: {}
 """
 
 
-def render_dvc_file(existing: str | None, settings: Settings, root: Path) -> str:
-    """Return the text of dvc.yaml for these settings. It is `existing` itself, if that needs no change."""
+def render_dvc_file(existing: str | None, settings: Settings | None, root: Path) -> str:
+    """Return the text of dvc.yaml for these settings. It is `existing` itself, if that needs no change.
+
+    With no settings, as when params.yaml has a mistake, the dependencies that came from earlier settings stay.
+    """
     yaml = YAML()
     yaml.preserve_quotes, yaml.width = True, 120
     yaml.indent(mapping=2, sequence=4, offset=2)
@@ -35,9 +38,9 @@ def render_dvc_file(existing: str | None, settings: Settings, root: Path) -> str
     if existing is None:
         document["stages"] = CommentedMap()
     entries, has_changed = document["stages"], False
-    if SYNC not in entries:
+    if SYNC_STAGE not in entries:
         marker = {LINK_MARKER: {"cache": False, "persist": True}}
-        entries.insert(0, SYNC, {"cmd": f"actorlab {SYNC}", "outs": [marker]})
+        entries.insert(0, SYNC_STAGE, {"cmd": SYNC_COMMAND, "outs": [marker]})
         has_changed = True
     for stage in map(get_stage, STAGES):
         has_changed |= _update(entries.setdefault(stage.name, CommentedMap(cmd=stage.command)), stage, settings, root)
@@ -47,28 +50,43 @@ def render_dvc_file(existing: str | None, settings: Settings, root: Path) -> str
     return text.getvalue()
 
 
+def fixed_deps(stage: Stage) -> list[str]:
+    """Return the dependencies that a stage has with any settings: earlier results or the data, and its code."""
+    earlier = [path for name in (*stage.after, *stage.after_if) for path in _read_by_later_stages(get_stage(name))]
+    return [*(earlier or [DATA, LINK_MARKER]), *(f"{CODE_LINK}/{path}" for path in stage.sources)]
+
+
 def named_deps(stage: Stage, settings: Settings, root: Path) -> list[str]:
     """Return the dependencies that a stage has because of what the settings name."""
     paths = [path for path in stage.named_inputs(settings, root).values() if path]
     paths += [root / DATA / name for name in sorted(set(stage.extra_datasets(settings)))]
     # A dependency on one of the pipeline's own outputs could make a circle.
     outputs = [root / output for name in STAGES if (output := get_stage(name).output)]
-    paths = [path for path in paths if not any(map(path.is_relative_to, outputs))]
-    return [str(path.relative_to(root) if path.is_relative_to(root) else path) for path in paths]
+    return [_as_dep(path, root) for path in paths if not any(map(path.is_relative_to, outputs))]
 
 
-def _update(entry: Any, stage: Stage, settings: Settings, root: Path) -> bool:
-    """Bring a stage's entry up to date, and return whether it had to be changed."""
-    meta, named = dict(entry.get("meta") or {}), named_deps(stage, settings, root)
-    earlier = [path for name in (*stage.after, *stage.after_if) for path in _read_by_later_stages(get_stage(name))]
-    deps = [*(earlier or [DATA, LINK_MARKER]), *named, *(f"{CODE_LINK}/{path}" for path in stage.sources)]
-    own_deps = [dep for dep in entry.get("deps", ()) if dep not in meta.get("named", ()) and not _is_generated(dep)]
-    # DVC cannot look into the registry, so it must always ask the stage whether an alias has moved.
-    follows_alias = any(path is None for path in stage.named_inputs(settings, root).values())
-    was_following = meta.pop("follows_alias", False)
+def _as_dep(path: Path, root: Path) -> str:
+    return str(path.relative_to(root) if path.is_relative_to(root) else path)
+
+
+def _update(entry: Any, stage: Stage, settings: Settings | None, root: Path) -> bool:
+    """Bring a stage's entry up to date, and return whether it had to be changed.
+
+    The entry's `meta` notes what came from the settings, so that it can be told from what the user has added.
+    """
+    meta = dict(entry.get("meta") or {})
+    named, was_following = list(meta.get("named", ())), meta.get("follows_alias", False)
+    own_deps = [dep for dep in entry.get("deps", ()) if dep not in named and not _is_generated(dep)]
+    follows_alias = was_following
+    if settings:
+        # A file that is still named stays even if it is missing, as it is in a clone before `dvc pull`.
+        addresses = {_as_dep(root / Path(one).expanduser(), root) for one in stage.files(settings, root) if one}
+        named = sorted({*named_deps(stage, settings, root), *addresses.intersection(named)})
+        # DVC cannot look into the registry, so it must always ask the stage whether an alias has moved.
+        follows_alias = None in stage.named_inputs(settings, root).values()
     meta |= {"named": [dep for dep in named if dep not in own_deps], "follows_alias": follows_alias}
     wanted = {
-        "deps": list(dict.fromkeys([*deps, *own_deps])),
+        "deps": list(dict.fromkeys([*fixed_deps(stage), *named, *own_deps])),
         "params": _joined(stage.sections, entry.get("params", ())),
         **{kind: _joined(paths, entry.get(kind, ())) for kind, paths in _outputs(stage).items()},
         "always_changed": follows_alias or (entry.get("always_changed") and not was_following),
@@ -89,8 +107,7 @@ def _outputs(stage: Stage) -> dict[str, list[Any]]:
 
 def _read_by_later_stages(stage: Stage) -> list[str]:
     """Return the stage's folder or, if DVC tracks only some files in that, its metrics."""
-    outputs = _outputs(stage)
-    return [stage.output] if stage.output and stage.output in map(_path_of, outputs["outs"]) else outputs["metrics"]
+    return [str(stage.output)] if stage.tracks_output else _outputs(stage)["metrics"]
 
 
 def _joined(ours: Any, present: Any) -> list[Any]:

@@ -8,10 +8,10 @@ from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 
-from actorlab.config.settings import Settings, load_settings
+from actorlab.config.settings import load_settings
 from actorlab.core.atomic import atomic_write
 from actorlab.core.errors import UserError
-from actorlab.pipeline.dvc_file import SYNC, render_dvc_file
+from actorlab.pipeline.dvc_file import SYNC_STAGE, render_dvc_file
 from actorlab.pipeline.stages import STAGES
 from actorlab.runtime.dvc.repo import load_stage, open_repo
 from actorlab.runtime.environment import job_has_working_dir
@@ -70,7 +70,7 @@ def create_workspace(root: Path, recipe: str) -> None:
         for name, text in contents.items():
             (root / name).write_text(text)
     sync_workspace(root)
-    with open_repo(root) as repo, load_stage(repo, SYNC).recording():
+    with open_repo(root) as repo, load_stage(repo, SYNC_STAGE).recording():
         pass
     if is_new_repository:  # so that the first run has a commit to record
         _git(root, "add", "--force", "dvc.lock", *names)
@@ -82,10 +82,10 @@ def sync_workspace(root: Path) -> None:
     """Rewrite what the installed code or params.yaml has outdated. A job's or a read-only folder is left as it is."""
     if job_has_working_dir() or not os.access(root, os.W_OK):
         return
-    settings = Settings()
+    settings = None
     with suppress(UserError):  # a command that needs the settings reports their mistakes
         settings = load_settings(root / "params.yaml")
-    with locked(root, SYNC):
+    with locked(root, "sync"):
         existing = (root / "dvc.yaml").read_text() if (root / "dvc.yaml").exists() else None
         _write_if_changed(root / "dvc.yaml", render_dvc_file(existing, settings, root))
         if is_outdated(root):
@@ -113,11 +113,12 @@ def _link_code(root: Path) -> None:
     link = root / CODE_LINK
     if link.is_dir() and not link.is_symlink():  # the workspace was copied by a tool that follows links
         shutil.rmtree(link)
+    link.parent.mkdir(exist_ok=True)
+    # A relative link still leads to a package inside the workspace after that is moved or copied.
+    moves_along = PACKAGE.is_relative_to(root) and not link.parent.is_symlink()
     with atomic_write(link) as draft:
         try:
-            draft.symlink_to(
-                PACKAGE.relative_to(link.parent, walk_up=True) if PACKAGE.is_relative_to(root) else PACKAGE
-            )
+            draft.symlink_to(PACKAGE.relative_to(link.parent, walk_up=True) if moves_along else PACKAGE)
         except OSError:  # SMB and FAT have no links
             shutil.copytree(PACKAGE, draft, ignore=shutil.ignore_patterns("__pycache__"))
 

@@ -200,9 +200,9 @@ class Session(Workspace):
             self._known_inputs[stage.name] = {
                 "settings": flatten(settings),
                 "data": {"the dataset": self.data_hash(), **{f"data/{one}": self.data_hash(one) for one in extras}},
-                # Without the folders of an absolute path, which differ between machines.
+                # An installed backbone goes by its path within site-packages, which is the same on every machine.
                 "files": {
-                    Path(address).name if address.startswith("/") else address: self._hash(address, path)
+                    address.rpartition("site-packages/")[2]: self._hash(address, path)
                     for address, path in stage.named_inputs(self.settings, self.root).items()
                 },
                 "code": {f"actorlab's code for {stage.name}": source_hash(*stage.sources)},

@@ -34,8 +34,13 @@ log = logging.getLogger(__name__)
 def find_workspace(start: Path) -> Path | None:
     """Return the nearest folder, from `start` upwards, that is a workspace."""
     start = start.resolve()
-    marks = ("params.yaml", "dvc.yaml", "flows")
-    return next((root for root in (start, *start.parents) if all((root / mark).exists() for mark in marks)), None)
+    return next(filter(_is_workspace, (start, *start.parents)), None)
+
+
+def _is_workspace(root: Path) -> bool:
+    """Other DVC projects have these files too, and nothing of ours may be written into them."""
+    has_files = all((root / name).exists() for name in ("params.yaml", "dvc.yaml", "flows"))
+    return has_files and ((root / VERSION_FILE).exists() or b"actorlab prepare" in (root / "dvc.yaml").read_bytes())
 
 
 def current_workspace() -> Path:

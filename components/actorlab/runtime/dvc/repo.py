@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterator
-from contextlib import chdir, contextmanager, nullcontext
+from contextlib import chdir, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,11 @@ def open_repo(root: Path, in_root: bool = True, create: bool = False) -> Iterato
     logging.getLogger("dvc").setLevel(logging.WARNING)
     root = root.resolve()
     try:
-        with chdir(root) if in_root else nullcontext(), Repo.init(str(root)) if create else Repo(str(root)) as repo:
+        # A result must not go unrecorded because `dvc push` holds the lock when its training ends.
+        with (
+            chdir(root) if in_root else nullcontext(),
+            Repo.init(str(root)) if create else Repo(str(root), _wait_for_lock=True) as repo,
+        ):
             yield repo
     except DvcException as error:
         cause = f": {error.__cause__}" if error.__cause__ else ""
@@ -37,6 +41,16 @@ class DvcStage:
         """Its name in dvc.yaml, or the name of its `.dvc` file."""
         return self.stage.addressing
 
+    @property
+    def deps(self) -> set[str]:
+        """The paths that it depends on, apart from files of parameters."""
+        return {dep.def_path for dep in self.stage.deps if dep not in self.stage.params}
+
+    @property
+    def params(self) -> set[str]:
+        """The parameters that it depends on. A file that is tracked whole counts as one."""
+        return {name for dep in self.stage.params for name in dep.params or [dep.def_path]}
+
     def runs(self, command: str) -> bool:
         """Tell whether DVC would run this very command for it."""
         return self.stage.cmd == command and not self.stage.frozen
@@ -47,9 +61,9 @@ class DvcStage:
             return self.stage.changed()
 
     def has_modified_outputs(self) -> bool:
-        """Tell whether dvc.lock records outputs for it that differ from those on the disk."""
+        """Tell whether its outputs are not those that dvc.lock records for the present inputs."""
         with self._locked():
-            return any(out.hash_info for out in self.stage.outs) and self.stage.changed_outs()
+            return not self.stage.changed_deps() and self.stage.changed_outs()
 
     def reproduce(self) -> bool:
         """Have DVC run it, if it has changed. Return whether it had."""
@@ -64,11 +78,11 @@ class DvcStage:
 
         with self._locked():
             self.stage.remove_outs(ignore_remove=False, force=False)
-            try:
-                self.stage.repo.stage_cache.restore(self.stage)
-            except RunCacheNotFoundError:
-                return False
-        return True
+            if self._uses_run_cache:
+                with suppress(RunCacheNotFoundError):
+                    self.stage.repo.stage_cache.restore(self.stage)
+                    return True
+        return False
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -79,7 +93,8 @@ class DvcStage:
         with self._locked():
             self.stage.save_outs()
             self.stage.md5 = self.stage.compute_md5()
-            self.stage.repo.stage_cache.save(self.stage)
+            if self._uses_run_cache:
+                self.stage.repo.stage_cache.save(self.stage)
             self.stage.commit()
             self.stage.dump(update_pipeline=False)
 
@@ -89,6 +104,11 @@ class DvcStage:
             if dep.def_path in paths:
                 dep.save()
         self.stage.dump(update_pipeline=False)
+
+    @property
+    def _uses_run_cache(self) -> bool:
+        """As in DVC, a stage with an output that is not cached must really run."""
+        return all(out.use_cache or out.is_metric or out.is_plot for out in self.stage.outs)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
