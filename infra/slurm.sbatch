@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Starts Ray on the allocation and runs a command on it. From a workspace, with actorlab's Python 3.14 environment active:
-#   sbatch --nodes=2 --gpus-per-node=4 slurm.sbatch dvc repro
+#   sbatch --nodes=2 --gpus-per-node=4 slurm.sbatch actorlab run
 #SBATCH --job-name=actorlab
 #SBATCH --time=24:00:00
 # Whole nodes, since Ray takes fixed ports and counts all of a node's cores and memory as its own.
@@ -13,7 +13,7 @@
 set -euo pipefail
 
 if (($# == 0)); then
-    echo "Give the command to run, as in: sbatch slurm.sbatch dvc repro" >&2
+    echo "Give the command to run, as in: sbatch slurm.sbatch actorlab run" >&2
     exit 2
 fi
 
@@ -37,7 +37,7 @@ if ((SLURM_JOB_NUM_NODES > 1)); then
         --cpu-bind=none --export=ALL ray start --block --address="$RAY_ADDRESS" &
 fi
 
-# A flow sizes itself by the nodes that it finds, so it must not start before they have all joined.
+# A command sizes itself by the nodes that it finds, so it must not start before they have all joined.
 timeout 600 python - <<'PYTHON' || { echo "Ray did not start on every node; its messages are above." >&2; exit 1; }
 import os, time, ray
 

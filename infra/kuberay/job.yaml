@@ -1,4 +1,4 @@
-# One flow on a cluster of its own, which goes when the flow ends. Set the image, the command and the workspace.
+# One command on a cluster of its own, which is deleted when the command ends. Set the image, the command and the workspace.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 def ask(bundle, monkeypatch):
     from mlflow.pyfunc.model import PythonModelContext
 
-    from actorlab.runtime.mlflow.served import ServedModel
+    from actorlab.runtime.mlflow.serving import ServedModel
 
     monkeypatch.setenv("ACTORLAB_MAX_MEGAPIXELS", "0.02")
     monkeypatch.setenv("ACTORLAB_MAX_KEYFRAMES", "10")

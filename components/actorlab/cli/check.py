@@ -30,7 +30,7 @@ def check(
         print_profile(profile)
     raise_if_problems(problems, f"{folder} has problems.")
     if not as_json:
-        print(f"{folder} is sound.")
+        print(f"{folder} has no problems.")
 
 
 def _examine(folder: Path, decode: bool) -> tuple[DatasetProfile | None, list[Problem]]:
@@ -42,8 +42,8 @@ def _examine(folder: Path, decode: bool) -> tuple[DatasetProfile | None, list[Pr
         return None, problems
     media = dataset.media(folder)
     last_labels = dataset.keyframes.groupby("video").seconds.max().to_dict()
-    footage, unreadable = probe_videos(media, dict.fromkeys(media, EVERY_FRAME) if decode else last_labels)
-    problems = find_problems(dataset, {name: one.duration for name, one in footage.items()})
-    gaps = DatasetGaps.from_dataset(dataset, {name: one.timeline for name, one in footage.items()})
+    probed, unreadable = probe_videos(media, dict.fromkeys(media, EVERY_FRAME) if decode else last_labels)
+    problems = find_problems(dataset, {name: one.duration for name, one in probed.items()})
+    gaps = DatasetGaps.from_dataset(dataset, {name: one.timeline for name, one in probed.items()})
     problems = [*(error.as_problem() for error in unreadable.values()), *gaps.problems(any_damage=decode), *problems]
     return DatasetProfile.from_dataset(dataset.without_videos(gaps.reasons()) if gaps.keyframes else dataset), problems

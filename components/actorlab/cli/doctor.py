@@ -14,10 +14,10 @@ from actorlab.runtime.ray.cluster import ray_cluster
 
 
 def doctor(overrides: Overrides = None) -> None:
-    """Check Ray, GPUs, storage, MLflow and disk space. Exits with 2 if anything needs mending."""
+    """Check Ray, GPUs, storage, MLflow and disk space. Exits with 2 if anything needs fixing."""
     results = [_passes("Storage", check_storage)]
     if not results[0]:
-        raise UserError("The other checks need the storage. Mend it, and run this again.")
+        raise UserError("The other checks need the storage. Fix it, and run this again.")
     workspace = Session(overrides)
     results += [
         _passes("Data", partial(check_data, workspace)),
@@ -37,7 +37,7 @@ def doctor(overrides: Overrides = None) -> None:
                 _passes(f"Disk of {node.name}", partial(node.check_space, workspace)),
             ]
     if faults := results.count(False):
-        raise UserError(f"{faults} of {len(results)} checks found a fault.")
+        raise UserError(f"{faults} of {len(results)} checks failed.")
     print("All is ready.")
 
 

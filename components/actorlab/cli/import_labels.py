@@ -28,15 +28,15 @@ def _file(text: str) -> Any:
 def import_labels(
     label_format: Annotated[LabelFormat, typer.Argument(metavar="FORMAT", help=", ".join(get_args(LabelFormat)))],
     source: Annotated[Path, typer.Argument(exists=True, help="A file of labels, a zip, or a folder of them.")],
-    videos: Annotated[Path, _option("Searched, with its subfolders.", exists=True, file_okay=False)],
+    videos: Annotated[Path, _option("The folder of videos, with its subfolders.", exists=True, file_okay=False)],
     out: Annotated[Path, _option("The dataset to make or add to: `data` in a workspace.", file_okay=False)],
     split: Annotated[str | None, _option("train, val or test. For tubes, which split to keep, from 1.")] = None,
-    groups: Annotated[Path | None, _file("A table of video,group. Our splits keep groups whole.")] = None,
+    groups: Annotated[Path | None, _file("A table of video,group. A group is never split.")] = None,
     people: Annotated[list[str] | None, _option("A label whose boxes are people. Repeat for more.")] = None,
     ignore: Annotated[list[str] | None, _option("A label whose boxes are ignore regions.")] = None,
     actions: Annotated[list[str] | None, _option("An attribute that holds actions, `label` or `none`.")] = None,
     rename: Annotated[list[str] | None, _option("OLD=NEW, for a class. Repeat for more.")] = None,
-    interval: Annotated[float | None, _option("Seconds between keyframes; 0 keeps all. Tracks: 1.", min=0)] = None,
+    interval: Annotated[float | None, _option("Seconds between keyframes (1 for tracks); 0 keeps all.", min=0)] = None,
     fps: Annotated[float | None, _option("The rate at which the numbers of extracted frames count.", min=0.001)] = None,
     start: Annotated[float | None, _option("Use each video only from this second.", min=0)] = None,
     end: Annotated[float | None, _option("Use each video only up to this second.", min=0)] = None,
@@ -57,7 +57,7 @@ def import_labels(
     proposals: Annotated[Path | None, _file("ava: a detector's boxes, as CSV or a pickle.")] = None,
     label_rate: Annotated[float | None, _option("label-studio: the project's frameRate.", min=0.001, max=1000)] = None,
 ) -> None:
-    """Convert labels and copy their videos into a dataset. Nothing is written unless everything is sound."""
+    """Convert labels and copy their videos into a dataset. Nothing is written unless everything is valid."""
     names, side = parse_renames(rename or []), split if split in get_args(Split) else None
     if split and not side and not (split.isdecimal() and label_format == "tubes"):
         raise UserError(f"--split is train, val or test or, for tubes, a number; not {split}.")

@@ -28,7 +28,7 @@ from actorlab.runtime.environment import job_has_working_dir, parse_storage_path
 from actorlab.runtime.layout import store_for
 
 MANY_VIDEOS = 16  # with fewer, starting a private cluster tends to cost more than it saves
-LEFT_OUT = "Not predicted", "if the file is damaged, replace it with a whole copy."
+LEFT_OUT = "Not predicted", "if the file is damaged, replace it with an undamaged copy."
 
 
 def predict(
@@ -42,8 +42,10 @@ def predict(
     cvat: Annotated[bool, typer.Option("--cvat", help="Also write CVAT's XML for each video.")] = False,
     ava: Annotated[bool, typer.Option("--ava", help="Also write AVA's CSV, and its label map.")] = False,
     time_offset: Annotated[float, typer.Option(help="Seconds to add to the times in AVA's CSV.")] = 0,
-    keyframes: Annotated[Path | None, typer.Option(metavar="DATASET", help="Look at this dataset's keyframes.")] = None,
-    boxes: Annotated[Path | None, typer.Option(metavar="DATASET", help="Take its people too, and detect none.")] = None,
+    keyframes: Annotated[
+        Path | None, typer.Option(metavar="DATASET", help="Predict on this dataset's keyframes.")
+    ] = None,
+    boxes: Annotated[Path | None, typer.Option(metavar="DATASET", help="Use its keyframes and its boxes.")] = None,
     stored: Annotated[bool, typer.Option("--stored", help="Read through the clip store, as evaluate does.")] = False,
     cluster: Annotated[
         bool | None, typer.Option(help=f"Use Ray. By default, with RAY_ADDRESS or from {MANY_VIDEOS} videos.")
@@ -52,11 +54,11 @@ def predict(
 ) -> StoragePath:
     """Write predictions.csv, with a row for each person and action, and segments.csv, with who did what when."""
     if time_offset and not ava:
-        raise UserError("--time-offset is for --ava alone.")
+        raise UserError("--time-offset applies only with --ava.")
     if cvat and stored:
-        raise UserError("--cvat numbers the source's frames, so it cannot go with --stored.")
+        raise UserError("--cvat numbers the source's frames, so it cannot be used with --stored.")
     if boxes and keyframes:
-        raise UserError("--boxes brings its own keyframes, so it cannot go with --keyframes.")
+        raise UserError("--boxes brings its own keyframes, so it cannot be used with --keyframes.")
     results = _results_folder(out)
     jobs = make_video_jobs([parse_storage_path(video) for video in videos], results)
     if dataset := boxes or keyframes:

@@ -10,12 +10,13 @@ import typer
 from actorlab.core.errors import supported_options
 
 Protocol = Literal["ava", "ava-uncapped", "hie", "jhmdb", "video-map", "crowdhuman", "coco"]
-# Each protocol whose files have another's layout.
+SPELLED_OUT = {"mmr": "mmr (log-average miss rate)", "ji": "ji (Jaccard index)"}
+# Each protocol whose files have the layout of another.
 LAYOUTS = {"ava-uncapped": "ava", "hie": "ava", "jhmdb": "tubes", "video-map": "tubes"}
 
 
 def score(
-    protocol: Annotated[Protocol, typer.Option(help="Whose rules to score by.")],
+    protocol: Annotated[Protocol, typer.Option(help="The benchmark whose rules are used.")],
     truth: Annotated[Path, typer.Option(exists=True, dir_okay=False)],
     pred: Annotated[Path, typer.Option(exists=True, dir_okay=False)],
     labels: Annotated[Path | None, typer.Option(exists=True, help="ava, hie: the classes to score.")] = None,
@@ -33,7 +34,7 @@ def score(
         return figures
     lines = figures.get("per_class", {}).items()
     lines = [*lines, *((f"map at IoU {key}", value) for key, value in figures.get("map_at", {}).items())]
-    lines += [(name, value) for name, value in figures.items() if isinstance(value, float)]
+    lines += [(SPELLED_OUT.get(name, name), value) for name, value in figures.items() if isinstance(value, float)]
     print("\n".join(f"{value:.6f}  {name}" for name, value in lines))
     if absent := figures.get("without_truth"):
         print(f"Left out of the mean, as they have no true box: {'; '.join(absent)}")

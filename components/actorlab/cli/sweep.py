@@ -19,7 +19,7 @@ def sweep(
     overrides: Overrides = None,
     apply: Annotated[bool, typer.Option("--apply", help="Write the winner into params.yaml.")] = False,
 ) -> Path:
-    """Try the settings in `sweep.space`, and stop the weak trials early. Run it again to go on after a break."""
+    """Try the settings in `sweep.space`, and stop the weak trials early. Run it again to resume it."""
     if apply and job_has_working_dir():
         raise UserError(
             "A job cannot write your params.yaml. When it has ended, run the same sweep with --apply there."

@@ -42,13 +42,13 @@ def training_files(settings: Settings, root: Path) -> list[str | None]:
     return [settings.action.start_from, *sources]
 
 
-def train_model(session: Session, flow: str, outputs: Sequence[AbstractContextManager[Path]]) -> None:
-    """Train the action model in an MLflow run of the kind `flow`. Each of `outputs` yields a folder to make for it."""
+def train_model(session: Session, kind: str, outputs: Sequence[AbstractContextManager[Path]]) -> None:
+    """Train the action model in an MLflow run of this `kind`. Each of `outputs` yields a folder to make for it."""
     settings, key, bank = session.settings, session.key("train-action"), find_bank(session)
     task = action_task(session, bank, map_on_cluster)
     with (
         claim_checkpoints(session, key, version1.resumable_key(session, bank)) as checkpoints,
-        tracked(session, flow, attempt_id(checkpoints)) as run,
+        tracked(session, kind, attempt_id(checkpoints)) as run,
         scratch_folder() as model,
     ):
 

@@ -1,4 +1,4 @@
-"""The checkpoints of a training or a sweep that has not ended. One process at a time may go on with them."""
+"""The checkpoints of a training or a sweep that has not ended. One process at a time may resume from them."""
 
 import logging
 import uuid
@@ -15,7 +15,7 @@ from actorlab.pipeline.version1 import CODE_VERSION
 from actorlab.runtime.workspace import Workspace
 from actorlab.training.settings import LATEST_CHECKPOINT
 
-ALREADY_RUNNING = "The very same training or sweep is already running."
+ALREADY_RUNNING = "The same training or sweep is already running."
 
 log = logging.getLogger(__name__)
 

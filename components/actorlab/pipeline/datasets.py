@@ -13,11 +13,11 @@ from actorlab.video.media import UnreadableVideo
 from actorlab.video.store import entry_files, open_stored
 
 HAS_PROBLEMS = "{} has problems. `actorlab check --decode --json` lists every row."
-REPLACE_OR_SKIP = "replace the file with a whole copy, or set data.skip_bad_videos to true."
+REPLACE_OR_SKIP = "replace the file with an undamaged copy, or set data.skip_bad_videos to true."
 
 
 def check_and_store(workspace: Workspace, folder: Path) -> PreparedDataset:
-    """Check a dataset and store its videos. Keyframes that have no sound picture are left out, and noted."""
+    """Check a dataset and store its videos. Keyframes that have no usable frame are left out, and noted."""
     from actorlab.data import checks  # here, so that later stages do not wait for Great Expectations
 
     dataset, heading = Dataset.load(folder), HAS_PROBLEMS.format(folder)
@@ -34,7 +34,7 @@ def check_and_store(workspace: Workspace, folder: Path) -> PreparedDataset:
     gaps = DatasetGaps.from_dataset(dataset, timelines)
     kept = gaps.dataset_without_gaps().without_videos(gaps.reasons())
     if kept.keyframes.empty:
-        raise_if_problems(gaps.problems(any_damage=False), "No keyframe has a sound picture.")
+        raise_if_problems(gaps.problems(any_damage=False), "No keyframe has a usable frame.")
     return PreparedDataset(kept, {video: entries[video] for video in kept.videos.video})
 
 

@@ -25,7 +25,7 @@ def open_bundle(model: str | Path, trust_code: bool = False, overrides: Sequence
         is_bare = (
             (folder / MODEL_CARD_FILE).exists() and not (folder / CLASSES_CARD).exists() and not has_detector(folder)
         )
-        # The second look is for a link that leads out of the workspace, such as models/ on a larger disk.
+        # The second search is for a link that leads out of the workspace, such as models/ on a larger disk.
         root = is_bare and (find_workspace(folder) or _workspace_around_link(folder))
         if root:
             folder = _bundle_in_workspace(folder, root, overrides, scratch)

@@ -49,7 +49,11 @@ def judge_version(session: Session, history: ChampionHistory, version: str, forc
         if decision != "rejected":
             history.set_champion(version)
         run.tag("mlflow.note.content", "\n\n".join([f"Version {version}: {decision}.", *(one.words for one in checks)]))
-    print(f"Version {version} is {decision}" + (f", against version {champion}." if champion else ", as the first."))
+    verdict = "promoted without checks" if force else decision
+    print(
+        f"Version {version} is {verdict}"
+        + (f", against version {champion}." if champion else ". There was no champion.")
+    )
     for check in checks:
         print(f"  {'Passed' if check.passed else 'FAILED'}: {check.words}")
     return {"decision": decision, "version": version, "champion": history.champion(), **evidence}

@@ -102,7 +102,9 @@ def _write_launchers(root: Path) -> None:
             _write_if_changed(path, LAUNCHER.format(command=job))
             path.chmod(0o755)
         elif "actorlab.flows" in path.read_text():
-            log.warning("%s has been edited, and imports actorlab.flows, which is gone. Delete or mend it.", path)
+            log.warning(
+                "%s imports actorlab.flows, which no longer exists. Edit it to be like the other launchers.", path
+            )
 
 
 def _launcher_path(job: str) -> str:

@@ -40,7 +40,7 @@ def pull_inputs(root: Path) -> None:
         remote.require_access()
         if (data_hash := tracked_hash(root)) is None or (files := remote.list_files(data_hash)) is None:
             raise UserError(f"The data is not in {remote}. Run `dvc add data` and `dvc push`.")
-        remote.pull({name: md5 for name, md5 in files.items() if not _is_footage(Path(name))}, root / DATA)
+        remote.pull({name: md5 for name, md5 in files.items() if not _is_video_or_frame(Path(name))}, root / DATA)
         for output, folder_hash in _locked_outputs(root):
             if (listing := remote.list_files(folder_hash)) is None:
                 log.warning("dvc.lock names a version of %s that `dvc push` has not sent.", output)
@@ -54,7 +54,7 @@ def pull_inputs(root: Path) -> None:
 def pack(root: Path, data: DataVersion, destination: RemotePath) -> None:
     """Upload a workspace's code, its labels and its stages' results."""
     names = {str(path.relative_to(root / DATA)): md5 for path, md5 in data.files.items()}
-    labels = [root / DATA / name for name in names if not _is_footage(Path(name))]
+    labels = [root / DATA / name for name in names if not _is_video_or_frame(Path(name))]
     folders = [
         folder for name, output in _results().items() for folder in (root / output, *root.glob(f"runs/{name}-*"))
     ]
@@ -85,7 +85,7 @@ def _source_files(root: Path) -> list[Path]:
     return [root / os.fsdecode(name) for name in names]
 
 
-def _is_footage(name: Path) -> bool:
+def _is_video_or_frame(name: Path) -> bool:
     return name.suffix.lower() in VIDEO_EXTENSIONS | IMAGE_EXTENSIONS and name.parts[0] != EXTERNAL
 
 

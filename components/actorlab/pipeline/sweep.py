@@ -180,7 +180,7 @@ def make_sweep(session: Session) -> ActionSweep | DetectorSweep:
         if _within(key, FIXED_KEYS) or any(_within(fixed, [key]) for fixed in FIXED_KEYS):
             raise UserError(f"A sweep cannot vary {key}: its trials' scores would not measure the same thing.")
         if _within(key, BANK_KEYS) and isinstance(axis, SearchRange):
-            raise UserError(f"Each value of {key} needs data of its own, made before the trials. List them.")
+            raise UserError(f"Each value of {key} needs its own data, so give a list of values and not a range.")
     members = settings.detector.members
     if any(_within(key, ["detector"]) for key in space):
         named = [key.split(".")[2] for key in space if key.startswith("detector.members.")]
@@ -198,7 +198,7 @@ def make_sweep(session: Session) -> ActionSweep | DetectorSweep:
 
 
 def run_trials(sweep: ActionSweep | DetectorSweep) -> tuple[TrialStore, Path]:
-    """Run a sweep, or go on with it. Return its trials, and the folder that has its report and its best model."""
+    """Run a sweep, or resume it. Return its trials, and the folder that has its report and its best model."""
     session, settings = sweep.session, sweep.session.settings.sweep
     search = settings.model_dump(exclude={"trials"})  # so that raising the number of trials adds to the same sweep
     key = fingerprint(_space_key(sweep, sweep.trial_key), search)

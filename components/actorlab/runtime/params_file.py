@@ -17,7 +17,7 @@ from actorlab.tuning.settings import as_arguments, format_point
 
 
 def write_params(path: Path, values: Mapping[str, Any]) -> None:
-    """`values` go by their dotted keys. Comments, order and quotes stay."""
+    """Set values by their dotted keys, and keep the file's comments, order and quotes."""
     with locked(path.parent, "params"):
         _rewrite(path, values)
 

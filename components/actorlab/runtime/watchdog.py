@@ -1,4 +1,4 @@
-"""Stopping a flow that is blocked, from a thread that has found a reason to."""
+"""Stopping a command that is blocked, from a thread that has found a reason to."""
 
 import signal
 import threading

@@ -1,4 +1,4 @@
-"""A sweep in MLflow: one run, with a child for each trial. It is also told on the terminal."""
+"""A sweep in MLflow: one run, with a child run for each trial. Each result is also logged to the terminal."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 
 class SweepRuns:
+    """The callback of a sweep, which keeps each trial's run up to date."""
+
     def __init__(self, parent: TrackedRun, metric: str, params: Callable[[SearchPoint], Mapping[str, object]]) -> None:
         self._parent, self._metric, self._params = parent, metric, params
         self._logged: dict[str, RungResult] = {}
@@ -25,19 +27,21 @@ class SweepRuns:
         self._found = {run.data.tags[MEMBER]: (run.data.tags[STATUS], run.info.status) for run in whole}
 
     @contextmanager
-    def following(self, ledger: TrialStore) -> Iterator[SweepRuns]:
-        for trial in ledger.trials.values():
-            # The sweep may have begun in another store, or been stopped between the ledger and MLflow.
+    def following(self, store: TrialStore) -> Iterator[SweepRuns]:
+        """Log the trials that MLflow lacks. When the block ends, mark those still running as killed."""
+        for trial in store.trials.values():
+            # The sweep may have begun with another MLflow store, or been stopped before MLflow was told.
             if self._found.get(trial.name) != (trial.status, STATUSES[trial.status]):
                 self.on_trial_update(trial)
         try:
             yield self
         finally:
-            for trial in ledger.trials.values():
+            for trial in store.trials.values():
                 if trial.status == "running" and trial.name in self._runs:
                     self._runs[trial.name].set_status("KILLED")
 
     def on_trial_update(self, trial: Trial) -> None:
+        """Log a trial's status and its latest score."""
         if trial.name not in self._runs:
             self._runs[trial.name] = self._parent.start_child(trial.name, self._params(trial.point))
             self._runs[trial.name].tag("mlflow.runName", f"{trial.name} {format_point(trial.point)}"[:200])
@@ -57,7 +61,9 @@ class SweepRuns:
             log.info("%s (%s): %s", trial.name, format_point(trial.point), outcome)
 
     def on_trial_metrics(self, trial: Trial, step: int, metrics: dict[str, float]) -> None:
+        """Log one step of a trial's training curves."""
         self._runs[trial.name].report(step, metrics)
 
     def metrics(self, trial: Trial) -> dict[str, float]:
+        """Return a trial's latest score, cost and step, by their names in MLflow."""
         return {self._metric: trial.latest.score, "cost/gflops": trial.latest.gflops, "steps": trial.latest.step}

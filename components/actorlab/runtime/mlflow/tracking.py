@@ -1,4 +1,4 @@
-"""A flow's run in MLflow."""
+"""Logging a command's settings, metrics and artefacts as a run in MLflow."""
 
 import os
 from collections import Counter
@@ -38,38 +38,44 @@ def _is_outage(error: Exception) -> bool:
     return isinstance(error, requests.ConnectionError | requests.Timeout)
 
 
-patient = retry("MLflow", _is_outage)
+retry_outages = retry("MLflow", _is_outage)
 
 
 @dataclass(frozen=True)
 class TrackedRun:
+    """A run in MLflow. Its methods wait out an outage of the server."""
+
     client: MlflowClient
     id: str
 
-    @patient
+    @retry_outages
     def report(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Log the metrics of one step."""
         now = get_current_time_millis()
         self.client.log_batch(self.id, [Metric(key, value, now, step) for key, value in metrics.items()])
 
-    @patient
+    @retry_outages
     def tag(self, key: str, value: str) -> None:
+        """Set a tag."""
         self.client.set_tag(self.id, key, value)
 
-    @patient
+    @retry_outages
     def attach(self, folder: Path, name: str) -> None:
+        """Log a folder as artefacts."""
         follow_move(self.client.tracking_uri)  # a command at another mount point may have used the store meanwhile
         self.client.log_artifacts(self.id, str(folder), name)
 
-    @patient
+    @retry_outages
     def set_status(self, status: str) -> None:
+        """End the run with this status, or open it again with `RUNNING`."""
         if status == "RUNNING":
             self.client.update_run(self.id, status)
         else:
             self.client.set_terminated(self.id, status)
 
-    @patient
+    @retry_outages
     def start_child(self, name: str, params: Mapping[str, object], resuming: str | None = None) -> TrackedRun:
-        """A run under this one, with its tags. Unlike MLflow's nested runs, several can be open at once."""
+        """Start a run under this one, with its tags. Unlike MLflow's nested runs, several can be open at once."""
         parent, resuming = self.client.get_run(self.id), resuming or f"{self.id}-{name}"
         own = {"mlflow.parentRunId": self.id, "mlflow.runName": f"{parent.info.run_name} {name}", MEMBER: name}
         tags, experiment = parent.data.tags | own | {RESUMES: resuming}, parent.info.experiment_id
@@ -81,6 +87,7 @@ class TrackedRun:
 
     @contextmanager
     def child(self, name: str, params: Mapping[str, object], resuming: str) -> Iterator[TrackedRun]:
+        """Yield a run under this one, which ends with the block."""
         run = self.start_child(name, params, resuming)
         try:
             yield run
@@ -90,24 +97,25 @@ class TrackedRun:
         run.set_status("FINISHED")
 
     def children(self) -> list[Run]:
+        """Return the runs under this one."""
         experiment = self.client.get_run(self.id).info.experiment_id
         return mlflow.search_runs([experiment], f"tags.`mlflow.parentRunId` = '{self.id}'", output_format="list")
 
 
 @contextmanager
-def tracked(workspace: Workspace, flow: str, resuming: str | None = None) -> Iterator[TrackedRun]:
-    """A run with the settings, the commit and the data's hash. Under `mlflow run`, it is that command's run.
+def tracked(workspace: Workspace, command: str, resuming: str | None = None) -> Iterator[TrackedRun]:
+    """Yield a run with the settings, the commit and the data's hash. Under `mlflow run`, it is that command's run.
 
-    Otherwise, if an earlier run was given the same `resuming`, that one goes on.
+    Otherwise, if an earlier run was given the same `resuming`, that one is resumed.
     """
     tags = {
-        FLOW: flow,
+        FLOW: command,
         **provenance(workspace.root),
         "dvc.data_hash": workspace.data_version.hash,
         "actorlab.version": code_version(),
         **({RESUMES: resuming} if resuming else {}),
     }
-    root, name = workspace.root, f"{workspace.settings.name}: {flow}"
+    root, name = workspace.root, f"{workspace.settings.name}: {command}"
     with connected(root) as client, ExitStack() as alive, ExitStack() as running:
         experiment = None if "MLFLOW_RUN_ID" in os.environ else _experiment_id(client, root)
         earlier = _earlier(client, experiment, resuming) if resuming and experiment else None
@@ -142,18 +150,19 @@ def close_killed_runs(client: MlflowClient, root: Path) -> None:
 
 
 def training_run(client: MlflowClient, model_hash: str) -> Run | None:
-    """The latest run that made this model. DVC's outputs hold no run id, so the weights are the link."""
+    """Return the latest run that made this model. DVC's outputs hold no run id, so the weights are the link."""
     experiments = [experiment.experiment_id for experiment in client.search_experiments()]
     query = f"tags.`{MODEL_HASH}` = '{model_hash}' and tags.`{FLOW}` like 'train-%'"
     return next(iter(client.search_runs(experiments, query, max_results=1)), None)
 
 
 def experiment_name() -> str:
+    """Return the name of the experiment that runs are logged to."""
     return os.environ.get("MLFLOW_EXPERIMENT_NAME", "actorlab")
 
 
 def metric_names(names: Iterable[str]) -> dict[str, str]:
-    """For each name, a distinct one that MLflow accepts as the last part of a metric's key.
+    """Return for each name a distinct one that MLflow accepts as the last part of a metric's key.
 
     MLflow refuses most punctuation and all combining marks, and reads slashes and dots as a path, so these become `_`.
     A name ends in its hash if it loses more than ASCII punctuation, or would equal another but for case.
@@ -188,7 +197,7 @@ def _experiment_id(client: MlflowClient, root: Path) -> str:
     try:
         return client.create_experiment(name, _artefact_location(tracking_uri(root)), FOR_TRAINING)
     except MlflowException:
-        if experiment := client.get_experiment_by_name(name):  # another flow has just made it
+        if experiment := client.get_experiment_by_name(name):  # another command has just made it
             return experiment.experiment_id
         raise
 
