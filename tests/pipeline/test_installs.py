@@ -22,3 +22,8 @@ def test_an_install_from_git_is_the_wheel(checkout_copy, wheel, tmp_path):
         for name in (name for name in built.namelist() if name.startswith("actorlab/")):
             assert (packages / name).read_bytes() == built.read(name), name
     assert "Made the workspace" in run(programs / "actorlab", "init", "new", "--recipe", "hie", cwd=tmp_path)
+
+
+def test_the_checkout_needs_no_symbolic_links(checkout_copy):
+    modes = {line.split()[0] for line in run("git", "ls-files", "--stage", cwd=checkout_copy).splitlines()}
+    assert modes == {"100644", "100755"}
