@@ -110,7 +110,7 @@ def test_a_sweep_with_a_bank_runs_on_both_nodes_and_is_applied_at_home(cluster):
     assert re.search(r"^  size: (16|24)$", (cluster.laptop.root / "params.yaml").read_text(), re.MULTILINE)
 
 
-def test_dvc_records_what_the_jobs_made_and_a_second_clone_reruns_nothing(cluster, recorded, shell_in, tmp_path):
+def test_dvc_records_what_the_jobs_made_and_a_second_clone_only_registers(cluster, recorded, shell_in, tmp_path):
     printed = recorded.printed
     assert "Reused near" in printed and "The model that a job trained" in printed and "Training" not in printed
     assert len(cluster.client.search_model_versions("name = 'action'")) == 1
@@ -118,7 +118,7 @@ def test_dvc_records_what_the_jobs_made_and_a_second_clone_reruns_nothing(cluste
     clone = shell_in(tmp_path, **cluster.s3.environment)
     clone("git", "clone", recorded.root, ".")
     clone("dvc", "pull")
-    assert clone.repro() == []
+    assert clone.repro() == ["actorlab-sync", "register"]
     assert (tmp_path / "models/action/model.safetensors").is_file()
 
 
