@@ -34,7 +34,7 @@ class Workspace:
         self._params, self._overrides = read_params(self.root / "params.yaml"), tuple(overrides or ())
         self.settings = settings_from(self._params, self._overrides)
         self.cache: StoragePath = self.storage or self.root / CACHE
-        self.store = self.cache / STORE.name
+        self.store: StoragePath = self.cache / STORE.name
         self.features = self.cache / "features" / source_hash(*NETWORK_CODE, "models/action")
         self.detections = self.cache / "proposals" / source_hash(*NETWORK_CODE, "models/detection")
         self.probabilities = self.cache / "chances" / source_hash(*NETWORK_CODE, "models/action")

@@ -30,7 +30,7 @@ class MetricsQueue:
 
     sender: int = 0  # tells apart the trainings that use copies of one queue
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
-    actor: Any = field(default_factory=lambda: _queue_actor(current_node_id(), ray.get_runtime_context().get_job_id()))
+    actor: Any = field(default_factory=lambda: _this_connections_actor())
 
     def report(self, step: int, metrics: dict[str, float]) -> None:
         """Add a step's metrics to the queue."""
@@ -39,6 +39,10 @@ class MetricsQueue:
     def drain(self) -> list[tuple[int, int, dict[str, float]]]:
         """Remove and return the sender, step and metrics of every report so far, oldest first."""
         return ray.get(self.actor.drain.remote(self.key))
+
+
+def _this_connections_actor() -> Any:
+    return _queue_actor(current_node_id(), ray.get_runtime_context().get_job_id())
 
 
 @cache
