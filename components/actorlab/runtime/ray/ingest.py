@@ -78,7 +78,8 @@ def _on_cluster(
     with ray_cluster(), require_resources(Resources(1, False, 1)):
         node_resources()  # refuses a cluster that has no cores
         task, locator = ray.remote(num_cpus=1)(_ingest), _SourceLocator.for_workspace(root)
-        workers = [TaskWorker(lambda job: task.remote(job[0], job[1], settings, locator)) for _ in waiting[:TASKS_IN_FLIGHT]]
+        slots = range(min(len(waiting), TASKS_IN_FLIGHT))
+        workers = [TaskWorker(lambda job: task.remote(job[0], job[1], settings, locator)) for _ in slots]
         # Ray itself runs a lost task again: three times after a crash, and patiently while memory is short.
         with RayExecutor(workers, retry_lost_workers(1)) as executor:
             yield from map(Outcome.get, executor.run(waiting))
