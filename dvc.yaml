@@ -125,6 +125,7 @@ stages:
       - evaluate
     outs:
       - reports/val/index.html
+      - reports/val/made-from.txt
     metrics:
       - reports/val/metrics.json
   register:
@@ -133,6 +134,7 @@ stages:
       - models/detector
       - proposals
       - models/action
+      - reports/val/made-from.txt
       - reports/val/metrics.json
       - .actorlab/code/pipeline/stages/register.py
       - .actorlab/code/inference

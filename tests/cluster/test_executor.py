@@ -88,8 +88,7 @@ def test_each_task_ends_by_itself_and_only_a_lost_one_runs_again(private_cluster
 def test_leaving_the_executor_stops_its_tasks(private_cluster):
     everything = ray.remote(num_cpus=ray.cluster_resources()["CPU"], max_retries=0)(lambda pause: time.sleep(pause))
     with RayExecutor([TaskWorker(everything.remote)], retry_lost_workers(1)) as executor:
-        executor.submit(3600)
-        assert (executor.wait(timeout=1), executor.unfinished) == (None, 1)
+        assert (next(executor.run([0, 3600])).job, executor.unfinished) == (0, 1)  # the second has been started
     ray.get(everything.remote(0), timeout=60)
 
 

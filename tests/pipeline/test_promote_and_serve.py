@@ -165,7 +165,7 @@ def test_a_registered_model_is_loaded_and_served_with_its_workspace_deleted(
         assert served.score.tolist() == pytest.approx(pd.read_csv(tmp_path / "direct.csv").score.tolist())
         assert set(pd.DataFrame(ask(content, output="segments").json()["predictions"]).action) <= set(served.action)
 
-        years = write_video(tmp_path / "years.mkv", 2, millis=[0, 10**10]).read_bytes()
+        years = write_video(tmp_path / "years.mkv", 3, millis=[0, 10**9, 2 * 10**9]).read_bytes()
         for request, message in [
             (bytes(1_000_001), "MAX_MEGABYTES"),
             (years, "MAX_KEYFRAMES"),

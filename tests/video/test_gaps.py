@@ -176,6 +176,13 @@ def test_stray_timestamps_and_jumps_at_either_end(stamps, starts, gaps):
     assert (timeline.starts.tolist(), [gap[:2] for gap in timeline.gaps]) == (starts, gaps)
 
 
+def test_two_frames_that_are_months_apart_have_a_gap_and_three_are_a_time_lapse(tmp_path):
+    jump = write_video(tmp_path / "jump.mkv", 2, millis=[0, 10**10])
+    assert [(gap.end, gap.cause) for gap in read(jump)[1].gaps] == [(10**7, NOT_RECORDED)]
+    lapse = write_video(tmp_path / "lapse.mkv", 3, millis=[0, 10**9, 2 * 10**9])
+    assert (read(lapse)[1].gaps, estimate_size(Media(lapse))[1]) == ((), pytest.approx(2 * 10**6))
+
+
 def test_the_limit_on_pixels_holds_for_every_frame(tmp_path):
     parts = [write(tmp_path / "part.ts", 5, size=size).read_bytes() for size in ((64, 48), (96, 64))]
     (path := tmp_path / "growing.ts").write_bytes(b"".join(parts))

@@ -9,8 +9,8 @@ from actorlab.cli.options import TrustCode
 from actorlab.core.errors import UserError
 from actorlab.data.reading.label_maps import read_label_map
 from actorlab.models.action.converters import convert as importing
+from actorlab.models.action.model import require_trusted
 from actorlab.models.weights import fetch_weights
-from actorlab.pipeline.loading import require_trusted
 
 
 def import_weights(

@@ -9,7 +9,7 @@ from ruamel.yaml.comments import CommentedMap
 
 from actorlab.config.settings import Settings
 from actorlab.core.errors import UserError
-from actorlab.pipeline.stage import Stage
+from actorlab.pipeline.stage import RECORD, Stage
 from actorlab.pipeline.stages import STAGES, get_stage
 from actorlab.runtime.layout import CODE_LINK, DATA, VERSION_FILE
 
@@ -106,8 +106,11 @@ def _outputs(stage: Stage) -> dict[str, list[Any]]:
 
 
 def _read_by_later_stages(stage: Stage) -> list[str]:
-    """Return the stage's folder or, if DVC tracks only some files in that, its metrics."""
-    return [str(stage.output)] if stage.tracks_output else _outputs(stage)["metrics"]
+    """Return the stage's folder or, if DVC tracks the files in that one by one, its record and its metrics."""
+    outputs = _outputs(stage)
+    if stage.output in map(_path_of, outputs["outs"]):
+        return [str(stage.output)]
+    return [f"{stage.output}/{RECORD}", *outputs.get("metrics", ())]
 
 
 def _joined(ours: Any, present: Any) -> list[Any]:

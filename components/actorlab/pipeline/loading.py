@@ -1,14 +1,14 @@
 """Finding the model that a user names, with all that runs with it: its detector, its rules and its thresholds."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from actorlab.core.errors import UserError
 from actorlab.inference.bundle import CLASSES_CARD, has_detector
 from actorlab.models.action.card import MODEL_CARD_FILE
-from actorlab.models.action.model import has_custom_code
+from actorlab.models.action.model import require_trusted
 from actorlab.runtime.layout import find_workspace
 
 log = logging.getLogger(__name__)
@@ -46,12 +46,6 @@ def open_model(model: str | Path, trust_code: bool = False) -> Iterator[Path]:
     else:
         require_trusted(Path(model), trust_code)
         yield Path(model)
-
-
-def require_trusted(folder: Path, trust_code: bool, is_own: Callable[[], bool] = lambda: False) -> None:
-    """Refuse a folder with a custom backbone, which is Python code, unless it is trusted or was trained here."""
-    if not trust_code and has_custom_code(folder) and not is_own():
-        raise UserError(f"{folder} has a custom backbone. To let its code run, pass --trust-code or trust_code=True.")
 
 
 def _workspace_around_link(folder: Path) -> Path | None:

@@ -103,7 +103,7 @@ def _update(stage: Stage, step: DvcStage, session: Session, will_train: bool) ->
 
 def _has_right_key(stage: Stage, session: Session) -> bool:
     """DVC records inputs as they are after a run, so it can take a stale result for fresh. The result's key cannot."""
-    return not stage.tracks_output or recorded_key(session.output(stage.name)) == session.key(stage.name)
+    return not stage.output or recorded_key(session.output(stage.name)) == session.key(stage.name)
 
 
 def _reusable_result(stage: Stage, step: DvcStage, session: Session) -> Path | None:

@@ -3,7 +3,6 @@
 import logging
 from pathlib import Path
 
-from actorlab.config.settings import Settings
 from actorlab.core.errors import UserError
 from actorlab.data.dataset import Dataset
 from actorlab.data.splits import split_units
@@ -20,13 +19,6 @@ from actorlab.runtime.ray.executor import map_on_cluster
 SCORING_CODE = "pipeline/scoring.py", "models/action", *MODEL_CODE
 
 log = logging.getLogger(__name__)
-
-
-def scoring_files(settings: Settings, root: Path) -> list[str | None]:
-    """Name the masks and the scene model of the rescoring rules, and the label map of the classes to score."""
-    classes = settings.evaluate.classes
-    places = [rule.mask or settings.rescore.scene_model for rule in settings.rescore.places]
-    return [*places, classes if isinstance(classes, str) else None]
 
 
 def make_evaluator(

@@ -15,11 +15,11 @@ from actorlab.core.errors import UserError
 from actorlab.core.paths import RemotePath, StoragePath
 from actorlab.core.section import fingerprint
 from actorlab.data.dataset import PreparedDataset
+from actorlab.models.action.model import require_trusted
 from actorlab.models.detection.proposals import Proposals, ProposalSources
 from actorlab.models.weights import fetch_weights
 from actorlab.pipeline import version1
 from actorlab.pipeline.datasets import refill_store
-from actorlab.pipeline.loading import require_trusted
 from actorlab.pipeline.shipping import pack, pull_inputs, unpacked
 from actorlab.pipeline.stage import RECORD, Lineage, Stage, changed_inputs, recorded_key, write_record
 from actorlab.pipeline.stages import get_stage

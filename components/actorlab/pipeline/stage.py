@@ -30,8 +30,8 @@ class Stage:
         run: Does the stage's work. Its docstring is the command's help.
         make: Writes just the result, for a later stage that finds it missing. It is None if the user must decide to.
         output: The folder of the result, relative to the workspace.
-        dvc_outputs: Its `outs` and `metrics` in dvc.yaml, if it writes more than that folder. Such a stage is
-            always run again, where another can take a result with the right key from runs/.
+        dvc_outputs: Its `outs` and `metrics` in dvc.yaml, if it writes more than that folder. They must
+            include the result's record. Only a stage without them can take over a result from runs/.
         sections: The sections of params.yaml that it reads.
         arguments: Settings that it also reads, with the values that they have in the pipeline.
         code: The files and folders of the package that decide the result, beside its own module.
@@ -67,12 +67,6 @@ class Stage:
     def command(self) -> str:
         """The command with which DVC runs it."""
         return " ".join(["actorlab", self.name, *self.overrides])
-
-    @property
-    def tracks_output(self) -> bool:
-        """Whether DVC tracks the whole of its folder, and so the record in it."""
-        outs = self.dvc_outputs["outs"] if self.dvc_outputs else [self.output]
-        return any(self.output in ([out] if isinstance(out, str) else out) for out in outs)
 
     @property
     def sources(self) -> tuple[str, ...]:

@@ -41,14 +41,19 @@ def open_source(media: Media) -> Iterator[tuple[Source, av.VideoFrame, Iterator[
         yield _start_reading(ImageSource(media), path)
         return
     try:
-        with av.open(path.absolute(), options={"format_whitelist": CONTAINERS}) as container:
-            # Made-up timestamps follow decoding order, which is wrong for B-frames in AVI.
-            container.flags &= ~av.container.Flags.gen_pts.value
+        with _open_container(path) as container:
             yield _start_reading(VideoSource(media, container), path)
     except av.FFmpegError as error:
         if error.filename not in (None, "<none>", str(path.absolute())) and isinstance(error, OSError):
             raise  # about a file that the caller is writing, such as a full disk
         raise UnreadableVideo(path, f"it is damaged, cut short or not a video ({error.strerror})") from error
+
+
+def _open_container(path: Path) -> InputContainer:
+    container = av.open(path.absolute(), options={"format_whitelist": CONTAINERS})
+    # Made-up timestamps follow decoding order, which is wrong for B-frames in AVI.
+    container.flags &= ~av.container.Flags.gen_pts.value
+    return container
 
 
 def _start_reading(source: Source, path: Path) -> tuple[Source, av.VideoFrame, Iterator[av.VideoFrame]]:
@@ -151,12 +156,16 @@ class VideoSource:
         return None if self._is_cut_short else round(max([self._builder.end, *ends]), 6)
 
     def estimate_seconds(self) -> float:
-        """Estimate how many more seconds have frames, without decoding. Read the first frame beforehand."""
-        timestamps = [self.starts[-1] - (self._builder.shift or 0)]
-        for packet in self._packets():
-            timestamps.append(
-                timestamps[-1] + self._length(packet.duration) if packet.dts is None else packet.dts * self._tick
-            )
+        """Estimate how many seconds have frames, without decoding.
+
+        The file is opened again, because the decoder takes several packets before it gives its first frame.
+        """
+        timestamps: list[float] = []
+        with _open_container(self._media.path) as container:
+            for packet in VideoSource(self._media, container)._packets():
+                tick = packet.pts if packet.dts is None else packet.dts  # Matroska's first packets have no dts
+                expected = timestamps[-1] + self._length(packet.duration) if timestamps else 0
+                timestamps.append(expected if tick is None else tick * self._tick)
         return self._builder.seconds_covered(timestamps)
 
     def _packets(self) -> Iterator[av.Packet]:

@@ -188,8 +188,9 @@ class TimelineBuilder:
         return timestamp + self.shift
 
     def _is_jump(self, step: float, before: Sequence[float], after: Sequence[float]) -> bool:
+        """A long step with no other around it is a jump too, as nothing shows the video to be a time-lapse."""
         return step > self._max_pause and step > MAX_PAUSE_IN_FRAMES * max(
-            (median_low(steps) for steps in (before, after) if steps), default=step
+            (median_low(steps) for steps in (before, after) if steps), default=0
         )
 
     def _latest_steps(self) -> list[float]:

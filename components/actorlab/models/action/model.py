@@ -18,6 +18,7 @@ import pandas as pd
 import torch
 
 from actorlab.core.atomic import scratch_folder
+from actorlab.core.errors import UserError
 from actorlab.core.executor import Executor
 from actorlab.core.paths import StoragePath, prefetch_to_cache
 from actorlab.core.progress import progress_bar
@@ -234,6 +235,12 @@ def has_custom_code(folder: Path) -> bool:
     if not (folder / MODEL_CARD_FILE).exists():
         return False
     return ModelCard.load(folder).action.backbone.kind == "custom" or has_custom_code(folder / FIRST_STAGE_DIR)
+
+
+def require_trusted(folder: Path, trust_code: bool, is_own: Callable[[], bool] = lambda: False) -> None:
+    """Refuse a folder with a custom backbone, which is Python code, unless it is trusted or was trained here."""
+    if not trust_code and has_custom_code(folder) and not is_own():
+        raise UserError(f"{folder} has a custom backbone. To let its code run, pass --trust-code or trust_code=True.")
 
 
 def copy_model(source: Path, destination: Path) -> None:

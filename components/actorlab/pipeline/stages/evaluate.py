@@ -1,5 +1,8 @@
 """The `evaluate` stage, which computes a model's frame-mAP on the proposed boxes and writes a report."""
 
+from pathlib import Path
+
+from actorlab.config.settings import Settings
 from actorlab.data.profile import left_out_notes
 from actorlab.evaluation.predictions import Predictions
 from actorlab.models.action.card import ModelCard
@@ -11,10 +14,9 @@ from actorlab.pipeline.scoring import (
     make_evaluator,
     make_rescorer,
     predict_split,
-    scoring_files,
 )
 from actorlab.pipeline.session import Session
-from actorlab.pipeline.stage import Stage
+from actorlab.pipeline.stage import RECORD, Stage
 from actorlab.reports.evaluation import write_evaluation_report, write_unscored_report
 from actorlab.runtime.mlflow.tracking import MODEL_HASH, TrackedRun, metric_names, tracked, training_run
 
@@ -67,14 +69,21 @@ def _log_metrics(run: TrackedRun, predictions: Predictions, split: str) -> None:
             run.tag(keys[name], name)
 
 
+def _scoring_files(settings: Settings, root: Path) -> list[str | None]:
+    """Name the masks and the scene model of the rescoring rules, and the label map of the classes to score."""
+    classes = settings.evaluate.classes
+    places = [rule.mask or settings.rescore.scene_model for rule in settings.rescore.places]
+    return [*places, classes if isinstance(classes, str) else None]
+
+
 STAGE = Stage(
     name="evaluate",
     run=evaluate,
     output="reports/val",
-    dvc_outputs={"outs": ["reports/val/index.html"], "metrics": ["reports/val/metrics.json"]},
+    dvc_outputs={"outs": ["reports/val/index.html", f"reports/val/{RECORD}"], "metrics": ["reports/val/metrics.json"]},
     sections=("rescore", "evaluate"),
     arguments={"split": "val", "model": "models/action"},
     code=("reports", *SCORING_CODE),
-    files=scoring_files,
+    files=_scoring_files,
     after=("prepare", "propose", "train-action"),
 )

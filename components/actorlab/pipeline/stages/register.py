@@ -9,7 +9,7 @@ from actorlab.inference.bundle import ClassesCard, make_bundle
 from actorlab.models.action.model import model_hash
 from actorlab.models.action.rescoring import rescoring_fingerprint
 from actorlab.models.detection.ensemble import Ensemble
-from actorlab.pipeline.scoring import SCORING_CODE, fit_on_validation, make_rescorer, scoring_files
+from actorlab.pipeline.scoring import SCORING_CODE, fit_on_validation, make_rescorer
 from actorlab.pipeline.session import Session
 from actorlab.pipeline.stage import Stage, recorded_key
 from actorlab.runtime.mlflow.registry import ALIAS, is_registered, register_once
@@ -64,7 +64,6 @@ STAGE = Stage(
     sections=("name", "rescore", "evaluate"),
     arguments={"model": "models/action"},
     code=("inference", *SCORING_CODE),
-    files=scoring_files,
     after=("train-detector", "propose", "train-action", "evaluate"),
     is_unregistered=lambda session: (
         not is_registered(session.root, session.settings.name, model_hash(session.output("train-action")))

@@ -217,7 +217,9 @@ class _TrialRunner:
 
 def run_on_worker[Result](resources: Resources, function: Callable[..., Result], *arguments: object) -> Result:
     """Call a function in a task that has one worker's cores and GPU, and return its result."""
-    return get_result(ray.remote(**resources.task_options())(_run_here).remote(resources, function, *arguments))
+    # By default the task would join its trial's placement group, which has reserved nothing for it.
+    task = ray.remote(scheduling_strategy="DEFAULT", **resources.task_options())(_run_here)
+    return get_result(task.remote(resources, function, *arguments))
 
 
 def _run_here[Result](resources: Resources, function: Callable[..., Result], *arguments: object) -> Result:
