@@ -161,12 +161,13 @@ class VideoSource:
         The file is opened again, because the decoder takes several packets before it gives its first frame.
         """
         timestamps: list[float] = []
+        is_matroska = "matroska" in self._container.format.name  # which stores no times of decoding
         with _open_container(self._media.path) as container:
             for packet in VideoSource(self._media, container)._packets():
-                tick = packet.pts if packet.dts is None else packet.dts  # Matroska's first packets have no dts
+                tick = packet.pts if is_matroska else packet.dts
                 expected = timestamps[-1] + self._length(packet.duration) if timestamps else 0
                 timestamps.append(expected if tick is None else tick * self._tick)
-        return self._builder.seconds_covered(timestamps)
+        return self._builder.seconds_covered(sorted(timestamps) if is_matroska else timestamps)
 
     def _packets(self) -> Iterator[av.Packet]:
         """Yield the video's packets, and note if the file is cut short, which each container shows in its own way."""

@@ -170,7 +170,7 @@ def test_torchs_older_format_is_read_whole_or_refused(tmp_path):
     whole = path.read_bytes()
     for length in range(20, len(whole), 7):
         path.write_bytes(whole[:length])
-        with pytest.raises(UserError, match="cut short"):
+        with pytest.raises(UserError, match="truncated"):
             read_state_dict(path)
 
 
