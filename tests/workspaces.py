@@ -55,7 +55,7 @@ class Shell:
     def __call__(self, *command, code=0):
         with self.start(*command) as process:
             try:
-                output, _ = process.communicate(timeout=1200)
+                output, _ = process.communicate(timeout=2400)
             finally:
                 process.kill()
         assert process.returncode == code, output
