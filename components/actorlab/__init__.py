@@ -7,6 +7,7 @@ actorlab.load("models:/action@champion").predict("hall.mp4")
 
 import os
 import sys
+from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -31,12 +32,16 @@ class _Version1CodeFinder:
 
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != "actorlab.components":
-            return None
-        return PathFinder.find_spec(name, [f"{folder}/actorlab" for folder in sys.path])
+        backbones = "actorlab.components.action.backbones"
+        if name == "actorlab.components":
+            return PathFinder.find_spec(name, [f"{folder}/actorlab" for folder in sys.path])
+        if name.startswith(f"{backbones}.") and name != f"{backbones}.contract":
+            # A custom backbone will subclass this release's `Backbone`, which has the same contract.
+            vars(import_module(f"{backbones}.contract"))["Backbone"] = import_module("actorlab.backbone").Backbone
+        return None
 
 
-sys.meta_path.append(_Version1CodeFinder())
+sys.meta_path.insert(0, _Version1CodeFinder())
 
 
 def load(model: str | Path, trust_code: bool = False) -> Predictor:

@@ -126,7 +126,7 @@ def test_a_clone_and_an_emptied_registry_get_the_model(shell, shell_in, forking,
     clone("git", "clone", "--config", "core.symlinks=false", shell.root, ".")
     shutil.copytree(shell.root / ".dvc/cache", tmp_path / ".dvc/cache")
     clone("dvc", "checkout")
-    assert "dvc repro" in clone("actorlab", "promote", code=2)
+    assert "no models:/action@candidate" in clone("actorlab", "promote", code=2)
     assert (clone.repro(), candidate_is_the_model(clone)) == (["register"], True)
 
     (tmp_path / "mlflow.db").unlink()

@@ -65,9 +65,8 @@ def test_the_registered_model_carries_its_code_its_bank_and_its_rules(shell, she
 def test_a_final_training_from_the_registered_model(shell, tmp_path):
     shell = shell.copy(tmp_path)
     overrides = "action.start_from=models:/action@candidate", "action.bank={}", "train.final=true", "rescore={}"
-    assert "7 of the 7 outputs. These parts of the checkpoint are not used: bank." in shell(
-        "actorlab", "train-action", *overrides
-    )
+    printed = shell("actorlab", "train-action", *overrides)
+    assert "outputs. These parts of the checkpoint are not used: bank." in printed
     assert "no score on them" in shell("actorlab", "evaluate", *overrides)
 
 

@@ -25,7 +25,7 @@ class ChampionHistory:
         """Return the candidate's version. Raise `UserError` if there is none."""
         is_registered = self.client.search_registered_models(f"name = '{self.name}'")
         if not is_registered or not (version := self._version_with(ALIAS)):
-            raise UserError(f"There is no models:/{self.name}@{ALIAS}. Register a model with `actorlab register`.")
+            raise UserError(f"There is no models:/{self.name}@{ALIAS}. Run `actorlab run`, which registers one.")
         return version
 
     def champion(self) -> str | None:
