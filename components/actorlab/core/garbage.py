@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 
 
@@ -16,5 +17,7 @@ def reduce_gc_overhead() -> None:
 
 
 def _skip_last_collection() -> None:
-    if "triton" not in sys.modules:  # with Triton loaded, a long warning is printed for each leaked object
-        gc.freeze()
+    gc.freeze()
+    if "triton" in sys.modules:  # it would print a page about the objects that are left, after all other output
+        sys.stderr.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -5,6 +5,7 @@ import shutil
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from actorlab.config.settings import flatten
 from actorlab.core.artifacts import content_hash
@@ -12,9 +13,7 @@ from actorlab.core.errors import UserError
 from actorlab.core.paths import StoragePath, fresh_copy, staged_write
 from actorlab.inference.bundle import make_bundle
 from actorlab.models.detection.ensemble import Ensemble
-from actorlab.models.detection.rcnn.converters import COCO_WEIGHTS_URL
 from actorlab.models.detection.settings import MemberSettings
-from actorlab.models.detection.task import DetectorTask
 from actorlab.models.weights import fetch_weights
 from actorlab.pipeline import version1
 from actorlab.pipeline.checkpoints import attempt_id, claim_checkpoints
@@ -24,6 +23,10 @@ from actorlab.pipeline.stage import MODEL_CODE, Lineage, Stage, recorded_key, wr
 from actorlab.runtime.mlflow.registry import is_registered, register_once
 from actorlab.runtime.mlflow.tracking import INPUTS_KEY, MODEL_HASH, TrackedRun, tracked
 from actorlab.runtime.ray.training import TrainingSpec, train_on_cluster
+
+# Every command imports every stage, so what needs torchvision, which takes two seconds, is imported late.
+if TYPE_CHECKING:
+    from actorlab.models.detection.task import DetectorTask
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +44,8 @@ class Member:
     @classmethod
     def named(cls, session: Session, name: str) -> Member:
         """Look a member up in the settings, and fetch its starting weights."""
+        from actorlab.models.detection.rcnn.converters import COCO_WEIGHTS_URL
+
         settings = session.settings.detector.members[name]
         address = COCO_WEIGHTS_URL if settings.start_from == "coco" else settings.start_from
         start = fetch_weights(address, session.root) if address else None
@@ -77,6 +82,8 @@ def train_detector(session: Session) -> None:
 
 def detector_tasks(session: Session, members: list[Member]) -> list[DetectorTask]:
     """Return what the training loop needs for each member."""
+    from actorlab.models.detection.task import DetectorTask
+
     prepared = session.prepared()
     if "tubes" in prepared.dataset.manifest.sources:
         log.warning("Tube datasets label only the actors, so the detector will learn to overlook everyone else.")
