@@ -108,8 +108,8 @@ def _outputs(stage: Stage) -> dict[str, list[Any]]:
 def _read_by_later_stages(stage: Stage) -> list[str]:
     """Return the stage's folder or, if DVC tracks the files in that one by one, its record and its metrics."""
     outputs = _outputs(stage)
-    if stage.output in map(_path_of, outputs["outs"]):
-        return [str(stage.output)]
+    if stage.output and stage.output in map(_path_of, outputs["outs"]):
+        return [stage.output]
     return [f"{stage.output}/{RECORD}", *outputs.get("metrics", ())]
 
 
