@@ -1,5 +1,6 @@
 """Training an action model from a session's settings. The `bank` and `train-action` stages and sweeps share this."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from importlib.util import find_spec
@@ -17,6 +18,7 @@ from actorlab.models.action.init_checkpoint import InitCheckpoint
 from actorlab.models.action.model import FIRST_STAGE_DIR, copy_model, model_hash
 from actorlab.models.action.rescoring import Rescorer
 from actorlab.models.action.task import ActionTask, TrainInputs
+from actorlab.models.action.train_set import ActionTrainSettings
 from actorlab.pipeline import version1
 from actorlab.pipeline.checkpoints import attempt_id, claim_checkpoints
 from actorlab.pipeline.datasets import extra_dataset
@@ -28,6 +30,8 @@ from actorlab.runtime.ray.training import TrainingSpec, train_on_cluster
 
 TRAINING_SECTIONS = "seed", "clip", "action", "train"
 TRAINING_CODE = "pipeline/action_training.py", "config/settings.py", "models/action", *MODEL_CODE
+
+log = logging.getLogger(__name__)
 
 
 def training_files(settings: Settings, root: Path) -> list[str | None]:
@@ -45,7 +49,7 @@ def training_files(settings: Settings, root: Path) -> list[str | None]:
 def train_model(session: Session, kind: str, outputs: Sequence[AbstractContextManager[Path]]) -> None:
     """Train the action model in an MLflow run of this `kind`. Each of `outputs` yields a folder to make for it."""
     settings, key, bank = session.settings, session.key("train-action"), find_bank(session)
-    task = action_task(session, bank, map_on_cluster)
+    task, train = action_training(session, bank, map_on_cluster)
     with (
         claim_checkpoints(session, key, version1.resumable_key(session, bank)) as checkpoints,
         tracked(session, kind, attempt_id(checkpoints)) as run,
@@ -58,7 +62,7 @@ def train_model(session: Session, kind: str, outputs: Sequence[AbstractContextMa
                 with output as draft:
                     copy_model(model, draft)
 
-        train_on_cluster([TrainingSpec(settings.name, task, settings.train, settings.seed, checkpoints, run, save)])
+        train_on_cluster([TrainingSpec(settings.name, task, train, settings.seed, checkpoints, run, save)])
         write_record(model, key, session.lineage("train-action"))
         run.tag(MODEL_HASH, model_hash(model))
         run.tag(INPUTS_KEY, key)
@@ -73,8 +77,8 @@ def find_bank(session: Session) -> Path | None:
         return folder
 
 
-def action_task(session: Session, bank: Path | None, executor: Executor) -> ActionTask:
-    """Gather what the training loop needs for the action model."""
+def action_training(session: Session, bank: Path | None, executor: Executor) -> tuple[ActionTask, ActionTrainSettings]:
+    """Return what the training loop needs: the action model's task, and settings whose schedule fits its samples."""
     settings, prepared, start = session.settings, session.prepared(), session.starting_weights()
     # `evaluate` would find mistakes in these settings too, but only after the training.
     Rescorer(settings.rescore, prepared.dataset.classes, session.root)
@@ -89,7 +93,13 @@ def action_task(session: Session, bank: Path | None, executor: Executor) -> Acti
         executor,
     )
     card = settings.model_card(prepared, inputs, model_hash(bank / FIRST_STAGE_DIR) if bank else None)
-    return ActionTask(prepared, card, settings.train, inputs, settings.seed)
+    task = ActionTask(prepared, card, settings.train, inputs, settings.seed)
+    samples = len(task.pool.loss_terms)
+    train = settings.train.with_schedule_for(samples)
+    if settings.train.epochs is not None:
+        epochs = train.steps * train.batch / samples
+        log.info("Training for %d steps, which is %.1f epochs of %d samples.", train.steps, epochs, samples)
+    return task, train
 
 
 def assemble_model(weights: Path, bank: Path | None, destination: Path) -> None:

@@ -20,7 +20,7 @@ from actorlab.models.action.model import ActionModel
 from actorlab.models.detection.detector import CrowdDetector, detect_on_keyframes
 from actorlab.models.detection.sources import ground_truth_boxes
 from actorlab.pipeline import version1
-from actorlab.pipeline.action_training import action_task, assemble_model, find_bank, training_proposals
+from actorlab.pipeline.action_training import action_training, assemble_model, find_bank, training_proposals
 from actorlab.pipeline.checkpoints import claim_checkpoints
 from actorlab.pipeline.datasets import extra_dataset
 from actorlab.pipeline.scoring import make_evaluator, make_rescorer
@@ -112,7 +112,7 @@ class ActionSweep(Sweep):
     def task(self, point: SearchPoint) -> tuple[TrainTask[Any], TrainSettings, int]:
         """Return a trial's task, its training settings and its seed."""
         trial = self.session_at(point)
-        return action_task(trial, self._bank(point), map), trial.settings.train, trial.settings.seed
+        return *action_training(trial, self._bank(point), map), trial.settings.seed
 
     def evaluate_trial(self, point: SearchPoint, weights: Path, model: Path) -> tuple[float, float]:
         """Make the folder `model` from a trial's weights, and return its score and its cost in GFLOPs."""

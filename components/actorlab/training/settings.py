@@ -79,7 +79,7 @@ class TrainSettings(Section):
     @model_serializer(mode="wrap")
     def _serialize(self, serialize: Any, info: SerializationInfo) -> Any:
         """Keep the fingerprint that these settings had in version 0.1, by which workspaces find their results."""
-        fields = serialize(self)
+        fields = super()._serialize(serialize, info)
         if info.context == FINGERPRINT:
             del fields["max_cpu_hours"]
             fields["micro_batch"] = self.micro_batch or self.unset_micro_batch

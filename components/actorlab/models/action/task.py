@@ -15,7 +15,8 @@ from torch import nn
 from actorlab.core.executor import Executor
 from actorlab.core.paths import StoragePath
 from actorlab.data.dataset import PreparedDataset
-from actorlab.models.action.backbones.build import KINDS, parameter_stages
+from actorlab.models.action.backbones.build import KINDS, stages_above
+from actorlab.models.action.backbones.lora import add_adapters, merged_weights
 from actorlab.models.action.batches import ActionBatch, ActorIndex, ClipSample, KeyframeIndex, PixelReader
 from actorlab.models.action.card import MODEL_CARD_FILE, ModelCard, flipped_class_indices
 from actorlab.models.action.evaluator import Validator
@@ -72,7 +73,7 @@ class ActionTask(TrainTask[LabelledBatch]):
         self._objective = card.objective
         swapped = flipped_class_indices(list(card.classes), card.clip)
         self._flipped_outputs = np.append(swapped, len(swapped)) if card.background else swapped
-        train_set = ActionTrainSet.collect(prepared, train, inputs.extras, inputs.proposals)
+        train_set = ActionTrainSet.collect(prepared, train, inputs.extras, inputs.proposals, seed)
         self._actions = card.with_background(train_set.actions, ~train_set.actions.any(axis=1))
         self._labelled = card.with_background(train_set.labelled, True)
         # Interaction counts people, so it must see each once: by their true box, or by a detection of them.
@@ -100,7 +101,7 @@ class ActionTask(TrainTask[LabelledBatch]):
 
     def build_model(self) -> nn.Module:
         """Build the network, with the same initial weights on every worker."""
-        network = self.card.build()
+        network = _with_adapters(self.card.build(), self.card)
         network.load_state_dict(self._first_weights)
         return network
 
@@ -171,7 +172,8 @@ class ActionTask(TrainTask[LabelledBatch]):
 
     def save(self, model: nn.Module, folder: Path) -> None:
         """Write a model folder."""
-        save_model(model, self.card, MODEL_CARD_FILE, folder)
+        adapted = self.card.action.backbone.lora_rank
+        save_model(merged_weights(model) if adapted else model, self.card, MODEL_CARD_FILE, folder)
 
     @cached_property
     def _memory(self) -> AsyncMemory | None:
@@ -237,6 +239,12 @@ def _initial_network(card: ModelCard, inputs: TrainInputs, seed: int) -> ActionN
     network = card.build(None if inputs.init_checkpoint else inputs.root)
     if inputs.init_checkpoint:
         inputs.init_checkpoint.load_into(network, card)
+    return _with_adapters(network, card)
+
+
+def _with_adapters(network: ActionNetwork, card: ModelCard) -> ActionNetwork:
+    if rank := card.action.backbone.lora_rank:
+        add_adapters(network.encoder.backbone, rank)
     return network
 
 
@@ -257,10 +265,9 @@ def _seeded_actor_index(keyframes: KeyframeIndex, clips: list[ClipSample], seed:
 
 def _lr_scales(network: ActionNetwork, action: ActionSettings) -> dict[str, float]:
     """Return the fraction of the learning rate for each parameter of the backbone and the interaction blocks."""
-    backbone = network.encoder.backbone
-    decays = [action.backbone.layer_decay**above for above in reversed(range(len(backbone.stages) or 1))]
     rates = {
-        f"encoder.backbone.{name}": action.backbone_lr * decays[n] for name, n in parameter_stages(backbone).items()
+        f"encoder.backbone.{name}": action.backbone_lr * action.backbone.layer_decay**above
+        for name, above in stages_above(network.encoder.backbone).items()
     }
     return rates | {
         name: action.interaction.lr for name, _ in network.named_parameters() if name.startswith("interaction.")

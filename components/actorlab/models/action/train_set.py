@@ -4,7 +4,8 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from fractions import Fraction
+from typing import Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from pydantic import Field, PositiveFloat
 
 from actorlab.core.errors import UserError
 from actorlab.core.paths import StoragePath
+from actorlab.core.section import fingerprint
 from actorlab.data.dataset import Dataset, PreparedDataset
 from actorlab.data.geometry import ioa, iou
 from actorlab.data.tables import BOX, KEYFRAME, multi_hot
@@ -23,6 +25,7 @@ from actorlab.training.settings import TrainSettings
 
 MATCH_IOU = 0.5  # the IoU at which a proposal takes a true box's actions
 BALANCE_PENALTY = 200  # the cost of missing the wanted ratio, relative to that of moving the weights
+MIN_STEPS = 100  # the fewest that `train.epochs` gives
 
 _Rows = tuple[pd.DataFrame, np.ndarray, np.ndarray]  # people, actions and labelled, as in ActionTrainSet
 
@@ -32,8 +35,21 @@ log = logging.getLogger(__name__)
 class ActionTrainSettings(TrainSettings):
     """The `train` settings: those of the loop, and those that choose an action model's samples."""
 
+    added_later = ("epochs", "clips_per_class")
+
+    epochs: float | None = Field(
+        None,
+        gt=0,
+        description=f"Train for this many passes over the samples, but for at least {MIN_STEPS} steps and at most "
+        "`train.steps`. `warmup_steps` and `drop_at` shrink in proportion. `null` trains for `train.steps`.",
+    )
     batch_of: Literal["boxes", "clips"] = Field(
         "boxes", description="Whether `train.batch` counts person boxes or clips."
+    )
+    clips_per_class: int | None = Field(
+        None,
+        ge=1,
+        description="Train on only this many videos of each class, drawn by `seed`. `null` trains on all of them.",
     )
     every: int = Field(1, ge=1, description="Train on one keyframe in this many.")
     detected: float | None = Field(
@@ -67,6 +83,20 @@ class ActionTrainSettings(TrainSettings):
         """The splits to train on."""
         return ("train", "val") if self.final else ("train",)
 
+    def with_schedule_for(self, samples: int) -> Self:
+        """Return the settings for the training loop, in which `epochs` over so many samples has become steps."""
+        if self.epochs is None:
+            return self
+        wanted = math.ceil(Fraction(str(self.epochs)) * samples / self.batch)  # as floats, 1.1 * 100 is above 110
+        steps = min(max(wanted, MIN_STEPS), self.steps)
+        schedule = {
+            "epochs": None,
+            "steps": steps,
+            "warmup_steps": self.warmup_steps * steps // self.steps,
+            "drop_at": tuple(max(1, drop * steps // self.steps) for drop in self.drop_at),
+        }
+        return self.model_copy(update=schedule)
+
 
 @dataclass(frozen=True)
 class ActionTrainSet:
@@ -88,11 +118,18 @@ class ActionTrainSet:
         settings: ActionTrainSettings,
         extras: Mapping[str, PreparedDataset],
         proposals: pd.DataFrame | None,
+        seed: int = 0,
     ) -> ActionTrainSet:
         """Gather the training boxes. An extra dataset's class counts if the main dataset has one of that name."""
         classes, entries = main.dataset.classes, dict(main.entries)
-        own = main.dataset.of_videos(main.dataset.videos.video[main.dataset.videos.split.isin(settings.splits)])
-        own = own.subsample(settings.every)
+        own = training_clips(main.dataset, settings, seed).subsample(settings.every)
+        if settings.clips_per_class is not None:
+            log.info(
+                "Training on %d of %d clips, because train.clips_per_class is %d.",
+                len(own.videos),
+                main.dataset.videos.split.isin(settings.splits).sum(),
+                settings.clips_per_class,
+            )
         parts = [_labelled_people(own, classes, "The training videos have no labelled action.")]
         if settings.detected is not None:
             assert proposals is not None
@@ -147,6 +184,35 @@ class ActionTrainSet:
                 before,
             )
         return SamplePool(loss_terms, weights)
+
+
+def training_clips(dataset: Dataset, settings: ActionTrainSettings, seed: int) -> Dataset:
+    """Select the main dataset's videos that a model trains on: those of its splits, or a draw from them."""
+    available = dataset.of_videos(dataset.videos.video[dataset.videos.split.isin(settings.splits)])
+    if settings.clips_per_class is None:
+        return available
+    return available.of_videos(draw_clips(available, settings.clips_per_class, seed))
+
+
+def draw_clips(dataset: Dataset, per_class: int, seed: int) -> list[str]:
+    """Draw `per_class` videos of each class, or all that it has. A video counts for every class that occurs in it.
+
+    Round n gives one more video to each class that has fewer than n, so a smaller draw is the start of a larger one.
+    Rare classes go first, because their videos often bring the common classes with them.
+    """
+    classes = sorted(dataset.classes)
+    by_video = pd.DataFrame(multi_hot(dataset.boxes.actions, classes)).groupby(dataset.boxes.video.to_numpy()).any()
+    videos = sorted(by_video.index, key=lambda video: fingerprint(seed, video))
+    has_class = by_video.loc[videos].to_numpy(bool)  # (videos, classes)
+    totals = has_class.sum(axis=0)
+    drawn, counts = np.zeros(len(videos), bool), np.zeros(len(classes), int)
+    for wanted in range(1, min(per_class, len(videos)) + 1):
+        for column in np.argsort(totals, kind="stable"):
+            if counts[column] < min(wanted, totals[column]):
+                row = np.argmax(has_class[:, column] & ~drawn)
+                drawn[row] = True
+                counts += has_class[row]
+    return [videos[row] for row in np.flatnonzero(drawn)]
 
 
 def extra_video_name(dataset: str, video: str) -> str:

@@ -7,7 +7,7 @@ import pandas as pd
 from actorlab.core.errors import UserError
 from actorlab.core.paths import fresh_copy, staged_write
 from actorlab.models.action.model import FIRST_STAGE_DIR, ActionModel, copy_model
-from actorlab.models.action.train_set import extra_video_name
+from actorlab.models.action.train_set import extra_video_name, training_clips
 from actorlab.models.detection.sources import ground_truth_boxes
 from actorlab.pipeline.action_training import TRAINING_CODE, TRAINING_SECTIONS, train_model, training_files
 from actorlab.pipeline.datasets import extra_dataset
@@ -40,9 +40,13 @@ def _copy_first_stage(actor_only: Session, destination: Path) -> None:
 
 
 def _write_features(session: Session, folder: Path) -> None:
-    entries = dict(session.prepared().entries)
-    tables = [session.changed(f"split={split}").proposals().people for split in ("train", "val")]
-    for name in session.settings.train.extra_data:
+    prepared, train = session.prepared(), session.settings.train
+    entries, drawn = dict(prepared.entries), training_clips(prepared.dataset, train, session.settings.seed).videos.video
+    tables = []
+    for split in ("train", "val"):
+        people = session.changed(f"split={split}").proposals().people
+        tables.append(people[people.video.isin(drawn)] if split in train.splits else people)
+    for name in train.extra_data:
         extra = extra_dataset(session, name)
         people = ground_truth_boxes(extra.dataset.of_split("train"))
         tables.append(people.assign(video=extra_video_name(name, "") + people.video))
