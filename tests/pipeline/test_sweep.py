@@ -100,6 +100,7 @@ def test_the_winner_is_applied_and_evaluate_agrees_with_its_score(shell, command
         ("{clip.sise: [16, 32]}", "Did you mean clip.size?"),
         ("{data.validation: [0.2, 0.3]}", "would not measure the same thing"),
         ("{train.log_every: [1, 2]}", "make no difference"),
+        ("{train.clips_per_class: [0, 1]}", "train.clips_per_class: Input should be greater"),
         ("{detector.train.lr: [0.1, 0.2]}", "sweep.member must be one of"),
     ],
 )
@@ -107,6 +108,21 @@ def test_a_mistake_is_refused_before_any_trial(shell, command, monkeypatch, spac
     monkeypatch.chdir(shell.root)
     result = command("sweep", f"sweep.space={space}")
     assert (result.code, message in result.err) == (2, True), result.err
+
+
+def test_a_learning_curve_finishes_every_trial_and_applies_neither_clips_nor_seed(new_workspace):
+    shell = new_workspace()
+    shell.edit("params.yaml", "  size: 32\n", "  size: 24\n")
+    params = (shell.root / "params.yaml").read_text()
+    space = "sweep.space={train.clips_per_class: [1, null], seed: [1], clip.size: [16]}"
+    schedule = "train.steps=400", "train.epochs=5", "train.batch=1", "action.backbone.frozen_stages=all"
+    printed = shell("actorlab", "sweep", space, *schedule, "--apply")
+    store = ledger_of(shell)
+    steps = {one.point["train.clips_per_class"]: [rung.step for rung in one.readings] for one in store.trials.values()}
+    assert steps == {1: [100], None: [120]}, printed  # five epochs of 24 keyframes, or the minimum
+    assert (shell.root / "params.yaml").read_text() == params.replace("  size: 24\n", "  size: 16\n")
+    assert (store.folder / "report/learning-curve.png").exists()
+    assert "Clips a class: all" in printed
 
 
 def test_optuna_sweeps_a_detector_on_two_workers(new_workspace):

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import pandas as pd
 
+from actorlab.config.settings import Settings
 from actorlab.core.atomic import atomic_write
 from actorlab.core.errors import UserError
 from actorlab.core.paths import RemotePath, remove_tree
@@ -33,7 +34,8 @@ from actorlab.runtime.ray.sweep import run_sweep
 from actorlab.training.settings import TrainSettings
 from actorlab.training.task import TrainTask
 from actorlab.tuning.cost import count_gflops
-from actorlab.tuning.settings import SearchPoint, SearchRange, as_arguments, format_point
+from actorlab.tuning.learning_curve import sweep_winner
+from actorlab.tuning.settings import CLIPS_KEY, DRAW_KEYS, SearchPoint, SearchRange, as_arguments, format_point
 from actorlab.tuning.trial_store import TrialStore
 from actorlab.video.store import open_stored
 
@@ -72,9 +74,8 @@ class Sweep:
     def shared_points(self) -> list[SearchPoint]:
         """Return each combination of the swept settings that decide what trials share."""
         sweep = self.session.settings.sweep
-        keys = [
-            key for key, axis in sweep.space.items() if _within(key, SHARED_KEYS) and not isinstance(axis, SearchRange)
-        ]
+        shared = (*SHARED_KEYS, *DRAW_KEYS) if _draws_clips(self.session.settings) else SHARED_KEYS
+        keys = [key for key, axis in sweep.space.items() if _within(key, shared) and not isinstance(axis, SearchRange)]
         return [dict(zip(keys, row, strict=True)) for row in product(*map(sweep.values_of, keys))]
 
 
@@ -125,8 +126,13 @@ class ActionSweep(Sweep):
         return predictions.metrics.map, count_gflops(lambda: loaded.probabilities(one_person, evaluator.entries))
 
     def _bank(self, point: SearchPoint) -> Path | None:
-        """Trials share the first stage that params.yaml describes, as one for each would cost a whole training."""
-        return find_bank(self.session_at({key: value for key, value in point.items() if _within(key, BANK_KEYS)}))
+        """Trials share the first stage that params.yaml describes, as one for each would cost a whole training.
+
+        Each draw of clips has its own, because a shared one would have learnt from labels that the trial must not see.
+        """
+        is_draw = self.session_at(point).settings.train.clips_per_class is not None
+        keys = (*BANK_KEYS, *DRAW_KEYS) if is_draw else (*BANK_KEYS, CLIPS_KEY)
+        return find_bank(self.session_at({key: value for key, value in point.items() if _within(key, keys)}))
 
 
 @dataclass(frozen=True)
@@ -176,10 +182,13 @@ class DetectorSweep(Sweep):
 def make_sweep(session: Session) -> ActionSweep | DetectorSweep:
     """Return the sweep that the settings describe. A mistake in its space is refused before anything is trained."""
     settings, space = session.settings, session.settings.sweep.space
+    if settings.sweep.is_learning_curve and settings.sweep.search != "grid":
+        raise UserError(f"A learning curve over {CLIPS_KEY} needs every combination, so sweep.search must be grid.")
+    data_keys = (*BANK_KEYS, *DRAW_KEYS) if _draws_clips(settings) else BANK_KEYS
     for key, axis in space.items():
         if _within(key, FIXED_KEYS) or any(_within(fixed, [key]) for fixed in FIXED_KEYS):
             raise UserError(f"A sweep cannot vary {key}: its trials' scores would not measure the same thing.")
-        if _within(key, BANK_KEYS) and isinstance(axis, SearchRange):
+        if _within(key, data_keys) and isinstance(axis, SearchRange):
             raise UserError(f"Each value of {key} needs its own data, so give a list of values and not a range.")
     members = settings.detector.members
     if any(_within(key, ["detector"]) for key in space):
@@ -217,7 +226,7 @@ def run_trials(sweep: ActionSweep | DetectorSweep) -> tuple[TrialStore, Path]:
         session.pack_for_nodes(checkpoints)
         with SweepRuns(run, sweep.metric, sweep.params).following(store) as runs:
             run_sweep(sweep, settings, sweep.training, session.settings.seed, store, checkpoints / "trials", runs)
-        if (winner := store.winner) is None:
+        if (winner := sweep_winner(settings, store)) is None:
             errors = dict.fromkeys(trial.error for trial in store.trials.values() if trial.error)
             raise UserError("\n".join(["No trial was trained to its end.", *errors]))
         if isinstance(model := store.folder / winner.name, RemotePath):
@@ -253,6 +262,10 @@ def _space_key(sweep: ActionSweep | DetectorSweep, trial_key: Callable[[SearchPo
     if not all_keys:
         raise errors[0]
     return fingerprint(all_keys)
+
+
+def _draws_clips(settings: Settings) -> bool:
+    return settings.sweep.is_learning_curve or settings.train.clips_per_class is not None
 
 
 def _within(key: str, sections: Iterable[str]) -> bool:

@@ -1,8 +1,9 @@
-"""The report of `sweep`: a heat map, a plot of accuracy against cost, and an HTML page with both."""
+"""The report of `sweep`: a heat map and a plot of accuracy against cost, or a learning curve, on an HTML page."""
 
 import base64
 import json
-from itertools import pairwise
+import math
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from matplotlib.patches import Rectangle
 from pydantic import JsonValue
 
 from actorlab.reports.pages import write_page
+from actorlab.tuning.learning_curve import CurvePoint, curve_points, sweep_winner
 from actorlab.tuning.settings import FULL_PROGRESS, SearchAxis, SearchRange, SweepSettings, format_point
 from actorlab.tuning.trial_store import Trial, TrialStore
 
@@ -21,27 +23,63 @@ BANDS = 4  # the number of heat map cells into which a range is divided
 NO_AXIS: SearchAxis = [""]
 STYLE = {"text.parse_math": False, "font.size": 10, "axes.spines.top": False, "axes.spines.right": False}
 BLUE, ORANGE, GREY = "#3b7dd8", "#e8710a", "#777777"
+MARKERS = "osD^vP*"  # with ten colours, these tell 70 lines apart
 
 
 def write_sweep_report(
     folder: Path, settings: SweepSettings, store: TrialStore, score_name: str, cost_unit: str
 ) -> None:
     """Create `folder` with the report on a sweep that has a winner. GFLOPs are counted for one `cost_unit`."""
-    winner, pictures = store.winner, {}
+    winner, pictures = sweep_winner(settings, store), {}
     assert winner
     ranked = sorted(store.trials.values(), key=lambda trial: (trial is winner, trial.objective), reverse=True)
     scored = [trial for trial in ranked if trial.has_result]
+    points = curve_points(scored) if settings.is_learning_curve else []
     folder.mkdir()
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        figures = {name: Figure((5.6, 4), 160, layout="constrained") for name in ("heat-map", "cost")}
-        _heat_map(figures["heat-map"].subplots(), settings, scored, score_name)
-        _cost_plot(figures["cost"].subplots(), scored, score_name, cost_unit)
+        if points:
+            figures = {"learning-curve": learning_curve(points, score_name)}
+        else:
+            figures = {name: Figure((5.6, 4), 160, layout="constrained") for name in ("heat-map", "cost")}
+            _heat_map(figures["heat-map"].subplots(), settings, scored, score_name)
+            _cost_plot(figures["cost"].subplots(), scored, score_name, cost_unit)
         for name, figure in figures.items():
             figure.savefig(folder / f"{name}.png")
             pictures[name] = base64.b64encode((folder / f"{name}.png").read_bytes()).decode()
     values = {trial.name: [_label(value) for value in trial.point.values()] for trial in ranked}
     facts = {"winner": winner, "best": format_point(winner.point), "score_name": score_name, "settings": settings}
-    write_page(folder, "sweep.html", trials=ranked, values=values, pictures=pictures, cautions=[], **facts)
+    curve = [(clips_label(point.clips), point) for point in points]
+    write_page(folder, "sweep.html", trials=ranked, values=values, pictures=pictures, curve=curve, cautions=[], **facts)
+
+
+def learning_curve(points: list[CurvePoint], score_name: str) -> Figure:
+    """Plot the mean score against the clips of each class, with a bar for the range over the seeds.
+
+    The numbers of clips are evenly spaced, because "all" has no place on a scale.
+    """
+    counts = sorted({point.clips for point in points})
+    lines = {line: list(own) for line, own in groupby(points, lambda point: point.line)}
+    figure = Figure((8, 4 + 0.22 * len(lines)), 160, layout="constrained")
+    axes = figure.subplots()
+    for number, (line, own) in enumerate(lines.items()):
+        shift = 0.12 * (number - (len(lines) - 1) / 2) / len(lines)  # so that bars do not hide each other
+        across = [counts.index(point.clips) + shift for point in own]
+        style: dict[str, Any] = {"color": f"C{number}", "marker": MARKERS[number % len(MARKERS)]}
+        axes.plot(across, [point.mean for point in own], label=line, **style)
+        lows, highs = ([end(point.scores) for point in own] for end in (min, max))
+        axes.vlines(across, lows, highs, color=f"C{number}", linewidth=3, alpha=0.4)
+    axes.set_xticks(range(len(counts)), [clips_label(count) for count in counts])
+    axes.set(xlabel="Labelled clips a class", ylabel=f"{score_name} on the validation videos", title="Learning curve")
+    axes.set_xlim(-0.3, len(counts) - 0.7)
+    axes.grid(alpha=0.25)
+    if any(lines):
+        figure.legend(loc="outside lower center", frameon=False)
+    return figure
+
+
+def clips_label(clips: float) -> str:
+    """Return a number of clips as text, which is "all" if there is no limit."""
+    return "all" if math.isinf(clips) else f"{clips:,.0f}"
 
 
 def _heat_map(axes: Axes, settings: SweepSettings, trials: list[Trial], score_name: str) -> None:

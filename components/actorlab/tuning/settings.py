@@ -11,6 +11,8 @@ from actorlab.core.section import Section
 
 SearchPoint = dict[str, JsonValue]  # a value for each setting of the space
 FULL_PROGRESS = 1000  # progress is counted in thousandths of a training, so that trials of any length can be ranked
+CLIPS_KEY = "train.clips_per_class"  # a sweep over it is a learning curve
+DRAW_KEYS = (CLIPS_KEY, "seed")  # these decide which clips are trained on
 
 
 def as_arguments(values: Mapping[str, Any]) -> list[str]:
@@ -21,6 +23,11 @@ def as_arguments(values: Mapping[str, Any]) -> list[str]:
 def format_point(point: Mapping[str, Any]) -> str:
     """Return a trial's settings as one line of `key=value` arguments."""
     return " ".join(as_arguments(point))
+
+
+def without_draw(point: SearchPoint) -> SearchPoint:
+    """Leave out the number of clips and the seed, which a sweep varies to measure their effect and not to choose."""
+    return {key: value for key, value in point.items() if key not in DRAW_KEYS}
 
 
 class SearchRange(Section):
@@ -100,8 +107,15 @@ class SweepSettings(Section):
         return self
 
     @property
+    def is_learning_curve(self) -> bool:
+        """Whether the sweep varies the number of labelled clips."""
+        return CLIPS_KEY in self.space
+
+    @property
     def rungs(self) -> list[int]:
         """The progress, out of `FULL_PROGRESS`, at which a trial is scored and may be stopped."""
+        if self.is_learning_curve:  # every point is needed, however low its score
+            return [FULL_PROGRESS]
         first = round(self.first_look * FULL_PROGRESS)
         return [
             *(rung for power in range(10) if (rung := first * self.reduction**power) < FULL_PROGRESS),
