@@ -157,10 +157,18 @@ def save_random_image_model(folder, family):
     import transformers
 
     attention = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
+    vision = attention | {"intermediate_size": 32}
+    text = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    towers = {"text_config": text | {"vocab_size": 257, "eos_token_id": 256, "max_position_embeddings": 77}}
+    integration = {"mit_hidden_size": 8, "mit_intermediate_size": 16, "mit_num_attention_heads": 2}
+    predictor = {"pred_hidden_size": 12, "pred_num_hidden_layers": 1, "pred_num_attention_heads": 1}
     options = {
         "dinov2": attention,
         "vit": attention | {"intermediate_size": 64},
         "videomae": attention | {"intermediate_size": 64, "num_frames": 4, "use_mean_pooling": False},
+        "vjepa2": attention | {"hidden_size": 24, "crop_size": 32, "frames_per_clip": 4, **predictor},
+        "xclip": towers | {"vision_config": vision | integration | {"num_frames": 4}, "projection_dim": 8},
+        "siglip": towers | {"vision_config": vision},
         "resnet": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]},
         "mobilenet_v1": {"depth_multiplier": 0.25},
         "swin": {"embed_dim": 8, "depths": [1, 1], "num_heads": [1, 2], "window_size": 2, "image_size": 32},
@@ -168,5 +176,25 @@ def save_random_image_model(folder, family):
     torch.manual_seed(0)
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **options[family])).eval()
     model.save_pretrained(folder)
-    transformers.ViTImageProcessor(image_mean=[0.5, 0.4, 0.3], image_std=[0.25] * 3).save_pretrained(folder)
+    processor = transformers.VJEPA2VideoProcessor if family == "vjepa2" else transformers.ViTImageProcessor
+    processor(image_mean=[0.5, 0.4, 0.3], image_std=[0.25] * 3).save_pretrained(folder)
+    if "text_config" in options[family]:
+        _save_letter_tokenizer(folder)
     return model
+
+
+def _save_letter_tokenizer(folder):
+    import tokenizers
+    import transformers
+
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(n): n for n in range(256)} | {"<end>": 256}, []))
+    letters.post_processor = tokenizers.processors.TemplateProcessing("$A <end>", special_tokens=[("<end>", 256)])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=letters, pad_token="<end>").save_pretrained(folder)
+
+
+def joined_backbone(folder):
+    """The setting for a tiny X-CLIP joined with a tiny SigLIP, which are saved in `folder`."""
+    for family in ("xclip", "siglip"):
+        save_random_image_model(folder / family, family)
+    xclip, siglip = (f"kind: {family}, name: '{folder / family}'" for family in ("xclip", "siglip"))
+    return f"action.backbone={{kind: joined, members: {{xclip: {{{xclip}}}, siglip: {{{siglip}, frames: 2}}}}}}"

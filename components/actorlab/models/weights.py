@@ -55,10 +55,11 @@ SAFE_GLOBALS: list[Any] = [
 ]
 
 
-def save_model(network: nn.Module, card: Section, card_name: str, folder: Path) -> None:
+def save_model(network: nn.Module | StateDict, card: Section, card_name: str, folder: Path) -> None:
     """Write a folder with the network's weights and its card, atomically."""
+    weights = network.state_dict() if isinstance(network, nn.Module) else network
     # Cloned, because under ZeRO the parameters are views of one flat tensor.
-    weights = {name: tensor.cpu().contiguous().clone() for name, tensor in network.state_dict().items()}
+    weights = {name: tensor.cpu().contiguous().clone() for name, tensor in weights.items()}
     with atomic_write(folder) as draft:
         draft.mkdir()
         (draft / WEIGHTS_FILE).write_bytes(save(weights))

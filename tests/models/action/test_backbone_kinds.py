@@ -1,13 +1,17 @@
+from itertools import groupby
 from typing import get_args
 
+import numpy as np
 import pytest
 import torch
 import transformers
-from tiny import action_task, save_random_image_model
+from tiny import action_task, joined_backbone, save_random_image_model
 
 import actorlab
 from actorlab.core.errors import UserError
 from actorlab.models.action.backbones.build import KINDS, BackboneSettings, Kind, build_backbone, resolve_backbone_spec
+from actorlab.models.action.heads.layers import AttentivePooling
+from actorlab.models.action.model import ActionModel
 
 OWN = {
     "__init__.py": "",
@@ -97,6 +101,87 @@ def test_videomae_matches_transformers_and_takes_other_sizes(tmp_path):
     assert built(tmp_path, kind="videomae", name="model")(clips()).isfinite().all()
 
 
+def test_xclip_matches_transformers_and_takes_other_sizes(tmp_path):
+    model = save_random_image_model(tmp_path / "model", "xclip")
+    backbone, pixels = built(tmp_path, kind="xclip", name="model").eval(), normalised(clips(4, 32, 32))
+    patches, frames, embedding = backbone(clips(4, 32, 32)).flatten(2, 3).split([16, 16, 8], dim=3)
+    theirs = model(input_ids=torch.tensor([[256]]), pixel_values=pixels)
+    tokens = model.vision_model.post_layernorm(theirs.vision_model_output.last_hidden_state).unflatten(0, (2, 4))
+    torch.testing.assert_close(torch.cat([frames[:, :, -1:], patches], dim=2), tokens, atol=1e-4, rtol=0)
+    torch.testing.assert_close(embedding[:, 3, 5] / 8**0.5, theirs.video_embeds, atol=1e-4, rtol=0)
+    assert backbone(clips(4, 20, 48)).shape == (2, 4, 3, 6, backbone.width)
+    assert not [name for name in backbone.state_dict() if "text" in name or "prompts" in name]
+
+
+def test_siglip_matches_transformers_and_takes_other_sizes(tmp_path):
+    model = save_random_image_model(tmp_path / "model", "siglip")
+    backbone, pixels = built(tmp_path, kind="siglip", name="model").eval(), normalised(clips(1, 32, 32))[:, 0]
+    patches, embedding = backbone(clips(1, 32, 32)).flatten(1, 3).chunk(2, dim=2)
+    theirs = model(input_ids=torch.tensor([[256]]), pixel_values=pixels)
+    torch.testing.assert_close(patches, theirs.vision_model_output.last_hidden_state, atol=1e-4, rtol=0)
+    torch.testing.assert_close(embedding[:, 5] / 4, theirs.image_embeds, atol=1e-4, rtol=0)
+    assert backbone(clips(3, 20, 48)).shape == (2, 3, 3, 6, backbone.width)
+
+
+@pytest.mark.parametrize("side", [32, 48])
+def test_vjepa2_matches_transformers_configured_for_that_size(tmp_path, side):
+    save_random_image_model(tmp_path / "model", "vjepa2")
+    model = transformers.AutoModel.from_pretrained(tmp_path / "model", crop_size=side)
+    for layer in model.encoder.layer:  # so that positions matter
+        layer.attention.query.weight.data *= 300
+    model.save_pretrained(tmp_path / "model")
+    transformers.AutoConfig.from_pretrained(tmp_path / "model", crop_size=32).save_pretrained(tmp_path / "model")
+    backbone = built(tmp_path, 6, kind="vjepa2", name="model").eval()
+    theirs = model.get_vision_features(normalised(clips(6, side, side)))
+    torch.testing.assert_close(backbone(clips(6, side, side)).flatten(1, 3), theirs, atol=1e-4, rtol=0)
+    assert backbone(clips(6, 20, 48)).shape == (2, 3, 3, 6, 24)
+
+
+def test_a_joined_backbone_keeps_each_members_features_whatever_their_order(tmp_path):
+    save_random_image_model(tmp_path / "fine", "vit")
+    fine = {"kind": "frames", "name": "fine"}
+    coarse = {"kind": "frames", "name": "test_convnext", "frames": 2}
+    forwards, backwards = ({"a": fine, "b": coarse}, {"b": coarse, "a": fine})
+    joined, same = (built(tmp_path, kind="joined", members=one, pretrained=False) for one in (forwards, backwards))
+    pixels, first, second = clips(4, 64, 96), *joined.eval().members.values()
+    maps = joined(pixels)
+    assert (maps.shape, joined.stride) == ((2, 4, 2, 3, first.width + second.width), 32)
+    torch.testing.assert_close(maps, same.eval()(pixels))
+    torch.testing.assert_close(maps[..., : first.width].mean((2, 3)), first(pixels).mean((2, 3)))
+    torch.testing.assert_close(maps[:, ::2, ..., first.width :], second(pixels[:, [1, 3]]))
+
+
+def test_each_member_has_its_own_frozen_stages_and_rates(prepared, tmp_path):
+    decay = "action.backbone.layer_decay=0.5", "action.backbone.frozen_stages=1", "action.backbone_lr=0.1"
+    task, _ = action_task(prepared, joined_backbone(tmp_path), *decay)
+    rates = [task.lr_scale(name) * one.requires_grad for name, one in task.build_model().named_parameters()]
+    assert [rate for rate, _ in groupby(rates)] == [0, 0.05, 0.1, 0, 0.05, 0.1, 1]
+
+
+def test_lora_trains_adapters_alone_and_is_saved_merged(prepared, tmp_path):
+    lora = "action.backbone.lora_rank=2", "action.backbone.frozen_stages=1"
+    task, _ = action_task(prepared, joined_backbone(tmp_path), *lora, "action.temporal=attention")
+    network, batch = task.build_model().eval(), task.load(np.arange(4), [0]).inputs
+    before, trained = network(batch)[1], {name: one for name, one in network.named_parameters() if one.requires_grad}
+    assert {("lora_" in name, ".layers.0." in name) for name in trained if name.startswith("encoder")} == {
+        (True, False)
+    }
+    for parameter in trained.values():
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    task.save(network, tmp_path / "model")
+    merged = ActionModel.load(tmp_path / "model").network
+    assert not [name for name in merged.state_dict() if "lora" in name or "base_layer" in name]
+    torch.testing.assert_close(merged(batch), network(batch), atol=1e-4, rtol=0)
+    assert (merged(batch)[1] - before).abs().max() > 0.1
+
+
+def test_attentive_pooling_starts_as_the_mean_and_can_pick_one_token():
+    pooling, tokens = AttentivePooling(32), torch.randn(3, 10, 32, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(pooling(tokens), tokens.mean(1))
+    tokens[:, 7, 0], pooling.queries.data[:, 0] = 20, 10
+    torch.testing.assert_close(pooling(tokens), tokens[:, 7])
+
+
 def test_a_saved_model_needs_no_hub(prepared, small_sample, tmp_path):
     save_random_image_model(tmp_path / "hub", "dinov2")
     task, _ = action_task(
@@ -152,6 +237,10 @@ def test_a_custom_backbone_is_saved_with_the_model_and_runs_only_if_trusted(prep
         ("{kind: custom, name: nets}", "module:Class"),
         ("{kind: custom, name: 'absent:Net'}", "Cannot import the backbone"),
         ("{kind: custom, name: 'collections:OrderedDict'}", "must be an actorlab.backbone.Backbone"),
+        ("{kind: joined}", "needs `members`"),
+        ("{kind: joined, members: {a: {name: test_vit, frames: 9}}}", "reads 9 frames, but clip.frames is 4"),
+        ("{name: resnet18, pretrained: false, lora_rank: 4}", "needs a transformer"),
+        ("{lora_rank: 4, frozen_stages: all}", "frozen_stages cannot be `all`"),
         ("{kind: i3d, name: resnet18}", "does not read `name`"),
         ("{name: resnet18, pretrained: false, frozen_stages: 6}", "has 5 stages"),
     ],

@@ -14,6 +14,7 @@ from actorlab.models.action.backbones.base import BackboneSpec
 from actorlab.models.action.backbones.build import build_backbone
 from actorlab.models.action.batches import InputSpec
 from actorlab.models.action.heads.losses import ActionObjective
+from actorlab.models.action.heads.zero_shot import ZeroShotCard, ZeroShotHead
 from actorlab.models.action.network import ActionNetwork, ActionSettings
 from actorlab.models.weights import WEIGHTS_FILE
 from actorlab.training.hardware import Hardware
@@ -25,6 +26,8 @@ MODEL_CARD_FILE = "model.json"
 
 class ModelCard(Section):
     """An action model's classes, preprocessing, architecture and training videos, as stored in `model.json`."""
+
+    added_later = ("zero_shot",)
 
     format_version: int = 1
     classes: tuple[str, ...]
@@ -39,6 +42,7 @@ class ModelCard(Section):
     full_precision: bool = False  # if false, it runs in bf16 on hardware that has it
     training_videos: tuple[str, ...] = ()  # their identities, including those of the model that it started from
     final: bool = False  # trained on the validation videos too
+    zero_shot: ZeroShotCard | None = None
 
     @classmethod
     def load(cls, folder: Path) -> ModelCard:
@@ -50,11 +54,22 @@ class ModelCard(Section):
     def build(self, root: Path | None = None) -> ActionNetwork:
         """Build the network. With `root`, the backbone gets its pretrained weights, from there or from the hub."""
         backbone = build_backbone(self.action.backbone, self.blueprint, self.clip.frames, root)
-        return ActionNetwork(self.action, backbone, len(self.classes) + self.background, self.bank_width)
+        zero_shot = ZeroShotHead(self.zero_shot, self.outputs, backbone.width) if self.zero_shot else None
+        return ActionNetwork(self.action, backbone, len(self.outputs), self.bank_width, zero_shot)
 
     def hardware(self, loaders: int | None = None) -> Hardware:
         """Detect the device to run on, with the model's precision."""
         return Hardware.detect("fp32" if self.full_precision else "auto", loaders)
+
+    @property
+    def outputs(self) -> list[str | None]:
+        """The names of the network's outputs, with None for the background."""
+        return [*self.classes, *[None] * self.background]
+
+    @property
+    def untrained_classes(self) -> tuple[str, ...]:
+        """The classes that are scored from their descriptions alone."""
+        return self.zero_shot.untrained if self.zero_shot else ()
 
     @property
     def input_spec(self) -> InputSpec:
@@ -67,11 +82,10 @@ class ModelCard(Section):
         """The loss and activation of the network's outputs."""
         if unknown := [name for name in self.action.exclusive if name not in self.classes]:
             raise UserError(f"action.exclusive names {unknown}, but the classes are {list(self.classes)}.")
-        outputs = range(len(self.classes) + self.background)
-        exclusive = [n for n in outputs if not self.multi_label or self.classes[n] in self.action.exclusive]
-        return ActionObjective(
-            tuple(exclusive), tuple(n for n in outputs if n not in exclusive), self.action.loss == "focal"
-        )
+        rivals = set(self.action.exclusive if self.multi_label else self.outputs) - set(self.untrained_classes)
+        exclusive = tuple(n for n, name in enumerate(self.outputs) if name in rivals)
+        independent = tuple(n for n, name in enumerate(self.outputs) if name not in rivals)
+        return ActionObjective(exclusive, independent, self.action.loss == "focal")
 
     def with_background(self, matrix: np.ndarray, column: ArrayLike) -> np.ndarray:
         """Extend (people, classes) to (people, outputs), by adding `column` if there is a background output."""

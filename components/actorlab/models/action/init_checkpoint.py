@@ -44,7 +44,7 @@ class InitCheckpoint:
         alpha = card.blueprint.alpha if card.action.backbone.kind == "slowfast" else None
         theirs, ours = _read(self.path, alpha)[0], network.state_dict()
         theirs = _resize_time_embeddings(theirs, ours)
-        rows = _remap_classifier(theirs, ours, _output_names(self.card), _output_names(card))
+        rows = _remap_classifier(theirs, ours, self.card.outputs, card.outputs)
         different = mismatched_keys(ours, theirs)
         mismatched = {_part_of(name) for name in different if name in ours}
         if (
@@ -56,7 +56,7 @@ class InitCheckpoint:
             example = min(name for name in different if name.startswith("encoder."))
             raise UserError(f"The backbone in {self.path} does not fit action.backbone, for example at {example}.")
         network.load_state_dict(ours | {name: theirs[name] for name in ours if _part_of(name) not in mismatched})
-        report = f"Starting from {self.path}. Its classifier covers {rows} of the {len(_output_names(card))} outputs."
+        report = f"Starting from {self.path}. Its classifier covers {rows} of the {len(card.outputs)} outputs."
         if fresh := sorted(mismatched - {"classifier"}):
             report += f" These parts are newly initialised: {', '.join(fresh)}."
         if dropped := sorted(unused - {"classifier"}):
@@ -69,10 +69,6 @@ def _read(path: Path, alpha: int | None) -> tuple[StateDict, ModelCard]:
         card = ModelCard.load(path)
         return read_weights(path), card
     return convert_checkpoint(path, to_train=True, alpha=alpha) if alpha else convert_checkpoint(path, to_train=True)
-
-
-def _output_names(card: ModelCard) -> list[str | None]:
-    return [*card.classes, *[None] * card.background]
 
 
 def _part_of(name: str) -> str:

@@ -16,10 +16,19 @@ from actorlab.models.action.backbones.build import BackboneSettings
 from actorlab.models.action.batches import ActionBatch, CropInputs, EncodedFeatures, FrameInputs
 from actorlab.models.action.heads.context import GRID_SIZE, BankSettings, FeatureBankOperator, SceneAttention
 from actorlab.models.action.heads.interaction import InteractionAggregation, InteractionSettings
-from actorlab.models.action.heads.layers import MotionPooling, SeededDropout, Standardiser, linear, number_dropouts
+from actorlab.models.action.heads.layers import (
+    AttentivePooling,
+    MotionPooling,
+    SeededDropout,
+    Standardiser,
+    linear,
+    number_dropouts,
+)
+from actorlab.models.action.heads.zero_shot import ZeroShotHead
 
 # A crowd's crops go through the backbone in chunks, which bounds memory when no gradients are kept.
 MAX_PIXELS_PER_PASS = {"cpu": 4_000_000, "cuda": 50_000_000}
+TOKEN_GRID = 4  # attentive pooling reads this many rows and columns at each time
 COMPILED_CHUNK = 16  # crops; smaller chunks are powers of two as well, so five shapes serve any number of people
 
 
@@ -41,8 +50,10 @@ class ActionSettings(Section):
     centre: bool = Field(
         False, description="Also pool the middle third of the box, where the person is, as a separate feature."
     )
-    temporal: Literal["mean", "motion"] = Field(
-        "mean", description="How features are pooled over time. `motion` adds a small learned head over the frames."
+    temporal: Literal["mean", "motion", "attention"] = Field(
+        "mean",
+        description="How features are pooled over time. `motion` adds a small learned head over the frames, and "
+        "`attention` learns which times and places to read.",
     )
     standardise: bool = Field(
         False, description="With a frozen backbone: scale each feature to mean 0 and standard deviation 1."
@@ -72,6 +83,12 @@ class ActionSettings(Section):
             raise ValueError("standardise needs `backbone.frozen_stages: all`")
         return self
 
+    @model_validator(mode="after")
+    def _attention_has_no_centre(self) -> Self:
+        if self.centre and self.temporal == "attention":
+            raise ValueError("`temporal: attention` chooses its own places, so centre must be false")
+        return self
+
     @property
     def has_bank(self) -> bool:
         """Whether the network reads a long-term feature bank."""
@@ -91,11 +108,19 @@ class ActionSettings(Section):
 class ActionNetwork(nn.Module):
     """Classifies each person's actions from their own feature and, as configured, from others, the scene and a bank."""
 
-    def __init__(self, settings: ActionSettings, backbone: Backbone, outputs: int, bank_width: int) -> None:
+    def __init__(
+        self,
+        settings: ActionSettings,
+        backbone: Backbone,
+        outputs: int,
+        bank_width: int,
+        zero_shot: ZeroShotHead | None = None,
+    ) -> None:
         super().__init__()
         has_motion = settings.temporal == "motion"
         self.encoder = Encoder(backbone, settings)
         self.motion = MotionPooling(self.encoder.width) if has_motion else None
+        self.attention = AttentivePooling(self.encoder.width) if settings.temporal == "attention" else None
         self.actor_width = width = self.encoder.width * (3 if has_motion else 1)
         self.standardiser = Standardiser(width) if settings.standardise else nn.Identity()
         self.interaction = InteractionAggregation(settings.interaction, width) if settings.interaction.blocks else None
@@ -107,6 +132,7 @@ class ActionNetwork(nn.Module):
         self.hidden = nn.ModuleList(linear(inputs, size, std=inputs**-0.5) for inputs, size in pairwise(widths))
         self.dropout = SeededDropout(settings.dropout)
         self.classifier = linear(widths[-1], outputs)
+        self.zero_shot = zero_shot
         number_dropouts(self)
 
     def forward(self, batch: ActionBatch) -> tuple[Tensor, Tensor]:
@@ -128,7 +154,8 @@ class ActionNetwork(nn.Module):
         for layer in self.hidden:
             joined = layer(joined).relu()
         with torch.autocast(joined.device.type, enabled=False):  # in bf16, many scores would tie
-            return self.classifier(self.dropout(joined.float(), actor_index.person_seeds)), actors.detach()
+            logits = self.classifier(self.dropout(joined.float(), actor_index.person_seeds))
+            return self.zero_shot(features.actors, logits) if self.zero_shot else logits, actors.detach()
 
     def encode(self, batch: ActionBatch) -> EncodedFeatures:
         """Run the encoder, unless the batch holds features already."""
@@ -137,7 +164,8 @@ class ActionNetwork(nn.Module):
 
     def pool_time_axis(self, features: Tensor) -> Tensor:
         """Reduce (n, times, encoder width) to (n, `actor_width`), and standardise it if that is configured."""
-        return self.standardiser(self.motion(features.float()) if self.motion else features[:, 0].float())
+        pooling = self.motion or self.attention
+        return self.standardiser(pooling(features.float()) if pooling else features[:, 0].float())
 
 
 class Encoder(nn.Module):
@@ -174,7 +202,7 @@ class Encoder(nn.Module):
             for clips in self._split_crops(inputs.clips):
                 maps, actor_count = self._run_backbone(clips), max(0, people - done)
                 done += clips.shape[0]
-                actors.append(self._with_centre(maps[:actor_count].mean((2, 3)), maps[:actor_count]))
+                actors.append(self._pool_space(maps[:actor_count]))
                 scenes.append(self._pool_scene(maps[actor_count:]))
         else:
             for clips, rois in zip(*inputs, strict=True):
@@ -197,9 +225,9 @@ class Encoder(nn.Module):
         return crops.split([COMPILED_CHUNK] * whole + [1 << bit for bit in range(rest.bit_length()) if rest >> bit & 1])
 
     def _run_backbone(self, clips: Tensor) -> Tensor:
-        """Return maps of (clips, times, rows, columns, width). Time is averaged unless the head reads motion."""
+        """Return maps of (clips, times, rows, columns, width). Time is averaged here unless the head pools it."""
         maps = self._compiled(clips) if self._compiled and self.training else self.backbone(clips)
-        return maps.float() if self._settings.temporal == "motion" else maps.mean(1, keepdim=True, dtype=torch.float32)
+        return maps.float() if self._settings.temporal != "mean" else maps.mean(1, keepdim=True, dtype=torch.float32)
 
     def _pool_rois(self, maps: Tensor, rois: Tensor) -> Tensor:
         from torchvision.ops import roi_align  # here, so that commands that run no network do not wait for it
@@ -207,15 +235,19 @@ class Encoder(nn.Module):
         planes = maps.permute(0, 1, 4, 2, 3).flatten(1, 2)
         pooled = roi_align(planes, rois, GRID_SIZE, 1 / self.backbone.stride, aligned=self._settings.roi_aligned)
         pooled = pooled.unflatten(1, (maps.shape[1], -1))
-        return self._with_centre(pooled.amax((3, 4)), pooled.permute(0, 1, 3, 4, 2))
+        return self._pool_space(pooled.permute(0, 1, 3, 4, 2), pooled.amax((3, 4)))
 
     def _pool_scene(self, maps: Tensor) -> Tensor:
         if self._settings.scene == "transformer":
             return functional.adaptive_avg_pool2d(maps.mean(1).permute(0, 3, 1, 2), GRID_SIZE).flatten(2).mT
-        return self._with_centre(maps.mean((2, 3)), maps) if self._settings.scene == "concat" else maps[:, :0, 0, 0]
+        return self._pool_space(maps) if self._settings.scene == "concat" else maps[:, :0, 0, 0]
 
-    def _with_centre(self, pooled: Tensor, maps: Tensor) -> Tensor:
-        """If it is configured, concatenate the mean of the middle third of the maps to the pooled features."""
+    def _pool_space(self, maps: Tensor, pooled: Tensor | None = None) -> Tensor:
+        """Reduce maps to (n, times, `width`), by their mean unless it is `pooled` already, or to attention's tokens."""
+        if self._settings.temporal == "attention":
+            cells = functional.adaptive_avg_pool2d(maps.flatten(0, 1).permute(0, 3, 1, 2), TOKEN_GRID)
+            return cells.flatten(2).mT.unflatten(0, maps.shape[:2]).flatten(1, 2)
+        pooled = maps.mean((2, 3)) if pooled is None else pooled
         if not self._settings.centre:
             return pooled
         rows, columns = (slice(side // 3, side - side // 3) for side in maps.shape[2:4])

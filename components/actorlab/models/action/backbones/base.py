@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from actorlab.core.section import Section
 
@@ -23,6 +24,8 @@ class Backbone(nn.Module):
 class BackboneSpec(Section):
     """What is needed to rebuild a backbone beside its settings. The model card stores it, as `blueprint`."""
 
+    added_later = ("members",)
+
     pixel_mean: tuple[float, float, float] = (0.45, 0.45, 0.45)
     pixel_std: tuple[float, float, float] = (0.225, 0.225, 0.225)
     # The ways in which published 3D ResNets differ:
@@ -38,6 +41,7 @@ class BackboneSpec(Section):
     # For transformers and custom backbones:
     hub_config: dict[str, Any] = {}  # noqa: RUF012  # a transformers model's configuration
     code: dict[str, str] = {}  # noqa: RUF012  # a custom backbone's files, by path
+    members: dict[str, BackboneSpec] = {}  # noqa: RUF012  # of a joined backbone
 
 
 class Normaliser(nn.Module):
@@ -54,6 +58,16 @@ class Normaliser(nn.Module):
     def forward(self, clips: Tensor) -> Tensor:
         """Turn uint8 (clips, frames, height, width, 3) into channels-last (clips x frames, 3, height, width)."""
         return torch.addcmul(-self.mean / self.std, clips.flatten(0, 1), 1 / self.std).permute(0, 3, 1, 2)
+
+
+def pad_to_stride(clips: Tensor, stride: int) -> Tensor:
+    """Pad the bottom and the right of (clips, frames, height, width, 3) to whole patches.
+
+    Some transformers would drop a partial patch, and some pad it. An exported graph cannot branch, so it always pads.
+    """
+    if torch.compiler.is_exporting() or clips.shape[2] % stride or clips.shape[3] % stride:
+        return functional.pad(clips, (0, 0, 0, -clips.shape[3] % stride, 0, -clips.shape[2] % stride))
+    return clips
 
 
 def as_maps(images: Tensor, clips: int) -> Tensor:

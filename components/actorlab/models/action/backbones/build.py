@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 from torch import nn
@@ -20,19 +20,32 @@ from actorlab.core.errors import UserError
 from actorlab.core.section import Section
 from actorlab.models.action.backbones.base import Backbone, BackboneSpec
 from actorlab.models.action.backbones.custom import import_backbone_class, read_backbone_code
-from actorlab.models.action.backbones.hub import HubFrames, TimmFrames, VideoMAE, is_timm_model, read_hub_spec
+from actorlab.models.action.backbones.hub import HubFrames, TimmFrames, VideoMAE, VJepa2, is_timm_model, read_hub_spec
 from actorlab.models.action.backbones.inflated import InflatedResNet
+from actorlab.models.action.backbones.joined import JoinedBackbone, members_of
 from actorlab.models.action.backbones.resnet3d import I3D, SlowFast
+from actorlab.models.action.backbones.video_language import Siglip, XClip
 
-Kind = Literal["inflated", "i3d", "slowfast", "videomae", "frames", "custom"]
+MemberKind = Literal["inflated", "videomae", "vjepa2", "xclip", "siglip", "frames"]
+Kind = Literal[MemberKind, "i3d", "slowfast", "joined", "custom"]
 # Starting weights fit a backbone only if these settings are the same.
-ARCHITECTURE_SETTINGS = {"kind", "name", "temporal_kernels", "depth", "non_local", "options"}
+ARCHITECTURE_SETTINGS = {"kind", "name", "temporal_kernels", "depth", "non_local", "options", "members"}
+
+
+class JoinedMemberSettings(Section):
+    """One member of a joined backbone."""
+
+    kind: MemberKind = Field("frames", description="The member's architecture.")
+    name: str = Field("facebook/dinov2-base", description="Its timm model, or its transformers model or folder.")
+    frames: int | None = Field(
+        None, ge=1, description="The number of the clip's frames that it reads, evenly spaced. `null` reads all."
+    )
 
 
 class BackboneSettings(Section):
     """The `action.backbone` settings."""
 
-    added_later = ("alpha",)
+    added_later = ("alpha", "members", "lora_rank")
 
     kind: Kind = Field("inflated", description="The backbone's architecture.")
     name: str = Field(
@@ -62,8 +75,14 @@ class BackboneSettings(Section):
         "starting weights, or 4.",
     )
     options: dict[str, JsonValue] = Field({}, description="For `custom`: keyword arguments for your backbone's class.")
+    members: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], JoinedMemberSettings] = Field(
+        {}, description="For `joined`: the backbones whose features are concatenated, by name."
+    )
     frozen_stages: int | Literal["all"] = Field(
         0, description="The number of stages that do not train. With `all`, features are computed once and cached."
+    )
+    lora_rank: int = Field(
+        0, ge=0, description="Train LoRA adapters of this rank in place of the backbone's weights. 0 uses none."
     )
     layer_decay: float = Field(
         1, gt=0, le=1, description="Each stage's learning rate, as a fraction of the next stage's."
@@ -80,7 +99,17 @@ class BackboneSettings(Section):
                 raise ValueError(f"a backbone of kind {self.kind} does not read `{key}`")
         if self.frozen_stages != "all" and self.frozen_stages < 0:
             raise ValueError("frozen_stages must be 0 or more, or `all`")
+        if self.frozen_stages == "all" and self.lora_rank:
+            raise ValueError("lora_rank adapts the stages that are not frozen, so frozen_stages cannot be `all`")
+        if self.kind == "joined" and not self.members:
+            raise ValueError("a joined backbone needs `members`")
         return self
+
+    def member_settings(self) -> dict[str, BackboneSettings]:
+        """Return the settings of a joined backbone's members, in the order of their channels."""
+        shared = self.model_dump(include={"pretrained", "frozen_stages", "checkpointing"})
+        members = sorted(self.members.items())
+        return {name: BackboneSettings(kind=one.kind, name=one.name, **shared) for name, one in members}
 
 
 @dataclass(frozen=True)
@@ -115,26 +144,45 @@ def _resnet3d_spec(settings: BackboneSettings, root: Path) -> BackboneSpec:
     return BackboneSpec(alpha=alpha, lateral_span=7 if (settings.depth, alpha) == (50, 4) else 5)
 
 
-def _build_videomae(settings: BackboneSettings, spec: BackboneSpec, frames: int, root: Path | None) -> Backbone:
-    return VideoMAE(spec, _hub_source(settings, root) if root else None, frames)
+def _hub_kind(network: Callable[[BackboneSpec, str | None, int], Backbone]) -> BackboneKind:
+    def build(settings: BackboneSettings, spec: BackboneSpec, frames: int, root: Path | None) -> Backbone:
+        return network(spec, hub_source(settings, root) if root else None, frames)
+
+    return BackboneKind(("name",), build, _hub_spec)
 
 
 def _hub_spec(settings: BackboneSettings, root: Path) -> BackboneSpec:
-    return read_hub_spec(_hub_source(settings, root))
+    return read_hub_spec(hub_source(settings, root))
 
 
-def _hub_source(settings: BackboneSettings, root: Path) -> str:
+def hub_source(settings: BackboneSettings, root: Path) -> str:
+    """Return the folder under `root` that the settings name, if there is one, and otherwise the name on the hub."""
     return str(root / settings.name) if (root / settings.name).is_dir() else settings.name
 
 
 def _build_frames(settings: BackboneSettings, spec: BackboneSpec, frames: int, root: Path | None) -> Backbone:
     if is_timm_model(settings.name):
         return TimmFrames(settings.name, download=bool(root))
-    return HubFrames(spec, _hub_source(settings, root) if root else None)
+    return HubFrames(spec, hub_source(settings, root) if root else None)
 
 
 def _frames_spec(settings: BackboneSettings, root: Path) -> BackboneSpec:
     return BackboneSpec() if is_timm_model(settings.name) else _hub_spec(settings, root)
+
+
+def _build_joined(settings: BackboneSettings, spec: BackboneSpec, frames: int, root: Path | None) -> Backbone:
+    shares = {name: member.frames or frames for name, member in settings.members.items()}
+    if (most := max(shares.values())) > frames:
+        raise UserError(f"A member of action.backbone reads {most} frames, but clip.frames is {frames}.")
+    members = settings.member_settings().items()
+    return JoinedBackbone(
+        {name: build_backbone(one, spec.members[name], shares[name], root) for name, one in members}, shares
+    )
+
+
+def _joined_spec(settings: BackboneSettings, root: Path) -> BackboneSpec:
+    members = settings.member_settings().items()
+    return BackboneSpec(members={name: resolve_backbone_spec(one, root) for name, one in members})
 
 
 def _build_custom(settings: BackboneSettings, spec: BackboneSpec, frames: int, root: Path | None) -> Backbone:
@@ -157,8 +205,12 @@ KINDS: dict[Kind, BackboneKind] = {
     "slowfast": BackboneKind(
         ("dilate", "depth", "non_local", "alpha"), _build_resnet3d, _resnet3d_spec, compilable=True
     ),
-    "videomae": BackboneKind(("name",), _build_videomae, _hub_spec),
+    "videomae": _hub_kind(VideoMAE),
+    "vjepa2": _hub_kind(VJepa2),
+    "xclip": _hub_kind(XClip),
+    "siglip": _hub_kind(Siglip),
     "frames": BackboneKind(("name",), _build_frames, _frames_spec),
+    "joined": BackboneKind(("members",), _build_joined, _joined_spec),
     "custom": BackboneKind(("name", "options"), _build_custom, _custom_spec),
 }
 
@@ -176,25 +228,37 @@ def build_backbone(settings: BackboneSettings, spec: BackboneSpec, frames: int, 
     backbone = KINDS[settings.kind].build(settings, spec, frames, root if settings.pretrained else None)
     if not isinstance(backbone, Backbone) or not all(hasattr(backbone, name) for name in ("width", "stride", "stages")):
         raise UserError(f"{settings.name} must be an actorlab.backbone.Backbone that sets width, stride and stages.")
+    if isinstance(backbone, JoinedBackbone):  # each member was built by this function
+        return backbone
     frozen = len(backbone.stages) if settings.frozen_stages == "all" else settings.frozen_stages
     if frozen > len(backbone.stages):
         raise UserError(
             f"action.backbone.frozen_stages is {frozen}, but this backbone has {len(backbone.stages)} stages."
         )
-    for name, stage in parameter_stages(backbone).items():
+    for parameter, stage in _parameter_stages(backbone).items():
         if stage < frozen or settings.frozen_stages == "all":
-            backbone.get_parameter(name).requires_grad_(False)
+            parameter.requires_grad_(False)
     for module in backbone.stages[frozen:] if settings.checkpointing else ():
         module.forward = partial(checkpoint, module.forward, use_reentrant=False)
     return backbone
 
 
-def parameter_stages(backbone: Backbone) -> dict[str, int]:
-    """Map each parameter's name to its stage. One that is in no stage goes with the stage declared before it."""
+def stages_above(backbone: Backbone) -> dict[str, int]:
+    """Map each parameter's name to the number of stages that come after its own."""
+    above = {
+        parameter: max(0, len(member.stages) - 1 - stage)
+        for member in members_of(backbone)
+        for parameter, stage in _parameter_stages(member).items()
+    }
+    return {name: above[parameter] for name, parameter in backbone.named_parameters()}
+
+
+def _parameter_stages(backbone: Backbone) -> dict[nn.Parameter, int]:
+    """Map each parameter to its stage. One that is in no stage goes with the stage declared before it."""
     owner: dict[nn.Parameter, int] = {one: n for n, stage in enumerate(backbone.stages) for one in stage.parameters()}
     stages, latest = {}, 0
-    for name, parameter in backbone.named_parameters():
-        stages[name] = latest = owner.get(parameter, latest)
+    for parameter in backbone.parameters():
+        stages[parameter] = latest = owner.get(parameter, latest)
     return stages
 
 

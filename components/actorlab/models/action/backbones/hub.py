@@ -1,4 +1,4 @@
-"""Backbones from transformers and timm: VideoMAE, and any image model applied to each frame."""
+"""Backbones from transformers and timm: VideoMAE, V-JEPA 2, and any image model applied to each frame."""
 
 import inspect
 import json
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from actorlab.core.errors import UserError
-from actorlab.models.action.backbones.base import Backbone, BackboneSpec, Normaliser, as_maps
+from actorlab.models.action.backbones.base import Backbone, BackboneSpec, Normaliser, as_maps, pad_to_stride
 from actorlab.models.pretrained import from_pretrained, from_pretrained_strict, import_transformers, timm_feature_model
 
 
@@ -34,16 +34,9 @@ class TimmFrames(Backbone):
 class HubBackbone(Backbone):
     """The base of transformers backbones. `source` names the weights, or is None to leave them random."""
 
-    def __init__(self, spec: BackboneSpec, source: str | None) -> None:
+    def __init__(self, spec: BackboneSpec, source: str | None, model_type: str | None = None) -> None:
         super().__init__()
-        transformers = import_transformers()
-        config = transformers.AutoConfig.for_model(**spec.hub_config)
-        auto, options = transformers.AutoModel, {"dtype": torch.float32}
-        self.model = (
-            from_pretrained_strict(auto, source, config=config, **options)
-            if source
-            else auto.from_config(config, trust_remote_code=False, **options)
-        )
+        self.model = build_hub_model(spec, source, model_type)
         self.normalise = Normaliser(spec.pixel_mean, spec.pixel_std)
         self.stages = _find_stages(self.model.train())
 
@@ -64,9 +57,7 @@ class HubFrames(HubBackbone):
 
     def forward(self, clips: Tensor) -> Tensor:
         """Return the last hidden state of each frame, as (clips, frames, rows, columns, width)."""
-        # Some families drop a partial patch, and some pad it. An exported graph cannot branch, so it always pads.
-        if torch.compiler.is_exporting() or clips.shape[2] % self.stride or clips.shape[3] % self.stride:
-            clips = functional.pad(clips, (0, 0, 0, -clips.shape[3] % self.stride, 0, -clips.shape[2] % self.stride))
+        clips = pad_to_stride(clips, self.stride)
         hidden = self.model(pixel_values=self.normalise(clips), **self._options).last_hidden_state
         if hidden.ndim == 4:
             return as_maps(hidden, clips.shape[0])
@@ -87,10 +78,8 @@ class VideoMAE(HubBackbone):
     positions: Tensor
 
     def __init__(self, spec: BackboneSpec, source: str | None, frames: int) -> None:
-        super().__init__(spec, source)
-        config: Any = self.model.config
-        if config.model_type != "videomae":
-            raise UserError(f"action.backbone.name is a {config.model_type} model, not a VideoMAE.")
+        super().__init__(spec, source, "videomae")
+        config = self.model.config
         if frames % config.tubelet_size:
             raise UserError(f"This VideoMAE needs clip.frames to be a multiple of {config.tubelet_size}, not {frames}.")
         self.width, self.stride, side = config.hidden_size, config.patch_size, config.image_size // config.patch_size
@@ -108,6 +97,49 @@ class VideoMAE(HubBackbone):
         return tokens.unflatten(1, tubes.shape[2:])
 
 
+class VJepa2(HubBackbone):
+    """V-JEPA 2's encoder, for clips of any size.
+
+    transformers assumes the square grid that the model was trained on, so each token's place in a grid of this clip's
+    size is passed to the rotary embeddings.
+    """
+
+    GRID_SIDE = 512  # patches; wider than any frame
+
+    def __init__(self, spec: BackboneSpec, source: str | None, frames: int) -> None:
+        super().__init__(spec, source, "vjepa2")
+        config = self.model.config
+        if frames % config.tubelet_size:
+            raise UserError(f"V-JEPA 2 needs clip.frames to be a multiple of {config.tubelet_size}, not {frames}.")
+        self.model = self.model.encoder  # the predictor serves only in pre-training
+        self.width, self.stride, self.stages = config.hidden_size, config.patch_size, list(self.model.layer)
+        for layer in self.model.layer:
+            layer.attention.grid_size = self.GRID_SIDE
+
+    def forward(self, clips: Tensor) -> Tensor:
+        """Return the last hidden state, as (clips, tubelets, rows, columns, width)."""
+        clips = pad_to_stride(clips, self.stride)
+        tubes = self.normalise(clips).unflatten(0, (clips.shape[0], -1)).transpose(1, 2)
+        tubes = self.model.embeddings.patch_embeddings.proj(tubes)
+        times, rows, columns = (torch.arange(side, device=clips.device) for side in tubes.shape[2:])
+        places = (times[:, None, None] * self.GRID_SIDE + rows[:, None]) * self.GRID_SIDE + columns
+        tokens = tubes.flatten(2).mT
+        for layer in self.model.layer:
+            tokens = layer(tokens, places.flatten()[None])[0]
+        return self.model.layernorm(tokens).unflatten(1, tubes.shape[2:])
+
+
+def build_hub_model(spec: BackboneSpec, source: str | None, model_type: str | None = None) -> Any:
+    """Build a spec's transformers model, which must be of `model_type` if that is given. See `HubBackbone`."""
+    if model_type not in (None, found := spec.hub_config["model_type"]):
+        raise UserError(f"action.backbone names a {found} model, but its `kind` needs a {model_type} model.")
+    transformers = import_transformers()
+    config, auto = transformers.AutoConfig.for_model(**spec.hub_config), transformers.AutoModel
+    if source:
+        return from_pretrained_strict(auto, source, config=config, dtype=torch.float32)
+    return auto.from_config(config, trust_remote_code=False, dtype=torch.float32)
+
+
 def is_timm_model(name: str) -> bool:
     """Tell whether `name` is a timm model, and not a hub name or a folder."""
     if "/" in name:
@@ -120,10 +152,13 @@ def is_timm_model(name: str) -> bool:
 def read_hub_spec(source: str) -> BackboneSpec:
     """Read a transformers model's configuration and normalisation, so that a trained model never needs the hub."""
     transformers = import_transformers()
-    config, processor = (
-        from_pretrained(kind, source) for kind in (transformers.AutoConfig, transformers.AutoImageProcessor)
+    config = from_pretrained(transformers.AutoConfig, source)
+    processor = from_pretrained(
+        transformers.AutoVideoProcessor if config.model_type == "vjepa2" else transformers.AutoImageProcessor, source
     )
-    full = json.loads(getattr(config, "vision_config", config).to_json_string(use_diff=False))
+    if config.model_type != "xclip":  # its projection and its frame transformer are not part of its vision model
+        config = getattr(config, "vision_config", config)
+    full = json.loads(config.to_json_string(use_diff=False))
     kept = {key: value for key, value in full.items() if key not in ("_name_or_path", "id2label", "label2id")}
     return BackboneSpec(pixel_mean=processor.image_mean, pixel_std=processor.image_std, hub_config=kept)
 

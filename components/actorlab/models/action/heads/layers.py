@@ -1,5 +1,6 @@
 """The layers that the heads are built from."""
 
+import math
 from functools import cache
 
 import torch
@@ -86,6 +87,24 @@ class MotionPooling(nn.Module):
         change, time = features - mean, torch.linspace(-1, 1, features.shape[1], device=features.device)[:, None]
         filtered = (change * (self.trend * time + self.bend * time**2)).mean(1)
         return torch.cat([mean[:, 0], 2 * filtered, change.abs().mean(1)], dim=1)
+
+
+class AttentivePooling(nn.Module):
+    """Pools tokens by attention. Each head has a learned query, and averages its own share of the channels.
+
+    It starts as the mean, so a standardiser can be fitted before it is trained.
+    """
+
+    MAX_HEADS = 16
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.queries = nn.Parameter(torch.zeros(math.gcd(width, self.MAX_HEADS), width))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """Map (n, tokens, width) to (n, width)."""
+        weights = functional.linear(functional.layer_norm(tokens, tokens.shape[2:]), self.queries).float().softmax(1)
+        return (weights[..., None] * tokens.unflatten(2, (weights.shape[2], -1))).sum(1).flatten(1)
 
 
 class Standardiser(nn.Module):
