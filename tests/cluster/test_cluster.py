@@ -6,7 +6,9 @@ Each test starts from the promoted model, with a laptop of its own and every ser
 import json
 import os
 import re
+import time
 from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import pandas as pd
@@ -16,6 +18,8 @@ import requests
 from botocore.exceptions import ClientError
 from services import BUCKET, until
 
+from actorlab.runtime.storage.cache import PIN
+
 pytestmark = pytest.mark.slow
 
 IN_OTHER_STORAGE = "env", f"ACTORLAB_STORAGE=s3://{BUCKET}/other"
@@ -24,6 +28,20 @@ TRAIN = "env", f"ACTORLAB_STORAGE=s3://{BUCKET}/faults", "actorlab", "train-acti
 
 def cached(node, suffix):
     return list(node.cache.glob(f"*/*/content/*{suffix}"))
+
+
+def hold_between_reads(worker):
+    """Lets a suspended worker go on until it is suspended with no cached file in use."""
+
+    def is_between_reads():
+        until(lambda: worker.status() == psutil.STATUS_STOPPED)
+        if reading := any(file.readlink().name == PIN for file in Path(f"/proc/{worker.pid}/fd").iterdir()):
+            worker.resume()
+            time.sleep(0.005)
+            worker.suspend()
+        return not reading
+
+    until(is_between_reads)
 
 
 def open_ports(node):
@@ -173,6 +191,7 @@ def test_a_training_survives_every_fault_with_the_same_weights(cluster, promoted
     worker = goes_on(first)
     assert "already running" in cluster.job(*TRAIN, code=1, own_folder=False)
 
+    hold_between_reads(worker)  # damage in the middle of a read costs a restart, and those are counted below
     damaged = {video: video.read_bytes() for video in cached(cluster.worker, ".mp4")}
     for video, content in damaged.items():
         times = video.stat()
