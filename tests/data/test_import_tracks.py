@@ -232,6 +232,12 @@ def test_mot(workdir, text):
     assert (dataset.ignored.track.tolist(), dataset.classes) == ([4, 5], [])
 
 
+def test_a_file_with_a_common_name_labels_the_video_of_that_name(workdir):
+    workdir.video("val.mp4")
+    dataset = workdir.imports("mot", workdir.file("val.txt", MOT))
+    assert dataset.videos.video.tolist() == ["val"]
+
+
 def test_mot_frames_between_sparse_labels_are_not_empty(workdir):
     source = workdir.file("hall.txt", "".join(f"{frame},1,20,10,40,50\n" for frame in (1, 8, 15, 22, 29)))
     dataset = workdir.imports("mot", source)

@@ -56,9 +56,11 @@ class VideoIndex:
         """Infer the video of an export that names none, from the names of the export and its enclosing folders."""
         informative = [name for name in names if not EXPORT_NAME.fullmatch(name)]
         spellings = [canonical_name(one) for name in informative for one in (name, COPY_OR_JOB_SUFFIX.sub("", name))]
-        found = self.candidates(spellings)
+        found = self.candidates([*spellings, stem := canonical_name(names[0])])
         if video := next((name for name in spellings if found[name]), None):
             return video
+        if any(path.is_file() for path in found[stem]):  # such as val.txt for val.mp4
+            return stem
         own = [name for name in names[:-1] if name in informative]
         videos = [name for name, paths in self._indexes[False].items() if paths]
         if len(videos) == 1 and not own:
