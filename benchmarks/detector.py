@@ -4,8 +4,6 @@
 """
 
 import json
-import os
-import sys
 import tempfile
 from contextlib import chdir
 from pathlib import Path
@@ -13,7 +11,7 @@ from pathlib import Path
 import av
 import numpy as np
 
-from benchmarks.harness import cpu_name, measure_command, proposal_figures
+from benchmarks.harness import cpu_name, measure_command, proposal_figures, real_data
 
 FRAMES = {"train": (1, 500), "val": (501, 600), "test": (601, 795)}
 MAX_MINUTES = 60
@@ -49,9 +47,7 @@ def import_pets(source: Path, scratch: Path) -> None:
 
 
 def main() -> None:
-    source = Path(os.environ.get("ACTORLAB_TEST_DATA", "../shared"), "data/pets2009").resolve()
-    if not source.is_dir():
-        sys.exit(f"There is no {source}. Set ACTORLAB_TEST_DATA to the folder of real data.")
+    source = real_data("pets2009")
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as workspace, chdir(workspace):
         measure_command("actorlab", "init", ".", "--recipe", "crowd-cpu")
         import_pets(source, Path(scratch))

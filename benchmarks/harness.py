@@ -1,6 +1,7 @@
 """Shared benchmark code: installing a peer, timing both sides in turn, and measuring commands."""
 
 import json
+import os
 import platform
 import re
 import statistics
@@ -13,6 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
+# Resolved at once, as benchmarks change their working folder.
+REAL_DATA = Path(os.environ.get("ACTORLAB_TEST_DATA", "../shared"), "data").resolve()
 PEERS = Path(__file__).with_name(".peers")
 MMACTION2 = [
     *("mmaction2==1.2.0", "mmcv-lite==2.1.0", "mmengine==0.10.7"),
@@ -123,3 +126,16 @@ def proposal_figures(*overrides: str) -> dict[str, dict]:
     page = measure_command("actorlab", "propose", *overrides).output.rpartition(": ")[2]
     metrics = json.loads(Path(page).with_name("metrics.json").read_text())
     return metrics["members"] | {"fusion": metrics}
+
+
+def evaluation_figures(*overrides: str) -> dict:
+    """Run `actorlab evaluate` in the current workspace, and return its `metrics.json`."""
+    page = measure_command("actorlab", "evaluate", *overrides).output.rpartition(": ")[2]
+    return json.loads(Path(page).with_name("metrics.json").read_text())
+
+
+def real_data(name: str) -> Path:
+    """Return the folder of a public dataset. Exit if it is not there."""
+    if not (folder := REAL_DATA / name).is_dir():
+        sys.exit(f"There is no {folder}. Set ACTORLAB_TEST_DATA to the folder of real data.")
+    return folder

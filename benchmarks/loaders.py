@@ -1,6 +1,6 @@
 """What loader processes cost in memory and start-up time: ours beside torch's DataLoader with forked workers.
 
-Each side trains the `default` recipe's ResNet-50 for four steps and validates twice, in a process of its own. The
+Each side trains the `finetune` recipe's ResNet-50 for four steps and validates twice, in a process of its own. The
 clips are small, so that the figures are those of the processes and not of decoding.
 """
 
@@ -18,11 +18,10 @@ import psutil
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from actorlab.config.settings import load_settings
+from actorlab.config.settings import RECIPES, load_settings
 from actorlab.data.dataset import Dataset, PreparedDataset
 from actorlab.data.sample import generate_sample
 from actorlab.models.action.task import ActionTask, TrainInputs
-from actorlab.pipeline.scaffold import RECIPES
 from actorlab.training import loop
 from actorlab.training.hardware import Hardware
 from actorlab.video.clips import crop_in_process
@@ -78,7 +77,7 @@ def measure(side: str, loaders: int, folder: Path) -> dict[str, float]:
     dataset = Dataset.load(folder)
     dataset.videos["split"] = ["train", "val"] * (len(dataset.videos) // 2)
     prepared = PreparedDataset(dataset, {video: folder / "store" / video for video in dataset.videos.video})
-    settings = load_settings(RECIPES / "default.yaml", [*SETTINGS, f"train.loaders={loaders}"])
+    settings = load_settings(RECIPES / "finetune.yaml", [*SETTINGS, f"train.loaders={loaders}"])
     inputs = TrainInputs(folder, folder)
     task = ActionTask(prepared, settings.model_card(prepared, inputs), settings.train, inputs, 0)
     costs = LoaderCosts(Hardware.prefetch if side == "ours" else forked)

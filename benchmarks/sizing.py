@@ -9,12 +9,11 @@ import cv2
 import numpy as np
 import pandas as pd
 
-from actorlab.config.settings import load_settings
+from actorlab.config.settings import RECIPES, load_settings
 from actorlab.data.tables import BOX
 from actorlab.models.action.backbones.base import BackboneSpec
 from actorlab.models.action.batches import ActionBatch, ActorIndex, ClipSample, KeyframeIndex, PixelReader
 from actorlab.models.action.card import ModelCard
-from actorlab.pipeline.scaffold import RECIPES
 from actorlab.tuning.cost import count_gflops
 from actorlab.video.clips import ViewSpec
 from actorlab.video.media import Media

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from actorlab.config.settings import load_settings
+from actorlab.config.settings import RECIPES, load_settings
 from actorlab.data.sample import CLASSES
 from actorlab.inference.bundle import make_bundle
 from actorlab.models.action.card import MODEL_CARD_FILE, ModelCard
@@ -13,7 +13,6 @@ from actorlab.models.detection.detector import CrowdDetector, DetectorCard
 from actorlab.models.detection.ensemble import Ensemble, EnsembleCard
 from actorlab.models.detection.rcnn.network import CascadeRCNN
 from actorlab.models.weights import save_model
-from actorlab.pipeline.scaffold import RECIPES
 from actorlab.training.hardware import Hardware
 
 CONTEXT = "action.bank={block: attention, threshold: 0, width: 64}", "action.interaction={blocks: PM, width: 64}"

@@ -65,7 +65,8 @@ def action_task(prepared, *overrides, recipe="sample", root=ROOT, start=None, ba
     cache_dir = (next(iter(prepared.entries.values())).parent if root == ROOT else root) / "kept"
     train_inputs = TrainInputs(root, cache_dir, start and InitCheckpoint.open(start, settings.action), **inputs)
     card = settings.model_card(prepared, train_inputs, bank_model)
-    return ActionTask(prepared, card, settings.train, train_inputs, settings.seed), settings.train
+    task = ActionTask(prepared, card, settings.train, train_inputs, settings.seed)
+    return task, settings.train.with_schedule_for(len(task.pool.loss_terms))
 
 
 def fit(task, settings, folder, first_stage=None):

@@ -5,12 +5,12 @@ import pytest
 from ruamel.yaml import YAML
 from tiny import ROOT, sample_settings
 
-from actorlab.config.settings import Settings, load_settings, settings_from
+from actorlab.config.settings import RECIPES, Settings, load_settings, settings_from
 from actorlab.core.artifacts import read_card
 from actorlab.core.errors import UserError
 from actorlab.core.section import fingerprint
 from actorlab.models.action.card import ModelCard
-from actorlab.pipeline.scaffold import RECIPES, recipe_names
+from actorlab.pipeline.scaffold import recipe_names
 
 PIPELINE = YAML(typ="safe").load(ROOT / "dvc.yaml")["stages"]
 

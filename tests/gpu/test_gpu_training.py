@@ -126,7 +126,7 @@ def test_a_batch_too_large_for_the_gpu_is_divided_to_fill_it(prepared, tmp_path)
     memory = Hardware.detect().usable_memory()
     batch = round(memory / 1e8)  # several times what fits
     task, settings = action_task(
-        prepared, *FULL_SIZE, "train.steps=1", "train.batch_of=clips", f"train.batch={batch // 4}", recipe="default"
+        prepared, *FULL_SIZE, "train.steps=1", "train.batch_of=clips", f"train.batch={batch // 4}", recipe="finetune"
     )
     train(task, settings, 0, tmp_path, Recorder())
     assert 0.5 < torch.cuda.max_memory_allocated() / memory < 0.9

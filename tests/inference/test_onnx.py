@@ -9,7 +9,15 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from tiny import ROOT, action_task, own_backbone, sample_settings, save_random_detector
+from tiny import (
+    ROOT,
+    action_task,
+    joined_backbone,
+    own_backbone,
+    sample_settings,
+    save_random_detector,
+    save_random_image_model,
+)
 
 import actorlab
 from actorlab.data.tables import BOX
@@ -20,6 +28,8 @@ from actorlab.inference.export.graphs import OnnxSession
 from actorlab.models.action.batches import ClipSample, KeyframeIndex, PixelReader
 from actorlab.models.action.model import ActionModel
 from actorlab.models.action.rescoring import Rescorer, RescoreSettings
+from actorlab.models.action.task import TrainInputs
+from actorlab.models.action.zero_shot import fill_zero_shot_head
 from actorlab.models.detection.detector import DETECTOR_CARD, DetectorCard, load_detector
 from actorlab.models.detection.ensemble import Ensemble, EnsembleCard
 from actorlab.models.detection.rcnn.network import CascadeRCNN
@@ -34,10 +44,14 @@ CONTEXT = (
     "action.interaction={blocks: PMOPM, reach: 1, people: 3, width: 16}",
     "action.bank={block: attention, seconds: 4, people: 2, threshold: 0.6, width: 16, layers: 1}",
 )
+JOINED, VJEPA2 = "joined", "vjepa2"  # these stand for settings that name a folder
 KINDS = {
     "crops": (["action.exclusive=[walk left, walk right]", "action.hidden=[16]"], {}),
     "frozen": (["action.backbone.frozen_stages=all", "action.standardise=true", "action.temporal=motion"], {}),
     "crops in context": ([*CONTEXT, "clip.test_size=[32, 48]", "clip.test_flip=true", "action.centre=true"], {}),
+    "zero-shot": ([JOINED, "action.zero_shot=true", "action.moments=true", "action.temporal=motion"], {}),
+    "joined rois": ([JOINED, "action.actor=roi", "action.moments=true"], {}),
+    "attentive": ([VJEPA2, "action.temporal=attention", "clip.test_size=[32, 48]"], {}),
     "rois in context": (
         [*CONTEXT, "action.actor=roi", "action.scene=transformer", "action.temporal=motion", "clip.size=96"],
         {"multi_label": False, "background": True},
@@ -56,12 +70,15 @@ def randomised(network):
 
 
 def action_model(prepared, *overrides, **fields):
-    card, settings = action_task(prepared)[0].card, sample_settings(*overrides)
+    settings = sample_settings(*overrides)
+    card = settings.model_card(prepared, TrainInputs(ROOT, ROOT))
     torch.manual_seed(0)
     first_stage = action_model(prepared, "clip.expand=1.2") if settings.action.has_bank else None
-    fields |= {"clip": settings.clip, "action": settings.action}
     card = card.model_copy(update=fields | {"bank_width": first_stage.network.actor_width if first_stage else 0})
-    return ActionModel(card, randomised(card.build()), card.hardware(), first_stage)
+    network = randomised(card.build())
+    if card.zero_shot:
+        fill_zero_shot_head(network, card, ROOT)
+    return ActionModel(card, network, card.hardware(), first_stage)
 
 
 def save_bundle(folder, model, members, threshold, **parts):
@@ -104,7 +121,13 @@ def filled(window, features, seconds):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_following_the_card_gives_pytorchs_scores_for_0_1_and_50_people(kind, prepared, tmp_path):
-    model, people = action_model(prepared, *KINDS[kind][0], **KINDS[kind][1]), people_by_second(1, 50, 0, 3)
+    overrides, fields = KINDS[kind]
+    if overrides[0] == JOINED:
+        overrides = [joined_backbone(tmp_path), *overrides[1:]]
+    elif overrides[0] == VJEPA2:
+        save_random_image_model(tmp_path / VJEPA2, VJEPA2)
+        overrides = [f"action.backbone={{kind: vjepa2, name: '{tmp_path / VJEPA2}'}}", *overrides[1:]]
+    model, people = action_model(prepared, *overrides, **fields), people_by_second(1, 50, 0, 3)
     action = export_action(model, tmp_path)
     session, features, looks = OnnxSession(tmp_path / action.file), {}, []
     windows = {name: window for name in ("bank", "memory") if (window := getattr(action, name))}

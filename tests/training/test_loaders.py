@@ -112,7 +112,7 @@ def test_loaders_change_no_weight_of_a_detector(prepared, tmp_path):
 def test_a_full_size_resnet_50_trains_on_a_ray_worker_and_scores(prepared, tmp_path, use_loaders):
     steps = "train.steps=1", "train.validation_keyframes=1", "train.loaders=2"
     reports = Recorder()
-    best = on_cluster(*action_task(prepared, *ACTION, *RESNET_50, *steps, recipe="default"), 0, tmp_path, reports)
+    best = on_cluster(*action_task(prepared, *ACTION, *RESNET_50, *steps, recipe="finetune"), 0, tmp_path, reports)
     assert 0 < reports[1]["train/val_map"] <= 1
     use_loaders(2)
     scores = ActionModel.load(best).probabilities(ground_truth_boxes(prepared.dataset)[:1], prepared.entries)

@@ -1,7 +1,9 @@
 """Two real DeepSpeed workers beside one. One pair of processes runs every training, as starting them takes longest."""
 
 import os
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import torch
 import torch.distributed as dist
 from painted import write_video
 from safetensors.torch import load_file
-from tiny import Recorder, action_task, detector_task, distance
+from tiny import Recorder, action_task, detector_task, distance, joined_backbone
 
 from actorlab.core.errors import UserError
 from actorlab.training.loop import train
@@ -42,7 +44,14 @@ MODELS = {
 }
 
 
+LORA = "action.backbone.lora_rank=2", "action.zero_shot=true", "action.temporal=attention", "train.steps=3"
+
+
 def task_of(prepared, name, zero=3):
+    if name == "lora":
+        with tempfile.TemporaryDirectory() as towers:
+            own = joined_backbone(Path(towers)), *LORA, "train.lr=0.02", f"train.zero={zero}"
+            return action_task(prepared, *(f"train.{one}" for one in SGD), *own)
     if name == "detector":
         return detector_task(
             prepared, *(f"detector.train.{one}" for one in (*SGD, "lr=0.01", "steps=3", f"zero={zero}"))
@@ -55,7 +64,7 @@ def work(rank, prepared, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
     torch.set_num_threads(1)
     dist.init_process_group("gloo", (folder / "group").as_uri(), rank=rank, world_size=2)
-    for name in (*ENGINES, *MODELS, "detector"):
+    for name in (*ENGINES, *MODELS, "lora", "detector"):
         train(*task_of(prepared, name), 0, folder / name, Recorder())
     train(*task_of(prepared, "detector", zero=0), 0, folder / "detector-0", Recorder())
     for name in ENGINES:
@@ -102,6 +111,17 @@ def test_two_workers_match_one_and_resume_exactly(one, two, name):
 def test_zero_3_trains_on_frames_of_several_shapes(mixed, two, tmp_path):
     train(*task_of(mixed, "roi", zero=0), 0, tmp_path, Recorder())
     assert distance(weights(tmp_path), weights(two / "roi")) < 1e-5
+
+
+def test_zero_3_trains_adapters_and_saves_them_merged(mixed, two, tmp_path):
+    task, settings = task_of(mixed, "lora", zero=0)
+    train(task, settings, 0, tmp_path, Recorder())
+    task.save(task.build_model(), tmp_path / "start/model-0")
+    start, alone, together = (
+        {name: one for name, one in weights(at).items() if name.startswith("encoder")}
+        for at in (tmp_path / "start", tmp_path, two / "lora")
+    )
+    assert distance(alone, together) < 1e-5 < 1e-3 < distance(start, together)
 
 
 def test_zero_3_trains_a_detector(mixed, two):

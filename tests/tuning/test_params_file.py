@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 
-from actorlab.config.settings import load_settings
+from actorlab.config.settings import RECIPES, load_settings
 from actorlab.core.errors import UserError
-from actorlab.pipeline.scaffold import RECIPES, recipe_names
+from actorlab.pipeline.scaffold import recipe_names
 from actorlab.runtime.params_file import write_params
 
 

@@ -22,13 +22,12 @@ def _advice(recipe: str) -> str:
     """Which recipe suits this machine."""
     import torch  # here, so that `--help` does not wait for it
 
-    for_cpus = recipe == "sample" or recipe.endswith("-cpu")
+    needs_gpu = recipe not in ("default", "sample") and not recipe.endswith("-cpu")
     if torch.cuda.is_available():
-        suitable = "`default`, which trains the whole network, can use it fully" if for_cpus else f"`{recipe}` suits it"
-        return f"This machine has a GPU ({torch.cuda.get_device_name()}), and the recipe {suitable}."
-    if for_cpus:
+        return f"This machine has a GPU ({torch.cuda.get_device_name()}), and the recipe `{recipe}` will use it."
+    if not needs_gpu:
         return f"This machine has no GPU that torch can use, and the recipe `{recipe}` suits it."
     return (
         f"This machine has no GPU that torch can use, and the recipe `{recipe}` would train here for days. Unless you "
-        "will train on a cluster, make a workspace with `--recipe default-cpu` instead."
+        "will train on a cluster, make a workspace with `--recipe default` instead."
     )

@@ -21,6 +21,7 @@ COMMANDS = {
     "init": "Make a workspace.",
     "import": "Convert labels and their videos into a dataset, or add them to one.",
     "import-weights": "Make a model from a released detection checkpoint.",
+    "zero-shot": "Make a model from the names of its actions, with no labels.",
     "check": "Describe a dataset, and list everything that is wrong with it.",
     "classes": "List, rename, join or remove a dataset's classes.",
     "preview": "Draw a keyframe's labels on it.",

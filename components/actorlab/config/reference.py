@@ -39,11 +39,11 @@ value still opens. A URL with a password or a signature is refused, because sett
 
 | Recipe | Use |
 |---|---|
-| `default` | Your own data, on one or more GPUs. Its schedule is a starting point that has not been tuned. |
-| `default-cpu` | Your own data without a GPU: the frozen DINOv2 and the head of `jhmdb-cpu`, on every keyframe. |
+| `default` | Tens to hundreds of labelled clips, with or without a GPU: [frozen X-CLIP and SigLIP 2](few-labels.md). |
+| `finetune` | Thousands of labelled clips, on GPUs: a whole ResNet-50. Its schedule has not been tuned. |
 | `crcnn-ava`, `crcnn-jhmdb`, `roi-ava`, `hie`, `crowddet` | The [papers'](papers.md) own settings, on GPUs. |
-| `crowd-cpu` | Two small detectors for one fixed camera, on two CPU cores. Actions are as in `default-cpu`. |
-| `jhmdb-cpu` | JHMDB, on two CPU cores. |
+| `crowd-cpu` | Two small detectors for one fixed camera, on two CPU cores. Actions are as in `default`. |
+| `jhmdb-cpu` | JHMDB on two CPU cores: `default`, with phrases for its classes, on a sample of its frames. |
 | `sample` | The generated sample dataset. |
 """
 TOP_LEVEL = "Top level"

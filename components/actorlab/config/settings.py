@@ -21,13 +21,15 @@ from actorlab.models.action.card import ModelCard
 from actorlab.models.action.network import ActionSettings
 from actorlab.models.action.rescoring import RescoreSettings
 from actorlab.models.action.task import TrainInputs, can_compile
-from actorlab.models.action.train_set import ActionTrainSettings
+from actorlab.models.action.train_set import ActionTrainSettings, training_clips
+from actorlab.models.action.zero_shot import plan_zero_shot
 from actorlab.models.detection.proposals import ProposeSettings, SourceSettings
 from actorlab.models.detection.settings import DetectorSettings, MemberSettings
 from actorlab.tuning.settings import SearchRange, SweepSettings
 from actorlab.video.clips import ClipSettings
 from actorlab.video.store import StoreSettings
 
+RECIPES = Path(__file__).with_name("recipes")
 MAY_BE_BLANK = "action.interaction.blocks", "action.backbone.options."
 # These match the end of a key, because a detector's settings occur once for each member.
 ABOVE_ZERO = "action.hidden", "clip.test_growth", "train.drop_at"
@@ -38,7 +40,9 @@ MIN_SHORT_SIDE = 16  # as for `test_short_side`
 class Settings(Section):
     """All of a workspace's settings. Each section is defined beside the code that it configures."""
 
-    seed: int = Field(0, ge=0, description="The seed of the action model's initial weights, sampling and augmentation.")
+    seed: int = Field(
+        0, ge=0, description="The seed of the action model's initial weights, sampling, augmentation and draw of clips."
+    )
     data: DataSettings = DataSettings()
     store: StoreSettings = StoreSettings()
     detector: DetectorSettings = DetectorSettings()
@@ -111,8 +115,10 @@ class Settings(Section):
         start, multi_label = inputs.init_checkpoint, prepared.dataset.manifest.multi_label
         earlier, who = start.card.training_videos if start else (), f"The model {self.action.start_from}"
         seen = prepared.training_content_ids(self.train.splits, inputs.extras.values(), earlier, who)
+        classes, taught = prepared.dataset.classes, self._taught_classes(prepared, inputs)
+        zero_shot = plan_zero_shot(self.action, classes, taught, start.card if start else None)
         return ModelCard(
-            classes=tuple(prepared.dataset.classes),
+            classes=tuple(zero_shot.phrases if zero_shot else classes),
             multi_label=multi_label,
             background=not multi_label and self.train.detected is not None,
             store=self.store,
@@ -127,12 +133,22 @@ class Settings(Section):
             full_precision=self.train.precision == "fp32",
             training_videos=seen,
             final=self.train.final,
+            zero_shot=zero_shot,
         )
 
+    def _taught_classes(self, prepared: PreparedDataset, inputs: TrainInputs) -> set[str]:
+        """Return the dataset's classes of which the training has an example."""
+        own = training_clips(prepared.dataset, self.train, self.seed).subsample(self.train.every)
+        datasets = [own, *(extra.dataset.of_split("train") for extra in inputs.extras.values())]
+        occurring = {name for dataset in datasets for name, count in dataset.class_counts().items() if count}
+        return occurring.intersection(prepared.dataset.classes)
+
     def flat(self) -> dict[str, Any]:
-        """Return every setting by its dotted key. `sweep.space` is one setting, as JSON."""
+        """Return every setting by its dotted key. `sweep.space` and `action.phrases` are one each, as JSON."""
         tree = self.model_dump(mode="json")
-        return flatten(tree | {"sweep": tree["sweep"] | {"space": json.dumps(tree["sweep"]["space"])}})
+        for section, key in (("sweep", "space"), ("action", "phrases")):
+            tree[section][key] = json.dumps(tree[section][key])
+        return flatten(tree)
 
 
 def load_settings(path: Path, arguments: Sequence[str] = ()) -> Settings:

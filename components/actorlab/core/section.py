@@ -51,6 +51,11 @@ def _took_boolean_for_number(given: Any, value: Any) -> bool:
     return isinstance(given, bool) and not isinstance(value, bool)
 
 
+def as_sequence(value: object) -> object:
+    """Let a setting that is a list be written as its only item. This is a pydantic `BeforeValidator`."""
+    return value if isinstance(value, list | tuple) else (value,)
+
+
 def fingerprint(*parts: object) -> str:
     """Hash sections and JSON values to 24 hexadecimal digits. Stored results are found by it, so it must not change."""
     text = json.dumps(

@@ -38,7 +38,7 @@ def training_files(settings: Settings, root: Path) -> list[str | None]:
     """Name the starting weights, and the backbone's folder or source files."""
     backbone = settings.action.backbone
     if backbone.kind != "custom":
-        return [settings.action.start_from, backbone.name]
+        return [settings.action.start_from, *(part.name for part in backbone.parts)]
     sources: list[str | None] = [*read_backbone_code(backbone.name, root)]
     with suppress(ImportError, ValueError):  # building the backbone explains a name that cannot be imported
         if not sources and (installed := find_spec(backbone.name.partition(":")[0])):

@@ -5,10 +5,9 @@ import os
 import shutil
 import subprocess
 from contextlib import suppress
-from importlib.resources import files
 from pathlib import Path
 
-from actorlab.config.settings import load_settings
+from actorlab.config.settings import RECIPES, load_settings
 from actorlab.core.atomic import atomic_write
 from actorlab.core.errors import UserError
 from actorlab.pipeline.dvc_file import SYNC_STAGE, render_dvc_file
@@ -17,7 +16,6 @@ from actorlab.runtime.dvc.repo import load_stage, open_repo
 from actorlab.runtime.environment import job_has_working_dir
 from actorlab.runtime.layout import CODE_LINK, PACKAGE, VERSION_FILE, code_version, is_outdated, locked
 
-RECIPES = Path(str(files("actorlab.config.recipes")))
 TEMPLATE = Path(__file__).with_name("template")
 COPIES = {"gitignore": ".gitignore", "dvcignore": ".dvcignore", "dvcconfig": ".dvc/config"}
 JOBS = (*STAGES, "sweep", "promote", "run")  # the commands that have a launcher and an MLproject entry point

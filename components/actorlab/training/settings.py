@@ -15,7 +15,7 @@ class TrainSettings(Section):
     """The batch, optimiser, schedule, hardware and logging settings of a training."""
 
     section: ClassVar[str] = "train"  # this section's key in params.yaml
-    cpu_recipe: ClassVar[str] = "default-cpu"  # the recipe to suggest when a CPU is too slow
+    cpu_recipe: ClassVar[str] = "default"  # the recipe to suggest when a CPU is too slow
     unset_micro_batch: ClassVar[int] = 8  # what a fingerprint holds when `micro_batch` is null
 
     steps: int = Field(10_000, ge=1, description="The number of optimiser steps.")

@@ -12,7 +12,7 @@ import cv2
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from actorlab.core.section import Section
+from actorlab.core.section import Section, as_sequence
 from actorlab.video.store import VideoReader
 
 MAX_ASPECT_RATIO = 2.5  # limits the long side of a whole frame, as a multiple of the short side
@@ -21,12 +21,8 @@ FULL_FRAME = np.array([0.0, 0.0, 1.0, 1.0])
 BILINEAR = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
 
 
-def _as_sequence(value: object) -> object:
-    return value if isinstance(value, list | tuple) else (value,)
-
-
 Sizes = Annotated[
-    tuple[Annotated[int, Field(ge=8, multiple_of=2)], ...], BeforeValidator(_as_sequence), Field(min_length=1)
+    tuple[Annotated[int, Field(ge=8, multiple_of=2)], ...], BeforeValidator(as_sequence), Field(min_length=1)
 ]
 
 

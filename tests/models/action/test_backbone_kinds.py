@@ -8,10 +8,13 @@ import transformers
 from tiny import action_task, joined_backbone, save_random_image_model
 
 import actorlab
+from actorlab.backbone import Backbone
 from actorlab.core.errors import UserError
 from actorlab.models.action.backbones.build import KINDS, BackboneSettings, Kind, build_backbone, resolve_backbone_spec
+from actorlab.models.action.batches import CropInputs
 from actorlab.models.action.heads.layers import AttentivePooling
 from actorlab.models.action.model import ActionModel
+from actorlab.models.action.network import ActionSettings, Encoder
 
 OWN = {
     "__init__.py": "",
@@ -173,6 +176,19 @@ def test_lora_trains_adapters_alone_and_is_saved_merged(prepared, tmp_path):
     assert not [name for name in merged.state_dict() if "lora" in name or "base_layer" in name]
     torch.testing.assert_close(merged(batch), network(batch), atol=1e-4, rtol=0)
     assert (merged(batch)[1] - before).abs().max() > 0.1
+
+
+def test_moments_tell_where_a_feature_lies():
+    class Pixels(Backbone):
+        width, stride, stages = 3, 1, ()
+
+        def forward(self, clips):
+            return clips.float()
+
+    dot = torch.zeros(1, 2, 4, 8, 3, dtype=torch.uint8)
+    dot[0, 0, 0, 7, 0] = dot[0, 1, 2, 0, 0] = 32
+    actors, _ = Encoder(Pixels(), ActionSettings(moments=True, temporal="motion"))(CropInputs(dot), 1)
+    assert actors[0, :, ::3].tolist() == [[1, 7 / 8, -3 / 4], [1, -7 / 8, 1 / 4]]
 
 
 def test_attentive_pooling_starts_as_the_mean_and_can_pick_one_token():

@@ -1,7 +1,7 @@
 """Every recipe trains, saves, loads and predicts: from random weights, on tiny clips."""
 
 import pytest
-from tiny import action_task, fit, save_random_image_model, with_bank
+from tiny import action_task, fit, joined_backbone, with_bank
 
 import actorlab
 from actorlab.models.detection.sources import ground_truth_boxes
@@ -24,9 +24,13 @@ SMALL = (
 @pytest.mark.parametrize("recipe", recipe_names())
 def test_a_recipe(recipe, prepared, small_sample, tmp_path):
     overrides = list(SMALL)
-    if recipe.endswith("-cpu"):
-        save_random_image_model(tmp_path / "dinov2", "dinov2")
-        overrides.append(f"action.backbone.name={tmp_path / 'dinov2'}")
+    if recipe == "default" or recipe.endswith("-cpu"):
+        overrides += [
+            joined_backbone(tmp_path),
+            "action.backbone.frozen_stages=all",
+            "clip.frames=4",
+            "action.phrases={}",
+        ]
     small = type(prepared)(
         prepared.dataset.at_keyframes(prepared.dataset.keyframes.groupby("video").head(1)), prepared.entries
     )
@@ -36,7 +40,8 @@ def test_a_recipe(recipe, prepared, small_sample, tmp_path):
         model = with_bank(small, tmp_path / "first/model", tmp_path, *overrides, **inputs)
     else:
         model = fit(*action_task(small, *overrides, **inputs), tmp_path)
-    assert model.network.classifier.bias.abs().min() > 0
+    is_trained = [name not in model.card.untrained_classes for name in model.card.outputs]
+    assert (model.network.classifier.bias != 0).tolist() == is_trained
     predicted = actorlab.load(tmp_path / "model").predict(
         small_sample / "videos/test-00.mkv", boxes=prepared.dataset.boxes[:6]
     )

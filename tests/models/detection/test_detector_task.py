@@ -8,14 +8,13 @@ from PIL import Image
 from safetensors.torch import load_file
 from tiny import Recorder, detector_task, distance
 
-from actorlab.config.settings import load_settings
+from actorlab.config.settings import RECIPES, load_settings
 from actorlab.core.errors import UserError
 from actorlab.data.dataset import Dataset, Manifest, PreparedDataset
 from actorlab.data.tables import BOX, KEYFRAME
 from actorlab.models.detection.ensemble import Ensemble
 from actorlab.models.detection.pictures import PictureSettings
 from actorlab.models.detection.task import DetectorTask
-from actorlab.pipeline.scaffold import RECIPES
 from actorlab.training.loop import train
 from actorlab.training.sampling import Sampler
 from actorlab.video.clips import crop_clip_into

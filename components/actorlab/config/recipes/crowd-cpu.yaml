@@ -1,4 +1,4 @@
-# Two small detectors for one fixed camera, on two CPU cores. Actions are as in `default-cpu`.
+# Two small detectors for one fixed camera, on two CPU cores. Actions are as in `default`.
 seed: 0
 name: action
 
@@ -40,19 +40,22 @@ propose:
   every: 1
 
 clip:
-  frames: 4
-  stride: 8
-  size: 168
-  expand: 1.75
-  flip: true
-  flip_swaps: []
+  frames: 8
+  stride: 4
+  size: 224
+  expand: 2
+  flip: false
 
 action:
   backbone:
-    kind: frames
-    name: facebook/dinov2-base
+    kind: joined
+    members:
+      xclip: {kind: xclip, name: microsoft/xclip-base-patch32}
+      siglip: {kind: siglip, name: google/siglip2-base-patch16-224, frames: 1}
     frozen_stages: all
-  centre: true
+  zero_shot: true
+  phrases: {}  # such as `wave: [waving, waving a hand]`, where a class's name does not say what it looks like
+  moments: true
   temporal: motion
   standardise: true
   scene: none
@@ -60,22 +63,23 @@ action:
 
 train:
   every: 1  # each keyframe's features are computed once; raise this if every frame is labelled
-  views: 1
-  steps: 600
+  views: 0
+  epochs: 30
+  steps: 10000
   batch: 64
   lr: 0.001
   weight_decay: 10  # a thousand boxes would otherwise be learnt by heart
-  warmup_steps: 30
-  validate_every: 200
+  warmup_steps: 500
+  validate_every: 500
 
 rescore: {}
 
 evaluate:
   protocol: ava-uncapped
 
-# DINOv2's patches are 14 pixels wide. Computing its features is most of a trial, so stopping early would save nothing.
+# Computing features is most of a trial, so stopping early would save nothing.
 sweep:
   space:
     clip.expand: [1.0, 1.5, 2.0, 2.5]
-    clip.size: [112, 168, 224]
+    clip.size: [160, 224]
   first_look: 1

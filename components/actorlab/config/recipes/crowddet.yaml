@@ -1,4 +1,4 @@
-# CrowdDet's ResNet-50 on CrowdHuman, for GPUs. Actions are as in `default`.
+# CrowdDet's ResNet-50 on CrowdHuman, for GPUs. Actions are as in `finetune`.
 seed: 0
 name: action
 

@@ -1,4 +1,4 @@
-# A start for your own data on one or more GPUs: Context-Aware RCNN's clips, on an ImageNet ResNet-50.
+# For tens to hundreds of labelled clips, with or without a GPU: a small head on frozen X-CLIP and SigLIP 2.
 seed: 0
 name: action
 
@@ -8,7 +8,6 @@ data:
 store:
   max_short_side: null
 
-# If everyone on your keyframes is labelled, train a member to fuse with DETR: `members: {own: {start_from: coco}}`.
 detector:
   members: {}
 
@@ -19,30 +18,46 @@ propose:
     detr: {model: facebook/detr-resnet-50}
 
 clip:
-  frames: 16
+  frames: 8
   stride: 4
   size: 224
-  test_size: 256
-  expand: 1.5
-  flip: true
-  flip_swaps: []
+  expand: 2
+  flip: false
 
 action:
   backbone:
-    name: resnet50.a1_in1k
-    dilate: true
-  scene: concat
-  dropout: 0.3
-  backbone_lr: 0.03
+    kind: joined
+    members:
+      xclip: {kind: xclip, name: microsoft/xclip-base-patch32}
+      siglip: {kind: siglip, name: google/siglip2-base-patch16-224, frames: 1}
+    frozen_stages: all
+  zero_shot: true
+  phrases: {}  # such as `wave: [waving, waving a hand]`, where a class's name does not say what it looks like
+  moments: true
+  temporal: motion
+  standardise: true
+  scene: none
+  dropout: 0.5
 
 train:
+  every: 1  # each keyframe's features are computed once; raise this if every frame is labelled
+  views: 0
+  epochs: 30
   steps: 10000
-  batch: 16
-  lr: 0.002
-  max_grad_norm: 1
+  batch: 64
+  lr: 0.001
+  weight_decay: 10  # a thousand boxes would otherwise be learnt by heart
   warmup_steps: 500
+  validate_every: 500
 
 rescore: {}
 
 evaluate:
   protocol: ava-uncapped
+
+# Computing features is most of a trial, so stopping early would save nothing.
+sweep:
+  space:
+    clip.expand: [1.0, 1.5, 2.0, 2.5]
+    clip.size: [160, 224]
+  first_look: 1

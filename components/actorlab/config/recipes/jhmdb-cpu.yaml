@@ -1,4 +1,4 @@
-# JHMDB on two CPU cores: a small head on frozen DINOv2, trained on true and detected boxes.
+# JHMDB on two CPU cores: the default recipe, with phrases for its classes, on a sample of its frames.
 seed: 0
 name: action
 
@@ -21,17 +21,43 @@ propose:
   max_people: 4
 
 clip:
-  frames: 4
-  stride: 8
-  size: 168
-  expand: 1.75
+  frames: 8
+  stride: 4
+  size: 224
+  expand: 2
+  flip: false
 
 action:
   backbone:
-    kind: frames
-    name: facebook/dinov2-base
+    kind: joined
+    members:
+      xclip: {kind: xclip, name: microsoft/xclip-base-patch32}
+      siglip: {kind: siglip, name: google/siglip2-base-patch16-224, frames: 1}
     frozen_stages: all
-  centre: true
+  zero_shot: true
+  phrases:
+    brush_hair: brushing hair
+    catch: catching a ball
+    clap: clapping
+    climb_stairs: climbing stairs
+    golf: playing golf
+    jump: jumping
+    kick_ball: kicking a ball
+    pick: picking something up
+    pour: pouring
+    pullup: doing pull ups
+    push: pushing
+    run: running
+    shoot_ball: shooting a basketball
+    shoot_bow: shooting a bow
+    shoot_gun: shooting a gun
+    sit: sitting down
+    stand: standing up
+    swing_baseball: swinging a baseball bat
+    throw: throwing
+    walk: walking
+    wave: waving
+  moments: true
   temporal: motion
   standardise: true
   scene: none
@@ -40,12 +66,14 @@ action:
 train:
   every: 16
   detected: 0.8
-  views: 1
-  steps: 600
+  views: 0
+  epochs: 30
+  steps: 10000
   batch: 64
   lr: 0.001
   weight_decay: 10  # a thousand boxes would otherwise be learnt by heart
-  warmup_steps: 30
+  warmup_steps: 500
+  validate_every: 500
   validation_keyframes: 120
 
 rescore: {}
@@ -53,9 +81,9 @@ rescore: {}
 evaluate:
   protocol: jhmdb
 
-# DINOv2's patches are 14 pixels wide. Computing its features is most of a trial, so stopping early would save nothing.
+# Computing features is most of a trial, so stopping early would save nothing.
 sweep:
   space:
     clip.expand: [1.0, 1.5, 2.0, 2.5]
-    clip.size: [112, 168, 224]
+    clip.size: [160, 224]
   first_look: 1

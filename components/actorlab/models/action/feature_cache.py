@@ -135,7 +135,7 @@ def _encoder_fingerprint(card: ModelCard, weights: StateDict) -> str:
     for tensor in weights.values():
         digest.update(tensor.contiguous().numpy().data)
     parts = card.action.model_dump(
-        mode="json", include={"backbone", "actor", "roi_aligned", "centre", "temporal", "scene"}
+        mode="json", include={"backbone", "actor", "roi_aligned", "centre", "moments", "temporal", "scene"}
     )
     clip = card.clip.model_dump(mode="json", exclude={"size", "test_size", "flip", "test_flip", "flip_swaps"})
     return fingerprint(

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import torch
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
 from actorlab.core.errors import UserError
-from actorlab.core.section import Section
+from actorlab.core.section import Section, as_sequence
 from actorlab.models.action.backbones.base import Backbone
 from actorlab.models.action.backbones.build import BackboneSettings
 from actorlab.models.action.batches import ActionBatch, CropInputs, EncodedFeatures, FrameInputs
@@ -35,6 +35,8 @@ COMPILED_CHUNK = 16  # crops; smaller chunks are powers of two as well, so five 
 class ActionSettings(Section):
     """The `action` settings, which say what an action network is composed of."""
 
+    added_later = ("moments", "zero_shot", "phrases")
+
     start_from: str | None = Field(
         None,
         description="The weights to start from: the URL or file of released weights, a model's folder, or a `models:/`"
@@ -49,6 +51,11 @@ class ActionSettings(Section):
     )
     centre: bool = Field(
         False, description="Also pool the middle third of the box, where the person is, as a separate feature."
+    )
+    moments: bool = Field(
+        False,
+        description="Also pool how far right and how far down each feature lies. With `temporal: motion`, this tells "
+        "the direction of a movement.",
     )
     temporal: Literal["mean", "motion", "attention"] = Field(
         "mean",
@@ -66,6 +73,13 @@ class ActionSettings(Section):
     interaction: InteractionSettings = InteractionSettings()
     hidden: tuple[int, ...] = Field((), description="The widths of the ReLU layers before the classifier.")
     dropout: float = Field(0.3, ge=0, lt=1, description="The dropout rate before the classifier.")
+    zero_shot: bool = Field(
+        False,
+        description="With an `xclip` or `siglip` backbone: add to each class's score how well its name fits the clip.",
+    )
+    phrases: dict[str, Annotated[tuple[str, ...], BeforeValidator(as_sequence)]] = Field(
+        {}, description='For `zero_shot`: phrases to use in place of a class\'s name. Each completes "a person ...".'
+    )
     exclusive: tuple[str, ...] = Field(
         (), description="Mutually exclusive classes that share a softmax, such as AVA's poses."
     )
@@ -85,8 +99,18 @@ class ActionSettings(Section):
 
     @model_validator(mode="after")
     def _attention_has_no_centre(self) -> Self:
-        if self.centre and self.temporal == "attention":
-            raise ValueError("`temporal: attention` chooses its own places, so centre must be false")
+        if (self.centre or self.moments) and self.temporal == "attention":
+            raise ValueError("`temporal: attention` chooses its own places, so centre and moments must be false")
+        return self
+
+    @model_validator(mode="after")
+    def _zero_shot_needs_embeddings(self) -> Self:
+        if self.phrases and not self.zero_shot:
+            raise ValueError("phrases works only with `zero_shot: true`")
+        if self.zero_shot and not any(part.kind in ("xclip", "siglip") for part in self.backbone.parts):
+            raise ValueError("zero_shot needs a backbone of kind xclip or siglip, alone or among those joined")
+        if self.zero_shot and self.actor != "crop":
+            raise ValueError("zero_shot needs `actor: crop`, as the embedding of a whole frame is not one person's")
         return self
 
     @property
@@ -131,7 +155,7 @@ class ActionNetwork(nn.Module):
         widths = [width + settings.bank.width * settings.has_bank, *settings.hidden]
         self.hidden = nn.ModuleList(linear(inputs, size, std=inputs**-0.5) for inputs, size in pairwise(widths))
         self.dropout = SeededDropout(settings.dropout)
-        self.classifier = linear(widths[-1], outputs)
+        self.classifier = linear(widths[-1], outputs, std=0 if zero_shot else 0.01)  # so as to start from its scores
         self.zero_shot = zero_shot
         number_dropouts(self)
 
@@ -177,7 +201,7 @@ class Encoder(nn.Module):
     def __init__(self, backbone: Backbone, settings: ActionSettings) -> None:
         super().__init__()
         self.backbone, self._settings = backbone, settings
-        self.width = backbone.width * (1 + settings.centre)
+        self.width = backbone.width * (1 + settings.centre + 2 * settings.moments)
         self._compiled: Callable[[Tensor], Tensor] | None = None
         self.train()
 
@@ -247,8 +271,17 @@ class Encoder(nn.Module):
         if self._settings.temporal == "attention":
             cells = functional.adaptive_avg_pool2d(maps.flatten(0, 1).permute(0, 3, 1, 2), TOKEN_GRID)
             return cells.flatten(2).mT.unflatten(0, maps.shape[:2]).flatten(1, 2)
-        pooled = maps.mean((2, 3)) if pooled is None else pooled
-        if not self._settings.centre:
-            return pooled
-        rows, columns = (slice(side // 3, side - side // 3) for side in maps.shape[2:4])
-        return torch.cat([pooled, maps[:, :, rows, columns].mean((2, 3))], dim=2)
+        parts = [maps.mean((2, 3)) if pooled is None else pooled]
+        if self._settings.centre:
+            rows, columns = (slice(side // 3, side - side // 3) for side in maps.shape[2:4])
+            parts.append(maps[:, :, rows, columns].mean((2, 3)))
+        if self._settings.moments:
+            parts += [_first_moment(maps.mean(2)), _first_moment(maps.mean(3))]
+        return torch.cat(parts, dim=2)
+
+
+def _first_moment(profile: Tensor) -> Tensor:
+    """Average (n, times, cells, width) over its cells, each weighted by its position between -1 and 1."""
+    cells = profile.shape[2]
+    positions = (2 * torch.arange(cells, device=profile.device) + 1) / cells - 1
+    return (profile * positions[:, None]).mean(2)

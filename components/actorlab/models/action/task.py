@@ -1,7 +1,8 @@
 """Training an action model: the task that the training loop draws batches and losses from."""
 
+import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,13 +27,17 @@ from actorlab.models.action.heads.layers import Standardiser
 from actorlab.models.action.init_checkpoint import InitCheckpoint
 from actorlab.models.action.network import ActionNetwork, ActionSettings
 from actorlab.models.action.train_set import ActionTrainSet, ActionTrainSettings
+from actorlab.models.action.zero_shot import fill_zero_shot_head
 from actorlab.models.weights import StateDict, save_model
 from actorlab.training.hardware import Hardware
 from actorlab.training.task import TrainTask
 from actorlab.video.clips import ClipSettings, Cropper, ViewSpec, crop_in_process
 
-STANDARDISER_KEYFRAMES = 1000  # the most on which its statistics are measured
+STANDARDISER_KEYFRAMES, STANDARDISER_PEOPLE = 1000, 5000  # about the most on which its statistics are measured
 MIN_STEPS_TO_COMPILE = 2000  # compiling takes minutes
+ZERO_SHOT_LR = 10  # its one gain must be able to reach 0 within a short training
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,11 @@ class ActionTask(TrainTask[LabelledBatch]):
         self._objective = card.objective
         swapped = flipped_class_indices(list(card.classes), card.clip)
         self._flipped_outputs = np.append(swapped, len(swapped)) if card.background else swapped
-        train_set = ActionTrainSet.collect(prepared, train, inputs.extras, inputs.proposals, seed)
+        # An untrained class that the dataset lacks is one that no video is labelled for.
+        prepared = replace(prepared, dataset=prepared.dataset.with_manifest(classes=dict.fromkeys(card.classes)))
+        train_set = ActionTrainSet.collect(
+            prepared, train, inputs.extras, inputs.proposals, seed, card.untrained_classes
+        )
         self._actions = card.with_background(train_set.actions, ~train_set.actions.any(axis=1))
         self._labelled = card.with_background(train_set.labelled, True)
         # Interaction counts people, so it must see each once: by their true box, or by a detection of them.
@@ -108,7 +117,8 @@ class ActionTask(TrainTask[LabelledBatch]):
     def maybe_compile(self, model: nn.Module, hardware: Hardware) -> bool:
         """Compile the backbone if that is possible and wanted, and return whether it was compiled."""
         assert isinstance(model, ActionNetwork)
-        train, worthwhile = self._train, hardware.device.type == "cuda" and self._train.steps >= MIN_STEPS_TO_COMPILE
+        train = self._train.with_schedule_for(len(self.pool.loss_terms))
+        worthwhile = hardware.device.type == "cuda" and train.steps >= MIN_STEPS_TO_COMPILE
         wanted = worthwhile if train.compile is None else train.compile
         if compiled := wanted and can_compile(self.card.action, self.card.clip, train):
             model.encoder.compile_for_training()
@@ -196,11 +206,12 @@ class ActionTask(TrainTask[LabelledBatch]):
     @torch.no_grad()
     def _fit_standardiser(self, network: ActionNetwork) -> None:
         """Fit the standardiser, unless the starting weights brought the statistics that their head learnt on."""
-        standardiser, count = network.standardiser, len(self._reader.keyframes.counts)
+        standardiser, counts = network.standardiser, self._reader.keyframes.counts
         if isinstance(standardiser, Standardiser) and not standardiser.mean.any():
-            clips = [self._draw_clip(number, [0]) for number in range(0, count, 1 + count // STANDARDISER_KEYFRAMES)]
-            features = network.encode(ActionBatch(self._reader.read(clips), ActorIndex.of(clips)))
-            standardiser.fit(network.pool_time_axis(features.actors))
+            every = 1 + max(len(counts) // STANDARDISER_KEYFRAMES, counts.sum() // STANDARDISER_PEOPLE)
+            clips = ([self._draw_clip(number, [0])] for number in range(0, len(counts), every))
+            features = (network.encode(ActionBatch(self._reader.read(one), ActorIndex.of(one))) for one in clips)
+            standardiser.fit(torch.cat([network.pool_time_axis(one.actors) for one in features]))
 
     def _draw_clips(self, samples: np.ndarray, seed: list[int]) -> list[ClipSample]:
         numbers = self._keyframes_of(samples)
@@ -212,7 +223,8 @@ class ActionTask(TrainTask[LabelledBatch]):
         """Draw a view of a keyframe and, unless `rows` names them, its people."""
         clip, keyframes, rng = self.card.clip, self._reader.keyframes, np.random.default_rng([*seed, 1 + keyframe])
         if isinstance(self._reader, FeatureReader):
-            view = self._reader.views_at(keyframe)[rng.integers(self._train.views)]
+            views = self._reader.views_at(keyframe)
+            view = views[rng.integers(len(views))]
         else:  # one size for the whole step, so that its crops stack
             size = int(np.random.default_rng(seed).choice(clip.size))
             view = ViewSpec(size, clip.flip and rng.random() < 0.5, (int(rng.integers(2**63)),))
@@ -239,6 +251,10 @@ def _initial_network(card: ModelCard, inputs: TrainInputs, seed: int) -> ActionN
     network = card.build(None if inputs.init_checkpoint else inputs.root)
     if inputs.init_checkpoint:
         inputs.init_checkpoint.load_into(network, card)
+    if card.zero_shot:
+        fill_zero_shot_head(network, card, inputs.root)
+    if card.untrained_classes:
+        log.info("With no example to train on, %s will be scored by description.", ", ".join(card.untrained_classes))
     return _with_adapters(network, card)
 
 
@@ -264,21 +280,24 @@ def _seeded_actor_index(keyframes: KeyframeIndex, clips: list[ClipSample], seed:
 
 
 def _lr_scales(network: ActionNetwork, action: ActionSettings) -> dict[str, float]:
-    """Return the fraction of the learning rate for each parameter of the backbone and the interaction blocks."""
+    """Return the fraction of the learning rate for each parameter that has its own."""
     rates = {
         f"encoder.backbone.{name}": action.backbone_lr * action.backbone.layer_decay**above
         for name, above in stages_above(network.encoder.backbone).items()
     }
+    rates["zero_shot.gain"] = ZERO_SHOT_LR
     return rates | {
         name: action.interaction.lr for name, _ in network.named_parameters() if name.startswith("interaction.")
     }
 
 
 def _cached_views(clip: ClipSettings, count: int, video: str, seconds: float) -> list[ViewSpec]:
-    """Return the augmented views of a keyframe whose features are cached.
+    """Return `count` augmented views of a keyframe whose features are cached, or its test view if `count` is 0.
 
     They depend on the video and the time alone, so a video's features stay valid when other videos change.
     """
+    if not count:
+        return clip.test_views()[:1]
     video_hash, keyframe_hash = (crc32(text.encode()) for text in (video, f"{video} {seconds:.3f}"))
     sizes = [clip.size[(video_hash + view) % len(clip.size)] for view in range(count)]  # equal in a video, to stack
     return [

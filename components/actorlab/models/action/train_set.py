@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Literal, Self
@@ -71,7 +71,10 @@ class ActionTrainSettings(TrainSettings):
     )
     final: bool = Field(False, description="Train on the validation videos too, and keep the last weights.")
     views: int = Field(
-        2, ge=1, description="With a frozen backbone: the number of augmented views of each clip that are cached."
+        2,
+        ge=0,
+        description="With a frozen backbone: the number of augmented views of each clip that are cached. 0 trains on "
+        "the view that is used at test time.",
     )
     compile: bool | None = Field(
         None,
@@ -119,8 +122,12 @@ class ActionTrainSet:
         extras: Mapping[str, PreparedDataset],
         proposals: pd.DataFrame | None,
         seed: int = 0,
+        zero_shot_classes: Collection[str] = (),
     ) -> ActionTrainSet:
-        """Gather the training boxes. An extra dataset's class counts if the main dataset has one of that name."""
+        """Gather the training boxes. An extra dataset's class counts if the main dataset has one of that name.
+
+        Every class needs labels, except the `zero_shot_classes`.
+        """
         classes, entries = main.dataset.classes, dict(main.entries)
         own = training_clips(main.dataset, settings, seed).subsample(settings.every)
         if settings.clips_per_class is not None:
@@ -146,7 +153,8 @@ class ActionTrainSet:
             entries |= {extra_video_name(name, video): entry for video, entry in extras[name].entries.items()}
         all_people, all_actions, all_labelled = zip(*parts, strict=True)
         labelled = np.concatenate(all_labelled)
-        if untrained := [name for name, known in zip(classes, labelled.any(axis=0), strict=True) if not known]:
+        known = {*zero_shot_classes, *np.array(classes)[labelled.any(axis=0)]}
+        if untrained := [name for name in classes if name not in known]:
             raise UserError(
                 f"No training video is labelled for {untrained}, so the model's scores for them would be random. "
                 "Label them in a training video, or remove them with `actorlab classes data --remove NAME`."

@@ -111,6 +111,11 @@ class BackboneSettings(Section):
         members = sorted(self.members.items())
         return {name: BackboneSettings(kind=one.kind, name=one.name, **shared) for name, one in members}
 
+    @property
+    def parts(self) -> list[BackboneSettings]:
+        """The settings of a joined backbone's members, or else these settings alone."""
+        return list(self.member_settings().values()) or [self]
+
 
 @dataclass(frozen=True)
 class BackboneKind:

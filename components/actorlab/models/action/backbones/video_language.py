@@ -1,5 +1,6 @@
 """The vision halves of X-CLIP and SigLIP, whose embeddings of clips can be compared with those of text."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from torch.nn import functional
 from actorlab.core.errors import UserError
 from actorlab.models.action.backbones.base import Backbone, BackboneSpec, Normaliser, pad_to_stride
 from actorlab.models.action.backbones.hub import build_hub_model
+from actorlab.models.pretrained import from_pretrained, from_pretrained_strict, import_transformers
+
+SENTENCES_PER_BATCH = 64
 
 
 class VideoLanguageBackbone(Backbone):
@@ -18,11 +22,29 @@ class VideoLanguageBackbone(Backbone):
     """
 
     embedding_width: int
+    text_padding: str  # as in the text encoder's training
 
     def __init__(self, spec: BackboneSpec, vision_model: Any) -> None:
         super().__init__()
         self.vision_model, self.normalise = vision_model.train(), Normaliser(spec.pixel_mean, spec.pixel_std)
         self.stride, self.stages = vision_model.config.patch_size, list(vision_model.encoder.layers)
+
+    @torch.no_grad()
+    def embed_text(self, source: str, sentences: Sequence[str]) -> Tensor:
+        """Load the text encoder that belongs to these weights, and return unit embeddings of (sentences, width)."""
+        transformers, parts = import_transformers(), []
+        tokenizer = from_pretrained(transformers.AutoTokenizer, source)
+        model = from_pretrained_strict(transformers.AutoModel, source, dtype=torch.float32)
+        limit = model.config.text_config.max_position_embeddings
+        for first in range(0, len(sentences), SENTENCES_PER_BATCH):
+            batch = sentences[first : first + SENTENCES_PER_BATCH]
+            tokens = tokenizer(batch, padding=self.text_padding, max_length=limit)
+            if len(longest := max(tokens.input_ids, key=len)) > limit:
+                raise UserError(
+                    f"{source} reads {limit} tokens at most. Shorten {batch[tokens.input_ids.index(longest)]!r}."
+                )
+            parts.append(model.get_text_features(torch.tensor(tokens.input_ids)).pooler_output)
+        return functional.normalize(torch.cat(parts), dim=1)
 
     def _encode_frames(self, clips: Tensor) -> tuple[Tensor, Tensor]:
         """Return patches of (clips, frames, rows, columns, width), and pooled features of (clips, frames, width)."""
@@ -39,6 +61,8 @@ class VideoLanguageBackbone(Backbone):
 
 class XClip(VideoLanguageBackbone):
     """X-CLIP. A cell holds its patch, its frame's class token and the video embedding."""
+
+    text_padding = "longest"
 
     def __init__(self, spec: BackboneSpec, source: str | None, frames: int) -> None:
         model = build_hub_model(spec, source, "xclip")
@@ -61,6 +85,8 @@ class XClip(VideoLanguageBackbone):
 
 class Siglip(VideoLanguageBackbone):
     """SigLIP or SigLIP 2, applied to each frame. A cell holds its patch and the mean of the frames' embeddings."""
+
+    text_padding = "max_length"
 
     def __init__(self, spec: BackboneSpec, source: str | None, frames: int) -> None:
         model = build_hub_model(spec, source, "siglip_vision_model")
