@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from tiny import Recorder, action_task, distance, fit, sample_settings, with_bank
+from tiny import Recorder, action_task, distance, fit, sample_settings, save_random_image_model, with_bank
 
 import actorlab
 from actorlab.models.action.model import ActionModel
@@ -39,11 +39,13 @@ def free_memory():
 
 
 @pytest.fixture(scope="module")
-def dinov2_base(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dinov2")
-    transformers.Dinov2Model(transformers.Dinov2Config(image_size=518)).save_pretrained(folder)
-    transformers.ViTImageProcessor().save_pretrained(folder)
-    return folder
+def towers(tmp_path_factory):
+    """The default recipe's members at full size, with random weights, as a GPU host may not reach the hub."""
+    folder = tmp_path_factory.mktemp("towers")
+    for family in ("xclip", "siglip"):
+        save_random_image_model(folder / family, family)  # for its tokenizer and its processor
+        transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family)).save_pretrained(folder / family)
+    return [f"action.backbone.members.{family}.name={folder / family}" for family in ("xclip", "siglip")]
 
 
 def weights(task, settings, folder, until=None):
@@ -54,8 +56,8 @@ def weights(task, settings, folder, until=None):
 def test_a_recipes_action_model_trains_and_scores_as_on_the_cpu(recipe, prepared, small_sample, request, tmp_path):
     overrides, inputs = list(FULL_SIZE), {"recipe": recipe, "proposals": ground_truth_boxes(prepared.dataset)}
     action = sample_settings(recipe=recipe).action
-    if "dinov2" in action.backbone.name:
-        overrides.append(f"action.backbone.name={request.getfixturevalue('dinov2_base')}")
+    if action.backbone.kind == "joined":
+        overrides += [*request.getfixturevalue("towers"), "action.phrases={}"]
     if action.has_bank:
         fit(*action_task(prepared, *overrides, "action.bank={}", "action.scene=none", **inputs), tmp_path / "first")
         model = with_bank(prepared, tmp_path / "first/model", tmp_path, *overrides, **inputs)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from tiny import action_task, detector_task, save_random_detector, save_random_image_model
+from tiny import action_task, detector_task, joined_backbone, save_random_detector, save_random_image_model
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -76,10 +76,17 @@ def test_an_action_model(prepared, model):
 
 
 @slow
-@pytest.mark.parametrize(("kind", "family"), [("frames", "dinov2"), ("videomae", "videomae")])
+@pytest.mark.parametrize(("kind", "family"), [("frames", "dinov2"), ("videomae", "videomae"), ("vjepa2", "vjepa2")])
 def test_an_action_model_on_a_hub_backbone(prepared, tmp_path, kind, family):
     save_random_image_model(tmp_path, family)
     run_on_fake_cuda(action_task(prepared, f"action.backbone={{kind: {kind}, name: {tmp_path}}}")[0])
+
+
+@slow
+@pytest.mark.parametrize("head", ["action.moments=true", "action.temporal=attention"])
+def test_an_action_model_with_a_zero_shot_head_and_adapters(prepared, tmp_path, head):
+    settings = joined_backbone(tmp_path), "action.backbone.lora_rank=2", "action.zero_shot=true", head
+    run_on_fake_cuda(action_task(prepared, *settings)[0])
 
 
 @pytest.mark.parametrize("block", ["average", "attention"])
