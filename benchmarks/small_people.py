@@ -30,7 +30,7 @@ SCENE = np.array([1920, 1080])
 CLIP_HEIGHTS = 120, 240, 480, 960  # JHMDB's own is 240
 FRAME_SECONDS = Fraction(2, 5)  # between the two frames of a clip, of which the second is the keyframe
 SHARED = (
-    "action.backbone={kind: frames, name: facebook/dinov2-base, frozen_stages: all}",
+    "action.backbone={kind: frames, name: facebook/dinov2-small, frozen_stages: all}",
     *("action.zero_shot=false", "action.moments=false", "clip.frames=2", "clip.stride=12", "clip.size=224"),
     *("propose.boxes=truth", "train.final=true"),
 )

@@ -42,11 +42,11 @@ action:
 train:
   every: 1  # each keyframe's features are computed once; raise this if every frame is labelled
   views: 0
-  epochs: 30
+  epochs: 10
   steps: 10000
   batch: 64
-  lr: 0.001
-  weight_decay: 10  # a thousand boxes would otherwise be learnt by heart
+  lr: 0.0003
+  weight_decay: 30  # a thousand boxes would otherwise be learnt by heart
   warmup_steps: 500
   validate_every: 500
 

@@ -14,7 +14,7 @@ detector:
 
 propose:
   boxes: detector
-  every: 10
+  every: 16
   members:
     detr: {model: facebook/detr-resnet-50, short_side: 320}
   threshold: 0.8
@@ -67,11 +67,11 @@ train:
   every: 16
   detected: 0.8
   views: 0
-  epochs: 30
+  epochs: 10
   steps: 10000
   batch: 64
-  lr: 0.001
-  weight_decay: 10  # a thousand boxes would otherwise be learnt by heart
+  lr: 0.0003
+  weight_decay: 30  # a thousand boxes would otherwise be learnt by heart
   warmup_steps: 500
   validate_every: 500
   validation_keyframes: 120
