@@ -18,7 +18,7 @@ YEARS = "train.steps=10000000000", "train.batch=1"
 def test_a_training_of_over_a_day_stops_with_the_alternatives(prepared, tmp_path):
     with pytest.raises(UserError, match=r"about [\d,]+ hours on this CPU, and train.max_cpu_hours is 24") as refusal:
         train(*action_task(prepared, *YEARS), 0, tmp_path, Recorder())
-    assert "--recipe default" in str(refusal.value) and "default" in recipe_names()
+    assert "--recipe default`" in str(refusal.value) and "default" in recipe_names()
 
 
 def test_a_detectors_refusal_names_its_own_settings(prepared, tmp_path):

@@ -16,7 +16,7 @@ from actorlab.data.dataset import PreparedDataset
 from actorlab.data.splits import DataSettings, Split
 from actorlab.evaluation.gate import PromoteSettings
 from actorlab.evaluation.predictions import EvaluateSettings
-from actorlab.models.action.backbones.build import resolve_backbone_spec
+from actorlab.models.action.backbones.build import JoinedMemberSettings, resolve_backbone_spec
 from actorlab.models.action.card import ModelCard
 from actorlab.models.action.network import ActionSettings
 from actorlab.models.action.rescoring import RescoreSettings
@@ -137,11 +137,11 @@ class Settings(Section):
         )
 
     def _taught_classes(self, prepared: PreparedDataset, inputs: TrainInputs) -> set[str]:
-        """Return the dataset's classes of which the training has an example."""
+        """Return the classes of which the training has an example, even if only in a mirrored clip."""
         own = training_clips(prepared.dataset, self.train, self.seed).subsample(self.train.every)
         datasets = [own, *(extra.dataset.of_split("train") for extra in inputs.extras.values())]
         occurring = {name for dataset in datasets for name, count in dataset.class_counts().items() if count}
-        return occurring.intersection(prepared.dataset.classes)
+        return occurring.union(*(pair for pair in self.clip.flip_swaps if self.clip.flip and occurring & set(pair)))
 
     def flat(self) -> dict[str, Any]:
         """Return every setting by its dotted key. `sweep.space` and `action.phrases` are one each, as JSON."""
@@ -218,9 +218,13 @@ def _parse_yaml(source: Path | str, name: str) -> Any:
         raise UserError(f"{name} is not valid YAML: {error}") from error
 
 
-def _member_keys(section: str, name: str) -> list[str]:
-    own = MemberSettings() if section == "detector" else SourceSettings()
-    return list(flatten(own.model_dump(), f"{section}.members.{name}."))
+def _keys_near(where: tuple[str, ...]) -> list[str]:
+    """Return the keys that a misspelt one may have meant: those of its member if it is in one, and otherwise all."""
+    members = {"detector": MemberSettings, "propose": SourceSettings, "action": JoinedMemberSettings}
+    if "members" not in where[:-2]:
+        return list(Settings().flat())
+    member = ".".join(map(str, where[: where.index("members") + 2]))
+    return list(flatten(members[where[0]]().model_dump(), f"{member}."))
 
 
 def _explain(detail: Any) -> Iterator[str]:
@@ -230,8 +234,7 @@ def _explain(detail: Any) -> Iterator[str]:
             "" if detail["type"] == "value_error" else f", not {detail['input']!r}"
         )
         return
-    where = detail["loc"]
-    known = _member_keys(where[0], where[2]) if len(where) > 3 and where[1] == "members" else list(Settings().flat())
+    known = _keys_near(detail["loc"])
     for unknown in flatten({key: detail["input"]}) or [key]:
         same_name = [name for name in known if name.rpartition(".")[2] == unknown.rpartition(".")[2]]
         nearest = get_close_matches(unknown, same_name or known, n=1, cutoff=0)[0]
@@ -255,6 +258,8 @@ def _find_mistakes(settings: Settings) -> Iterator[str]:
     for key, value in settings.flat().items():
         if not key.startswith(MAY_BE_BLANK):
             yield from (f"{key}: {reason}, not {value!r}" for reason in _value_mistakes(key, value))
+    if settings.action.frozen and not settings.train.views and (settings.clip.flip or settings.clip.jitter):
+        yield "train.views: 0 trains with no augmentation, so it should be at least 1 for clip.flip or clip.jitter"
     for number, rule in enumerate(settings.rescore.company):
         if rule.together == rule.alone:
             yield f"rescore.company.{number}: `together` and `alone` should differ, but both are {rule.alone!r}"

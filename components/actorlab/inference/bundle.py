@@ -62,7 +62,8 @@ class Bundle:
         A score must be above its class's threshold. Of the mutually exclusive classes that are, only the best counts.
         """
         doing = scores > np.array(list(self.thresholds.values()))
-        exclusive = self.model.card.objective.exclusive if self.model else ()
+        objective = self.model.card.objective if self.model else None
+        exclusive = (*objective.exclusive, *objective.zero_shot) if objective else ()
         if columns := [column for column in exclusive if column < len(self.thresholds)]:
             best = np.where(doing, scores, -1)[:, columns].argmax(axis=1)
             doing[:, columns] &= np.arange(len(columns)) == best[:, None]

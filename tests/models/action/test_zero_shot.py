@@ -1,17 +1,23 @@
 """Models that score actions by their descriptions. Most tests use a tiny, random X-CLIP and SigLIP."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 import transformers
-from tiny import action_task, fit, joined_backbone
+from tiny import ROOT, action_task, fit, joined_backbone, sample_settings
 
 from actorlab.core.errors import UserError
 from actorlab.data.classes import rename_classes
+from actorlab.inference.bundle import Bundle
 from actorlab.models.action.batches import ActionBatch, ActorIndex, CropInputs
+from actorlab.models.action.init_checkpoint import InitCheckpoint
 from actorlab.models.action.model import ActionModel
+from actorlab.models.action.task import TrainInputs
 from actorlab.models.action.zero_shot import OTHER_ACTIONS, TEMPLATE, read_phrases
 from actorlab.models.detection.sources import ground_truth_boxes
+from actorlab.models.weights import save_model
 
 SHORT = "train.epochs=null", "train.steps=5", "train.warmup_steps=0", "train.precision=fp32", "train.every=2"
 
@@ -96,6 +102,9 @@ def test_a_bad_file_is_refused(tmp_path, text, message):
         (["action.phrases={run: ' '}"], "cannot be empty"),
         (["--actions", "run", "action.actor=roi"], "needs `actor: crop`"),
         (["--actions", "run", "action.backbone={frozen_stages: all}"], "kind xclip or siglip"),
+        (["--actions", "run", "action.exclusive=[sit, stand]"], "action.exclusive names"),
+        (["--actions", "walk left", "clip.test_flip=true"], "would mislabel"),
+        (["--actions", "run", "action.start_from=other"], "no bank, memory or start_from"),
         (["--actions", "run", "clip.frames=8"], "reads 4 frames, not 8"),
     ],
 )
@@ -120,13 +129,55 @@ def test_a_class_with_no_labels_keeps_its_scores_through_a_training(make, tiny, 
     words = ActionModel.of(words.card.model_copy(update={"full_precision": True}), words.network.state_dict())
     before, after = (model.probabilities(people, prepared.entries) for model in (words, trained))
     np.testing.assert_allclose(after[:, -1], before[:, -1], rtol=1e-3)
-    assert np.abs(after - before)[:, :-1].max(0).min() > 0.001
+    assert trained.network.classifier.weight.any(dim=1).tolist() == [True] * len(prepared.dataset.classes) + [False]
+    if not multi_label:
+        np.testing.assert_allclose(after.sum(axis=1), 1)
+        bundle = Bundle(trained, None, None, dict.fromkeys(trained.card.classes, 0.1), {})
+        assert bundle.decide(np.array([[0.3, 0, 0, 0, 0.7]])).tolist() == [[False] * 4 + [True]]
 
 
-def test_a_training_does_not_lose_such_a_class_in_silence(make, tiny, prepared, tmp_path):
+def test_a_class_is_trained_if_extra_data_or_a_mirror_has_an_example(make, tiny, prepared, tmp_path):
+    def untrained(main, *overrides, **inputs):
+        settings = sample_settings(*tiny, *overrides, recipe="default")
+        start = InitCheckpoint.open(tmp_path / "words", settings.action)
+        inputs = TrainInputs(ROOT, tmp_path, start, **inputs)
+        return settings.model_card(replace(prepared, dataset=main), inputs).untrained_classes
+
+    make("--actions", "falling,walk right")
+    main = rename_classes(prepared.dataset, {"walk right": None})
+    extra = replace(prepared, dataset=rename_classes(prepared.dataset, {"jump": "falling"}))
+    mirror = "train.views=2", "clip.flip=true", "clip.flip_swaps=[[walk left, walk right]]"
+    assert untrained(main) == ("falling", "walk right")
+    assert untrained(main, *mirror) == ("falling",)
+    assert untrained(main, extras={"more": extra}) == ()
+
+
+def test_a_tuned_backbone_drops_such_a_class_and_says_so(make, tiny, prepared, tmp_path, capsys):
     make("--actions", "falling,jump")
     tuned = "action.backbone.frozen_stages=0", "action.standardise=false"
-    with pytest.raises(UserError, match=r"No training video shows \['falling'\]"):
-        action_task(prepared, *tiny, *tuned, recipe="default", start=tmp_path / "words")
-    with pytest.raises(UserError, match=r"action.phrases names \['jmup'\]"):
-        action_task(prepared, *tiny, "action.phrases={jmup: jumping}", recipe="default")
+    task, _ = action_task(prepared, *tiny, *tuned, recipe="default", start=tmp_path / "words")
+    assert task.card.classes == tuple(prepared.dataset.classes)
+    assert "The dataset lacks falling" in capsys.readouterr().err
+
+
+def test_the_learned_gain_survives_a_new_class(make, tiny, prepared, tmp_path):
+    make("--actions", "jump")
+    model = ActionModel.load(tmp_path / "words")
+    model.network.zero_shot.gain.data[:] = 0.125
+    save_model(model.network, model.card, "model.json", tmp_path / "words")
+    task, _ = action_task(prepared, *tiny, *SHORT, recipe="default", start=tmp_path / "words")
+    assert task.build_model().zero_shot.gain.item() == 0.125
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("action.phrases={jmup: jumping}", r"action.phrases names \['jmup'\]"),
+        ("clip.flip=true", "should be at least 1 for clip.flip"),
+        ("action.backbone.members.siglip.frame=2", "Did you mean action.backbone.members.siglip.frames"),
+        ("action.backbone.members.train={}", "cannot be called train"),
+    ],
+)
+def test_mistakes_in_a_training(tiny, prepared, setting, message):
+    with pytest.raises(UserError, match=message):
+        action_task(prepared, *tiny, setting, recipe="default")

@@ -82,10 +82,11 @@ class ModelCard(Section):
         """The loss and activation of the network's outputs."""
         if unknown := [name for name in self.action.exclusive if name not in self.classes]:
             raise UserError(f"action.exclusive names {unknown}, but the classes are {list(self.classes)}.")
-        rivals = set(self.action.exclusive if self.multi_label else self.outputs) - set(self.untrained_classes)
-        exclusive = tuple(n for n, name in enumerate(self.outputs) if name in rivals)
-        independent = tuple(n for n, name in enumerate(self.outputs) if name not in rivals)
-        return ActionObjective(exclusive, independent, self.action.loss == "focal")
+        rivals = [n for n, name in enumerate(self.outputs) if not self.multi_label or name in self.action.exclusive]
+        zero_shot = tuple(n for n in rivals if self.outputs[n] in self.untrained_classes)
+        exclusive = tuple(n for n in rivals if n not in zero_shot)
+        independent = tuple(n for n in range(len(self.outputs)) if n not in exclusive)
+        return ActionObjective(exclusive, independent, self.action.loss == "focal", zero_shot)
 
     def with_background(self, matrix: np.ndarray, column: ArrayLike) -> np.ndarray:
         """Extend (people, classes) to (people, outputs), by adding `column` if there is a background output."""

@@ -1,11 +1,11 @@
 """The cache of a fixed encoder's features, which are computed once for each video and kept on disk."""
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -109,17 +109,18 @@ class _EncodeVideos:
     @torch.no_grad()
     def __call__(self, job: tuple[int, StoragePath]) -> int:
         (video, path), keyframes, hardware = job, self.pixels.keyframes, self.card.hardware(self.loaders)
-        numbers, parts = keyframes.of_video(video), defaultdict(list)
         views = self.views(self.pixels.entries[video].name, 0)
-        keys = list(product(range(len(views)), keyframes.in_batches(numbers)))
-        for (view, _), batch in zip(keys, hardware.prefetch(self._read, keys), strict=True):
-            with hardware.autocast():
-                features = self.network.encode(batch.to(hardware.device))
-            for name, tensor in features._asdict().items():
-                # Augmented views take most of the disk, and no score depends on their last digits.
-                parts[f"{name}{view}"].append((tensor if views[view].seed is None else tensor.half()).cpu())
+        keys = list(product(range(len(views)), keyframes.in_batches(keyframes.of_video(video))))
         with staged_write(path) as draft:
-            save_file({name: torch.cat(tensors) for name, tensors in parts.items()}, draft)
+            spools: dict[str, _Spool] = {}
+            for (view, _), batch in zip(keys, hardware.prefetch(self._read, keys), strict=True):
+                with hardware.autocast():
+                    features = self.network.encode(batch.to(hardware.device))
+                for name, tensor in features._asdict().items():
+                    spool = spools.setdefault(f"{name}{view}", _Spool(draft.with_name(f"{name}{view}")))
+                    # Augmented views take most of the disk, and no score depends on their last digits.
+                    spool.append((tensor if views[view].seed is None else tensor.half()).cpu())
+            save_file({name: spool.mapped() for name, spool in spools.items()}, draft)
         return self.size(job)
 
     def _read(self, key: tuple[int, np.ndarray], cropper: Cropper) -> ActionBatch:
@@ -127,6 +128,22 @@ class _EncodeVideos:
         name = self.pixels.entries[keyframes.video_of[numbers[0]]].name
         samples = [keyframes.sample(n, self.views(name, keyframes.seconds[n])[view]) for n in numbers]
         return ActionBatch(self.pixels.read(samples, cropper), ActorIndex.of(samples))
+
+
+class _Spool:
+    """A tensor that grows along its first axis in a file, since a long video of a crowd would not fit in memory."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._rows, self._latest = path, 0, torch.empty(0)
+
+    def append(self, rows: torch.Tensor) -> None:
+        self._rows, self._latest = self._rows + len(rows), rows
+        with self._path.open("ab") as file:
+            rows.numpy().tofile(file)
+
+    def mapped(self) -> torch.Tensor:
+        shape = torch.Size([self._rows, *self._latest.shape[1:]])
+        return torch.from_file(str(self._path), shared=True, size=shape.numel(), dtype=self._latest.dtype).view(shape)
 
 
 def _encoder_fingerprint(card: ModelCard, weights: StateDict) -> str:

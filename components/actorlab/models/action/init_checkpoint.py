@@ -44,6 +44,8 @@ class InitCheckpoint:
         alpha = card.blueprint.alpha if card.action.backbone.kind == "slowfast" else None
         theirs, ours = _read(self.path, alpha)[0], network.state_dict()
         theirs = _resize_time_embeddings(theirs, ours)
+        if self.card.zero_shot:  # its descriptions are embedded anew, for our classes
+            theirs |= {name: ours[name] for name in ("zero_shot.texts", "zero_shot.is_rival") if name in ours}
         rows = _remap_classifier(theirs, ours, self.card.outputs, card.outputs)
         different = mismatched_keys(ours, theirs)
         mismatched = {_part_of(name) for name in different if name in ours}

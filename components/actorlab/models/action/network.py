@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 import torch
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
 from actorlab.core.errors import UserError
-from actorlab.core.section import Section, as_sequence
+from actorlab.core.section import Section
 from actorlab.models.action.backbones.base import Backbone
 from actorlab.models.action.backbones.build import BackboneSettings
 from actorlab.models.action.batches import ActionBatch, CropInputs, EncodedFeatures, FrameInputs
@@ -24,7 +24,7 @@ from actorlab.models.action.heads.layers import (
     linear,
     number_dropouts,
 )
-from actorlab.models.action.heads.zero_shot import ZeroShotHead
+from actorlab.models.action.heads.zero_shot import Phrases, ZeroShotHead
 
 # A crowd's crops go through the backbone in chunks, which bounds memory when no gradients are kept.
 MAX_PIXELS_PER_PASS = {"cpu": 4_000_000, "cuda": 50_000_000}
@@ -77,7 +77,7 @@ class ActionSettings(Section):
         False,
         description="With an `xclip` or `siglip` backbone: add to each class's score how well its name fits the clip.",
     )
-    phrases: dict[str, Annotated[tuple[str, ...], BeforeValidator(as_sequence)]] = Field(
+    phrases: dict[str, Phrases] = Field(
         {}, description='For `zero_shot`: phrases to use in place of a class\'s name. Each completes "a person ...".'
     )
     exclusive: tuple[str, ...] = Field(
@@ -108,9 +108,9 @@ class ActionSettings(Section):
         if self.phrases and not self.zero_shot:
             raise ValueError("phrases works only with `zero_shot: true`")
         if self.zero_shot and not any(part.kind in ("xclip", "siglip") for part in self.backbone.parts):
-            raise ValueError("zero_shot needs a backbone of kind xclip or siglip, alone or among those joined")
+            raise ValueError("zero_shot needs a backbone of kind xclip or siglip, so with another set it to false")
         if self.zero_shot and self.actor != "crop":
-            raise ValueError("zero_shot needs `actor: crop`, as the embedding of a whole frame is not one person's")
+            raise ValueError("zero_shot needs `actor: crop`, so with `actor: roi` set action.zero_shot to false")
         return self
 
     @property
@@ -264,7 +264,9 @@ class Encoder(nn.Module):
     def _pool_scene(self, maps: Tensor) -> Tensor:
         if self._settings.scene == "transformer":
             return functional.adaptive_avg_pool2d(maps.mean(1).permute(0, 3, 1, 2), GRID_SIZE).flatten(2).mT
-        return self._pool_space(maps) if self._settings.scene == "concat" else maps[:, :0, 0, 0]
+        if self._settings.scene == "concat":
+            return self._pool_space(maps)
+        return maps[:, :0, 0, 0].clone()  # a view would keep the maps in memory
 
     def _pool_space(self, maps: Tensor, pooled: Tensor | None = None) -> Tensor:
         """Reduce maps to (n, times, `width`), by their mean unless it is `pooled` already, or to attention's tokens."""

@@ -3,6 +3,7 @@
 Each description is embedded once by the backbone's text encoder, and only the embeddings are kept.
 """
 
+import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -16,8 +17,8 @@ from actorlab.data.reading.documents import parse_objects, parse_yaml, read_text
 from actorlab.models.action.backbones.build import BackboneSettings, hub_source, resolve_backbone_spec
 from actorlab.models.action.backbones.joined import members_of
 from actorlab.models.action.backbones.video_language import VideoLanguageBackbone
-from actorlab.models.action.card import ModelCard
-from actorlab.models.action.heads.zero_shot import ZeroShotCard
+from actorlab.models.action.card import ModelCard, flipped_class_indices
+from actorlab.models.action.heads.zero_shot import Phrases, ZeroShotCard
 from actorlab.models.action.network import ActionNetwork, ActionSettings
 from actorlab.video.clips import ClipSettings
 
@@ -33,26 +34,30 @@ OTHER_ACTIONS = (
 SAME_MEANING = 0.6  # the correlation of two descriptions' embeddings from which one cannot be the other's rival
 LOGIT_SCALE = 100  # multiplies the mean of the backbones' cosine similarities
 
+log = logging.getLogger(__name__)
 
-def read_phrases(path: Path) -> dict[str, list[str]]:
+
+def read_phrases(path: Path) -> dict[str, Phrases]:
     """Read a YAML file that gives each class a phrase, a list of phrases or, to use its name, nothing."""
     content, kind = parse_yaml(read_text(path), path), "a mapping from each class to its phrases"
-    phrases = parse_objects(content, dict[str, str | list[str] | None], path, kind)
-    return {name: [given] if isinstance(given, str) else given or [] for name, given in phrases.items()}
+    return parse_objects(content, dict[str, Phrases], path, kind)
 
 
 def build_zero_shot(
     phrases: Mapping[str, Sequence[str]], clip: ClipSettings, action: ActionSettings, root: Path
 ) -> tuple[ModelCard, ActionNetwork]:
     """Build a model of the classes in `phrases`, with no training. One that has no phrase is described by its name."""
-    if not action.zero_shot or action.uses_temporal_context:
-        raise UserError("A zero-shot model needs `action.zero_shot` to be true, and can have no bank or memory.")
+    if not action.zero_shot or action.uses_temporal_context or action.start_from:
+        raise UserError("A zero-shot model needs `action.zero_shot: true`, and can have no bank, memory or start_from.")
+    if clip.test_flip:
+        flipped_class_indices(list(phrases), clip)  # refuses a class that a mirror would change
     zero_shot, class_of = _describe(phrases, untrained=phrases), dict[str, str]()
     for name, phrase in ((name, one) for name, own in zero_shot.phrases.items() for one in own):
         if (other := class_of.setdefault(phrase, name)) != name:
             raise UserError(f"The classes {other!r} and {name!r} are both described as {phrase!r}. Change one.")
     blueprint = resolve_backbone_spec(action.backbone, root)
     card = ModelCard(classes=tuple(phrases), clip=clip, action=action, blueprint=blueprint, zero_shot=zero_shot)
+    card.objective  # noqa: B018  (refuses unknown classes in action.exclusive)
     torch.manual_seed(0)
     network = card.build(root)
     fill_zero_shot_head(network, card, root)
@@ -67,11 +72,14 @@ def plan_zero_shot(
     With a frozen backbone, a class that no training has had an example of is scored by its description alone. Such
     classes of the starting model are kept, even if the dataset lacks them.
     """
-    inherited = [name for name in (start.untrained_classes if start else ()) if name not in taught]
-    if inherited and not (action.zero_shot and action.frozen):
-        raise UserError(
-            f"No training video shows {inherited}, which {action.start_from} scores by their descriptions. To keep "
-            "those scores, set action.zero_shot to true and action.backbone.frozen_stages to all."
+    described = start.untrained_classes if start else ()
+    can_keep = action.zero_shot and action.frozen
+    inherited = [name for name in described if can_keep or name in classes or name in taught]
+    if dropped := [name for name in described if name not in inherited]:
+        log.warning(
+            "The dataset lacks %s, so the new model will too. To keep their zero-shot scores, set action.zero_shot to "
+            "true and action.backbone.frozen_stages to all.",
+            ", ".join(dropped),
         )
     if not action.zero_shot:
         return None
@@ -79,7 +87,7 @@ def plan_zero_shot(
     if unknown := [name for name in action.phrases if name not in names]:
         raise UserError(f"action.phrases names {unknown}, but the classes are {list(names)}.")
     earlier = start.zero_shot.phrases if start and start.zero_shot else {}
-    known = {*taught, *(start.classes if start else ())}.difference(inherited)
+    known = set(start.classes if start else ()).difference(described).union(taught)
     phrases = {name: action.phrases.get(name) or earlier.get(name, ()) for name in names}
     return _describe(phrases, untrained=[name for name in names if name not in known and action.frozen])
 

@@ -103,6 +103,8 @@ class BackboneSettings(Section):
             raise ValueError("lora_rank adapts the stages that are not frozen, so frozen_stages cannot be `all`")
         if self.kind == "joined" and not self.members:
             raise ValueError("a joined backbone needs `members`")
+        if taken := [name for name in self.members if hasattr(nn.ModuleDict(), name)]:
+            raise ValueError(f"a member cannot be called {taken[0]}, as torch's modules use that name")
         return self
 
     def member_settings(self) -> dict[str, BackboneSettings]:

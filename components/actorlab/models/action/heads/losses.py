@@ -13,11 +13,16 @@ MASKED_LOGIT = -1e30  # not infinite, so that a person with nothing labelled giv
 
 @dataclass(frozen=True)
 class ActionObjective:
-    """The loss and activation of the outputs. The `exclusive` ones share a softmax, and the others have sigmoids."""
+    """The loss and activation of the outputs. The `exclusive` ones share a softmax, and the others have sigmoids.
+
+    `zero_shot` are those of the `independent` outputs that would be exclusive if they had been trained. They keep their
+    probabilities, and the softmax shares what they leave.
+    """
 
     exclusive: tuple[int, ...]
     independent: tuple[int, ...]
     focal: bool = False
+    zero_shot: tuple[int, ...] = ()
 
     def loss(self, logits: Tensor, actions: Tensor, labelled: Tensor) -> Tensor:
         """Return the loss, summed over people. All arguments are (people, outputs), and `labelled` is a mask.
@@ -49,7 +54,8 @@ class ActionObjective:
         """Apply the softmax and the sigmoids to logits of (people, outputs), in their own precision."""
         probabilities = logits.sigmoid()
         if columns := list(self.exclusive):
-            probabilities[:, columns] = logits[:, columns].softmax(1)
+            left = 1 - probabilities[:, list(self.zero_shot)].sum(1, keepdim=True).clamp(max=1) if self.zero_shot else 1
+            probabilities[:, columns] = logits[:, columns].softmax(1) * left
         return probabilities
 
     def _apply_focal(self, losses: Tensor) -> Tensor:

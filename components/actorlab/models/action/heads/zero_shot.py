@@ -1,13 +1,18 @@
 """The head that scores actions by the similarity of a clip's embedding to those of their descriptions."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import torch
+from pydantic import BeforeValidator
 from torch import Tensor, nn
 
-from actorlab.core.section import Section
+from actorlab.core.section import Section, as_sequence
 
 INITIAL_GAIN = 0.5  # at 1, a class with a misleading name is much harder to learn
+
+# As a user writes them: a list, one phrase, or nothing for the class's own name.
+Phrases = Annotated[tuple[str, ...], BeforeValidator(lambda given: () if given is None else as_sequence(given))]
 
 
 class ZeroShotCard(Section):
