@@ -17,7 +17,7 @@ class JoinedBackbone(Backbone):
 
     def __init__(self, members: Mapping[str, Backbone], frames: Mapping[str, int]) -> None:
         super().__init__()
-        self.members = nn.ModuleDict(sorted(members.items()))
+        self.members = nn.ModuleDict({name: members[name] for name in sorted(members)})
         self._frames = [frames[name] for name in self.members]
         self.width, self.stride = (
             sum(one.width for one in members.values()),
@@ -30,8 +30,8 @@ class JoinedBackbone(Backbone):
         members = zip(members_of(self), self._frames, strict=True)
         maps = [member(_resample_time(clips, frames)).float() for member, frames in members]
         strides, times = [member.stride for member in members_of(self)], max(one.shape[1] for one in maps)
-        grid = maps[strides.index(self.stride)].shape[2:4]
-        return torch.cat([_resample_time(_resize(one, grid), times) for one in maps], dim=4)
+        rows, columns = maps[strides.index(self.stride)].shape[2:4]
+        return torch.cat([_resample_time(_resize(one, (rows, columns)), times) for one in maps], dim=4)
 
 
 def members_of(backbone: Backbone) -> list[Backbone]:
@@ -47,5 +47,5 @@ def _resample_time(sequence: Tensor, count: int) -> Tensor:
     return sequence if length == count else sequence[:, [(2 * n + 1) * length // (2 * count) for n in range(count)]]
 
 
-def _resize(maps: Tensor, grid: torch.Size) -> Tensor:
+def _resize(maps: Tensor, grid: tuple[int, int]) -> Tensor:
     return as_maps(functional.adaptive_avg_pool2d(maps.flatten(0, 1).permute(0, 3, 1, 2), grid), maps.shape[0])

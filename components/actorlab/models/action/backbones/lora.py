@@ -37,5 +37,5 @@ def merged_weights(network: nn.Module) -> StateDict:
         if isinstance(layer, Linear):
             weights = {key: tensor for key, tensor in weights.items() if not key.startswith(f"{name}.")}
             weights |= layer.base_layer.state_dict(prefix=f"{name}.")
-            weights[f"{name}.weight"] = layer.base_layer.weight + layer.get_delta_weight(ADAPTER)
+            weights[f"{name}.weight"] = weights[f"{name}.weight"] + layer.get_delta_weight(ADAPTER)
     return weights
