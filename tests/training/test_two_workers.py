@@ -1,9 +1,7 @@
 """Two real DeepSpeed workers beside one. One pair of processes runs every training, as starting them takes longest."""
 
 import os
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -47,11 +45,12 @@ MODELS = {
 LORA = "action.backbone.lora_rank=2", "action.zero_shot=true", "action.temporal=attention", "train.steps=3"
 
 
+def lora_task(prepared, backbone, zero):
+    own = backbone, *LORA, "train.lr=0.02", f"train.zero={zero}"
+    return action_task(prepared, *(f"train.{one}" for one in SGD), *own)
+
+
 def task_of(prepared, name, zero=3):
-    if name == "lora":
-        with tempfile.TemporaryDirectory() as towers:
-            own = joined_backbone(Path(towers)), *LORA, "train.lr=0.02", f"train.zero={zero}"
-            return action_task(prepared, *(f"train.{one}" for one in SGD), *own)
     if name == "detector":
         return detector_task(
             prepared, *(f"detector.train.{one}" for one in (*SGD, "lr=0.01", "steps=3", f"zero={zero}"))
@@ -60,12 +59,13 @@ def task_of(prepared, name, zero=3):
     return action_task(prepared, *(f"train.{one}" for one in SGD), *own)
 
 
-def work(rank, prepared, folder):
+def work(rank, prepared, backbone, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
     torch.set_num_threads(1)
     dist.init_process_group("gloo", (folder / "group").as_uri(), rank=rank, world_size=2)
-    for name in (*ENGINES, *MODELS, "lora", "detector"):
+    for name in (*ENGINES, *MODELS, "detector"):
         train(*task_of(prepared, name), 0, folder / name, Recorder())
+    train(*lora_task(prepared, backbone, zero=3), 0, folder / "lora", Recorder())
     train(*task_of(prepared, "detector", zero=0), 0, folder / "detector-0", Recorder())
     for name in ENGINES:
         for until in (3, None):
@@ -82,9 +82,15 @@ def mixed(prepared, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def two(mixed, tmp_path_factory):
+def backbone(tmp_path_factory):
+    """Saved here, as in a process group transformers saves on the first worker alone."""
+    return joined_backbone(tmp_path_factory.mktemp("towers"))
+
+
+@pytest.fixture(scope="module")
+def two(mixed, backbone, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
-    torch.multiprocessing.spawn(work, (mixed, folder), nprocs=2)
+    torch.multiprocessing.spawn(work, (mixed, backbone, folder), nprocs=2)
     return folder
 
 
@@ -113,8 +119,8 @@ def test_zero_3_trains_on_frames_of_several_shapes(mixed, two, tmp_path):
     assert distance(weights(tmp_path), weights(two / "roi")) < 1e-5
 
 
-def test_zero_3_trains_adapters_and_saves_them_merged(mixed, two, tmp_path):
-    task, settings = task_of(mixed, "lora", zero=0)
+def test_zero_3_trains_adapters_and_saves_them_merged(mixed, backbone, two, tmp_path):
+    task, settings = lora_task(mixed, backbone, zero=0)
     train(task, settings, 0, tmp_path, Recorder())
     task.save(task.build_model(), tmp_path / "start/model-0")
     start, alone, together = (
