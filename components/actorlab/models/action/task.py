@@ -208,7 +208,7 @@ class ActionTask(TrainTask[LabelledBatch]):
         """Fit the standardiser, unless the starting weights brought the statistics that their head learnt on."""
         standardiser, counts = network.standardiser, self._reader.keyframes.counts
         if isinstance(standardiser, Standardiser) and not standardiser.mean.any():
-            every = 1 + max(len(counts) // STANDARDISER_KEYFRAMES, counts.sum() // STANDARDISER_PEOPLE)
+            every = 1 + max(len(counts) // STANDARDISER_KEYFRAMES, int(counts.sum()) // STANDARDISER_PEOPLE)
             clips = ([self._draw_clip(number, [0])] for number in range(0, len(counts), every))
             features = (network.encode(ActionBatch(self._reader.read(one), ActorIndex.of(one))) for one in clips)
             standardiser.fit(torch.cat([network.pool_time_axis(one.actors) for one in features]))
